@@ -1,0 +1,1 @@
+"""The `swaprt` command. It imports `swaprt`, never the reverse."""

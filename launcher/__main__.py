@@ -1,0 +1,3 @@
+from swaprt_launcher.cli import main
+
+main()

@@ -1,0 +1,146 @@
+"""The command line. Commands import what they need when they run, so that `status` starts at once."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import click
+
+from swaprt.errors import SwaprtError, UsageError
+
+_SCRIPT = {"allow_interspersed_args": False}  # whatever follows the script is the script's
+_job = click.option("--job", help="The job's name. Not needed while only one runs on this host.")
+_module = click.option("-m", "--module", is_flag=True, help="SCRIPT is a module's name, as with python -m.")
+
+
+def _flag(name: str, *aliases: str, **settings: Any) -> Any:
+    """An option that also takes torchrun's spelling with underscores."""
+    names = [spelling for n in (name, *aliases) for spelling in dict.fromkeys((n, "--" + n[2:].replace("-", "_")))]
+    return click.option(*names, name[2:].replace("-", "_"), **settings)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="swaprt")
+def cli() -> None:
+    """Pipeline-parallel training for unmodified PyTorch models."""
+
+
+@cli.command(context_settings=_SCRIPT)
+@_flag("--nproc", "--nproc-per-node", default="auto", help="Processes on this host. Default: one for each GPU, or 1.")
+@_flag("--name", help="A name for the job, for --job.")
+@_flag("--timeout", type=float, default=1800.0, show_default=True, help="Seconds until a stuck rank ends the job.")
+@_flag("--grace", type=float, default=5.0, show_default=True, help="Seconds that workers get to exit after SIGTERM.")
+@_flag("--max-restarts", type=click.IntRange(min=0), default=0, help="How often to start again after a failure.")
+@_flag("--min-nproc", type=click.IntRange(min=1), help="Start again without a killed worker, down to this many.")
+@_flag("--nnodes", default="1", help="The number of hosts.")
+@_flag("--node-rank", type=click.IntRange(min=0), help="This host's number, from 0.")
+@_flag("--master-addr", help="The address of host 0.")
+@_flag(
+    "--master-port", type=click.IntRange(0, 65535), help="Its port. Default: a free one, or 29500 with several hosts."
+)
+@_flag("--rdzv-endpoint", help="HOST[:PORT], in place of the last three. Hosts are numbered as they join.")
+@_flag("--rdzv-id", help="The job's name, as torchrun spells it.")
+@_flag(
+    "--rdzv-backend", type=click.Choice(["c10d", "static"]), expose_value=False, help="Accepted for torchrun's sake."
+)
+@_flag("--standalone", is_flag=True, expose_value=False, help="Accepted for torchrun's sake: one host is the default.")
+@_flag("--join-timeout", type=float, default=600.0, show_default=True, help="Seconds to wait for the other hosts.")
+@_flag("--key-file", help="A file with the secret that the hosts share. Default: $SWAPRT_KEY or ~/.swaprt/key.")
+@_module
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def launch(**options: Any) -> None:
+    """Run SCRIPT in one process for each GPU, or in CPU processes."""
+    from swaprt_launcher.options import Options
+
+    checked = Options.parse(**options)
+    from swaprt_launcher.launch import run
+
+    sys.exit(run(checked))
+
+
+@cli.command(context_settings=_SCRIPT)
+@_flag("--nproc", "--nproc-per-node", type=click.IntRange(min=1), required=True, help="Devices on each host.")
+@_flag("--nnodes", type=click.IntRange(min=1), default=1, help="The number of hosts.")
+@_flag("--memory", default="80GiB", show_default=True, help="Each device's memory.")
+@_flag("--flops", default="300T", show_default=True, help="The FLOP/s that a device sustains.")
+@_flag("--memory-bandwidth", default="2TB", show_default=True, help="Bytes a second within a device.")
+@_flag("--bandwidth", default="100GB", show_default=True, help="Bytes a second between devices on a host.")
+@_flag("--network-bandwidth", default="12GB", show_default=True, help="Bytes a second between hosts.")
+@_flag("--json", is_flag=True, help="Print the plan as JSON. The script's own output goes to stderr.")
+@_module
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def plan(**options: Any) -> None:
+    """Print the plan for SCRIPT's first Pipeline, without training and without the devices."""
+    from swaprt_launcher.preview import run
+
+    run(**options)
+
+
+@cli.command()
+@_job
+@click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch, one object a line.")
+@click.option("--watch", is_flag=True, help="Keep the view up to date until Ctrl-C.")
+@click.option("--layers", is_flag=True, help="Add each layer's measured times.")
+def status(job: str | None, as_json: bool, watch: bool, layers: bool) -> None:
+    """Show a running job's step, speed and ranks."""
+    from swaprt.control.client import connect
+    from swaprt_launcher import status as view
+
+    with connect(job) as client:
+        if watch:
+            view.watch(client, as_json, layers)
+        else:
+            click.echo(json.dumps(client.status()) if as_json else view.render(client.status(), layers))
+
+
+@cli.command()
+@_job
+@click.option("--auto", is_flag=True, help="Forget all pins and plan afresh from measured times.")
+@click.option("--drain", type=int, metavar="RANK", help="Move every layer off this rank.")
+@click.option("--dry-run", is_flag=True, help="Only predict.")
+@click.option("--timeout", type=float, default=600.0, show_default=True, help="Seconds to wait for the next step.")
+@click.argument("moves", nargs=-1, metavar="[LAYER=RANK]...")
+def reassign(job: str | None, moves: tuple[str, ...], **options: Any) -> None:
+    """Move layers between the ranks of a running job. LAYER may be a glob."""
+    from swaprt.control.client import connect
+
+    placement = {}
+    for move in moves:
+        layer, equals, rank = move.rpartition("=")
+        if not equals or not rank.strip().removeprefix("-").isdecimal():
+            raise UsageError(f"Cannot read {move!r}. Write LAYER=RANK, such as 'transformer.h.5=1'.")
+        placement[layer.strip()] = int(rank)
+    with connect(job) as client:
+        click.echo(client.reassign(placement, **options))
+
+
+@cli.command()
+@_job
+@click.option("--steps", type=int, default=2, show_default=True)
+@click.option("--timeout", type=float, default=600.0, show_default=True, help="Seconds to wait for them.")
+@click.argument("output")
+def trace(job: str | None, steps: int, timeout: float, output: str) -> None:
+    """Write the next steps of all ranks to OUTPUT, for ui.perfetto.dev."""
+    from swaprt.control.client import connect
+
+    with connect(job) as client:
+        client.trace(output, steps, timeout=timeout)
+    click.echo(f"Wrote {output}. Open it at https://ui.perfetto.dev")
+
+
+def main() -> None:
+    try:
+        cli(prog_name="swaprt", standalone_mode=False)
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        is_help = type(error).__name__ == "NoArgsIsHelpError"
+        click.echo(error.format_message() if is_help else f"swaprt: {error.format_message()}", err=True)
+        sys.exit(2)
+    except SwaprtError as error:
+        click.echo(f"swaprt: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

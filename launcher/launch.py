@@ -1,0 +1,133 @@
+"""`swaprt launch`: host the coordinator, run the workers, and leave nothing behind however they end."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from swaprt.control import registry
+from swaprt.control.coordinator import Coordinator
+from swaprt_launcher.hosts import Hosts
+from swaprt_launcher.options import Options
+from swaprt_launcher.workers import Failure, Workers
+
+POLL_SECONDS = 0.05
+FAILURE_GRACE = 2.0
+OTHER_HOSTS_SECONDS = 5.0  # for them to say how they ended, after a failure
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class _Interrupted(Exception):
+    pass
+
+
+def _say(text: str) -> None:
+    print(f"swaprt: {text}", file=sys.stderr, flush=True)
+
+
+class _Launcher:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.signals: list[int] = []
+        self.stall = ""
+        self.workers: Workers | None = None
+        self.coordinator: Coordinator | None = None
+
+    def on_signal(self, number: int, _: Any) -> None:
+        if number in _ENDING:
+            self.signals.append(number)
+        if self.workers is not None and (number not in _ENDING or len(self.signals) > 1):
+            self.workers.send(signal.SIGKILL if number in _ENDING else number)
+
+    def check_signals(self) -> None:
+        if self.signals:
+            raise _Interrupted
+
+    def run(self, count: int, stack: contextlib.ExitStack) -> int:
+        options = self.options
+        hosts = Hosts(options, self.check_signals)
+        self._join_control_plane(hosts, stack)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="swaprt-", ignore_cleanup_errors=True)))
+        for generation in range(options.max_restarts + 1):
+            seats = hosts.seats(generation, count)
+            self.stall, self.workers = "", Workers(options, seats, generation, folder, hosts.environment)
+            own, failure = self._supervise(self.workers, hosts)
+            if failure is None:
+                return 0
+            _say(failure.text)
+            if generation < options.max_restarts:
+                count -= own is not None and own.killed and count > (options.min_nproc or count)
+                _say(
+                    f"starting again with {count} process{'es' * (count > 1)} ({generation + 1} of {options.max_restarts})."
+                )
+        return failure.status if failure is not None else 0
+
+    def _join_control_plane(self, hosts: Hosts, stack: contextlib.ExitStack) -> None:
+        options = self.options
+        if hosts.node == 0:
+            self.coordinator = Coordinator(
+                options.name, lambda why: setattr(self, "stall", why), options.timeout, hosts.bind, hosts.key
+            )
+            stack.callback(self.coordinator.close)
+            if options.nnodes > 1:
+                hosts.publish("coordinator", self.coordinator.address.endpoint.rpartition(":")[2])
+            return
+        address = registry.Address(
+            options.name, f"tcp://{options.master_addr}:{hosts.fetch('coordinator')}", hosts.key or ""
+        )
+        known = registry.running().get(options.name)
+        if known is None or known.key != address.key:  # hosts may share a file system
+            stack.callback(registry.Registration(address).close)
+
+    def _supervise(self, workers: Workers, hosts: Hosts) -> tuple[Failure | None, Failure | None]:
+        """How this host's workers failed, and what ended the job, if anything did."""
+        own = None
+        try:
+            while True:
+                self.check_signals()
+                done = workers.finished()
+                own = workers.failure() or (Failure(self.stall) if self.stall else None)
+                if own is not None or done:
+                    hosts.tell(own)
+                complete, failure = hosts.verdict()
+                if complete or failure is not None:
+                    break
+                time.sleep(POLL_SECONDS)
+        except _Interrupted:
+            workers.stop(signal.SIGINT if self.signals[0] == signal.SIGINT else signal.SIGTERM, self.options.grace)
+            hosts.tell(Failure(f"host {hosts.node} got {signal.Signals(self.signals[0]).name}.", 128 + self.signals[0]))
+            time.sleep(0.3 * (self.options.nnodes > 1))
+            raise
+        finally:
+            own = own or (None if self.signals else workers.failure())
+            workers.stop(signal.SIGTERM, FAILURE_GRACE)
+            if self.coordinator is not None:
+                self.coordinator.forget_workers()
+        hosts.tell(own)
+        deadline = time.monotonic() + OTHER_HOSTS_SECONDS
+        while not hosts.verdict()[0] and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        failure = hosts.verdict()[1]
+        time.sleep(0.3 * (self.options.nnodes > 1 and hosts.node == 0))  # the others still read from this host's store
+        return own, failure
+
+
+def run(options: Options) -> int:
+    launcher = _Launcher(options)
+    for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, launcher.on_signal)
+    count = options.processes(torch.cuda.device_count())
+    with contextlib.ExitStack() as stack:
+        try:
+            return launcher.run(count, stack)
+        except _Interrupted:
+            _say(f"stopped by {signal.Signals(launcher.signals[0]).name}.")
+            return 128 + launcher.signals[0]

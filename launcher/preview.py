@@ -1,0 +1,83 @@
+"""`swaprt plan`: run a script up to its first Pipeline, and plan that for devices described by flags."""
+
+from __future__ import annotations
+
+import contextlib
+import json as json_module
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NoReturn
+
+from swaprt.errors import UsageError
+from swaprt.plan.plan import Plan
+from swaprt.plan.problem import Link, Rates
+from swaprt.sizes import parse_bytes
+from swaprt_launcher.options import check_script
+from swaprt_launcher.worker import run_script
+
+NEAR_LATENCY, FAR_LATENCY, OPERATOR_SECONDS = 2e-5, 5e-5, 1e-5
+
+
+class _Planned(BaseException):
+    """Carries the plan out of the script."""
+
+
+def _parse_flops(text: str) -> float:
+    number = text.strip().upper().removesuffix("FLOP/S").removesuffix("FLOPS").strip()
+    power = "KMGTP".find(number[-1:] or " ") + 1
+    with contextlib.suppress(ValueError):
+        if 0 < (rate := float(number[:-1] if power else number) * 1000**power) < math.inf:
+            return rate
+    raise UsageError(f"--flops is {text!r}. Give a positive number, such as 3e14 or 300T.")
+
+
+def _parse_rate(text: str, flag: str) -> float:
+    return parse_bytes(text.removesuffix("/s"), flag)
+
+
+def run(
+    script: str,
+    module: bool,
+    args: Sequence[str],
+    nproc: int,
+    nnodes: int,
+    memory: str,
+    flops: str,
+    memory_bandwidth: str,
+    bandwidth: str,
+    network_bandwidth: str,
+    json: bool,
+) -> None:
+    check_script(script, module)
+    size, capacity = nproc * nnodes, parse_bytes(memory, "--memory")
+    rates = Rates(_parse_flops(flops), _parse_rate(memory_bandwidth, "--memory-bandwidth"), OPERATOR_SECONDS, True)
+    near = Link(NEAR_LATENCY, _parse_rate(bandwidth, "--bandwidth"))
+    far = Link(FAR_LATENCY, _parse_rate(network_bandwidth, "--network-bandwidth")) if nnodes > 1 else near
+
+    import torch
+
+    from swaprt import job
+    from swaprt.device import HEADROOM
+    from swaprt.profiler.hardware import Hardware
+    from swaprt.runtime import assembly
+    from swaprt.runtime.world import World
+
+    def show(plan: Plan) -> NoReturn:
+        raise _Planned(plan)
+
+    hosts = [str(rank // nproc) for rank in range(size)]
+    assembly.preview = assembly.Preview(
+        Hardware(rates, [1.0] * size, near, far), int(capacity * (1 - HEADROOM)), hosts, show
+    )
+    job.pretend(size, World(0, 1, torch.device("cpu")))
+    try:
+        with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+            run_script(script, module, args)
+    except _Planned as planned:
+        plan = planned.args[0]
+        hidden = ("policy", "number", "measured")
+        print(json_module.dumps({k: v for k, v in asdict(plan).items() if k not in hidden}) if json else plan.explain())
+    else:
+        raise UsageError(f"{script} ended without building a swaprt.Pipeline, so there is nothing to plan.")

@@ -1,0 +1,63 @@
+"""`swaprt status` as text, once or as a live view."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import time
+from typing import Any
+
+from swaprt.control.client import Client
+from swaprt.errors import ControlError
+from swaprt.plan.plan import span
+from swaprt.sizes import format_bytes, format_seconds
+from swaprt.tables import printable, table
+
+REFRESH_SECONDS = 0.5
+
+
+def render(status: dict[str, Any], layers: bool) -> str:
+    head = f"Job {status['job']}: step {status['step']}"
+    if status["step_seconds"]:
+        head += f", {format_seconds(status['step_seconds'])} a step, {status['samples_per_second']:.1f} samples/s"
+    head += (
+        f", {status['schedule']} with {status['microbatches']} microbatches" if status["placement"] else ", no plan yet"
+    )
+    rows = []
+    for rank in status["ranks"]:
+        runs = itertools.groupby(status["placement"], set(rank["layers"]).__contains__)
+        spans = [span(list(names)) for own, names in runs if own]
+        rows.append(
+            [
+                rank["rank"],
+                ", ".join(spans[:3] + ["…"] * (len(spans) > 3)) or "(none)",
+                f"{rank['busy']:.0%}",
+                format_bytes(rank["memory_bytes"]),
+                format_bytes(rank["swapped_bytes"]),
+                f"{rank['heartbeat_age_seconds']:.1f} s ago",
+            ]
+        )
+    parts = [head, table(["rank", "layers", "busy", "memory", "swapped", "heartbeat"], rows, left=(0, 1))]
+    if layers:
+        rows = [
+            [name, status["placement"][name], *(format_seconds(times[f"{p}_seconds"]) for p in ("forward", "backward"))]
+            for name, times in status["layers"].items()
+        ]
+        parts += ["", table(["layer", "rank", "forward", "backward"], rows)]
+    return "\n".join([*parts, *map(printable, status["events"][-3:])])
+
+
+def watch(client: Client, as_json: bool, layers: bool) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    status = client.status()
+    with Live(auto_refresh=False, redirect_stdout=False) as live, contextlib.suppress(KeyboardInterrupt, ControlError):
+        while True:
+            if as_json or not live.console.is_terminal:
+                print(json.dumps(status) if as_json else render(status, layers), flush=True)
+            else:
+                live.update(Text(render(status, layers)), refresh=True)
+            time.sleep(REFRESH_SECONDS)
+            status = client.status()

@@ -1,0 +1,129 @@
+"""What each worker process starts in. It labels the output, watches the launcher, and runs the script.
+
+An uncaught exception goes to a file instead of the screen. The launcher prints the one that came
+first, after everything else, so that it does not drown in the complaints of its peers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import runpy
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TextIO
+
+PR_SET_PDEATHSIG = 1
+
+
+class Labelled:
+    """A text stream that starts each line with a label, and writes lines whole so that ranks do not mix."""
+
+    def __init__(self, stream: TextIO, label: str) -> None:
+        self._stream, self._label = stream, label
+        self._pending, self._at_start = "", True
+        self._lock = threading.RLock()
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            self._pending += text
+            if end := max(self._pending.rfind("\n"), self._pending.rfind("\r")) + 1:
+                self._emit(end)
+        return len(text)
+
+    def writelines(self, lines: Sequence[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        with self._lock:
+            self._emit(len(self._pending))
+
+    def _emit(self, end: int) -> None:
+        text, self._pending, parts = self._pending[:end], self._pending[end:], []
+        for line in text.splitlines(keepends=True):
+            parts.append(self._label + line if self._at_start and line != "\r" else line)
+            self._at_start = line.endswith(("\n", "\r"))
+        self._stream.write("".join(parts))
+        self._stream.flush()
+
+    def isatty(self) -> bool:
+        return False  # a live display would trample on rank 0's
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _die_with(launcher: int, folder: str) -> None:
+    """Workers outlive a launcher that was killed with SIGKILL, unless they look."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)  # a stopped worker must wake up to see it
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)  # each worker leads a process group, with its data loaders in it
+
+    threading.Thread(target=watch, name="swaprt-watchdog", daemon=True).start()
+
+
+def users_traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__spec__") in (__spec__, runpy.__spec__):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def run_script(script: str, module: bool, args: Sequence[str]) -> None:
+    sys.argv = [script, *args]
+    sys.path[0] = os.getcwd() if module else str(Path(script).resolve().parent)
+    if module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
+
+
+def main() -> None:
+    launcher, folder, kind, script, *args = sys.argv[1:]
+    rank, pid = os.environ["RANK"], os.getpid()
+    _die_with(int(launcher), folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if rank != "0" or not stream.isatty():  # on a terminal, rank 0 keeps its progress bars
+            setattr(sys, name, Labelled(stream, f"[rank {rank}] "))
+
+    def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if os.getpid() != pid:
+            sys.__excepthook__(kind, error, frames)
+        elif not isinstance(error, KeyboardInterrupt):
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+            failure = {
+                "time": time.time(),
+                "secondhand": getattr(error, "secondhand", False),
+                "text": users_traceback(error),
+            }
+            Path(folder, f"{rank}.part").write_text(json.dumps(failure))
+            Path(folder, f"{rank}.part").rename(Path(folder, f"{rank}.json"))
+
+    sys.excepthook = report
+    try:
+        run_script(script, kind == "module", args)
+    except BaseException:
+        sys.excepthook = report  # torch.distributed wraps it in one that prints
+        raise
+
+
+if __name__ == "__main__":
+    main()

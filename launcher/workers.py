@@ -1,0 +1,137 @@
+"""One generation of worker processes on this host, started and stopped by torch.distributed.elastic."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from swaprt.control.registry import JOB_VARIABLE
+from swaprt_launcher.options import Options, cores
+
+SETTLE_SECONDS = 3.0  # to wait for the real culprit, when only its peers have spoken
+
+
+@dataclass
+class Failure:
+    text: str
+    status: int = 1
+    time: float = 0.0
+    secondhand: bool = False
+    killed: bool = False
+
+
+@dataclass
+class Seats:
+    """This host's place among the ranks."""
+
+    node: int
+    first: int
+    count: int
+    world_size: int
+    store_port: int
+
+
+class Workers:
+    def __init__(
+        self, options: Options, seats: Seats, generation: int, folder: Path, environment: dict[str, str]
+    ) -> None:
+        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+        self._seats, self._folder = seats, folder / str(generation)
+        self._folder.mkdir()
+        self._first_seen: float | None = None
+        shared = {
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // seats.count))),
+            "CUDA_MODULE_LOADING": os.environ.get("CUDA_MODULE_LOADING", "EAGER"),
+            "WORLD_SIZE": seats.world_size,
+            "ROLE_WORLD_SIZE": seats.world_size,
+            "LOCAL_WORLD_SIZE": seats.count,
+            "GROUP_RANK": seats.node,
+            "GROUP_WORLD_SIZE": options.nnodes,
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": options.master_addr,
+            "MASTER_PORT": seats.store_port,
+            "TORCHELASTIC_RUN_ID": options.name,
+            "TORCHELASTIC_RESTART_COUNT": generation,
+            "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            JOB_VARIABLE: options.name,
+            **environment,
+        }
+        kind = "module" if options.module else "script"
+        command = (
+            "-m",
+            "swaprt_launcher.worker",
+            str(os.getpid()),
+            str(self._folder),
+            kind,
+            options.script,
+            *options.args,
+        )
+        own = {i: {"LOCAL_RANK": i, "RANK": seats.first + i, "ROLE_RANK": seats.first + i} for i in range(seats.count)}
+        handlers = {
+            number: signal.getsignal(number)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+        }
+        self._context: Any = start_processes(
+            name=options.name,
+            entrypoint=sys.executable,
+            args=dict.fromkeys(own, command),
+            envs={i: {key: str(value) for key, value in (shared | variables).items()} for i, variables in own.items()},
+            logs_specs=DefaultLogsSpecs(log_dir=str(self._folder)),
+        )
+        for number, handler in handlers.items():  # elastic puts in its own, which raise
+            signal.signal(number, handler)
+        self._processes = {seats.first + i: handler.proc for i, handler in self._context.subprocess_handlers.items()}
+
+    def finished(self) -> bool:
+        return all(process.poll() is not None for process in self._processes.values())
+
+    def failure(self) -> Failure | None:
+        """The failure that caused the others, once it is known."""
+        failures = [failure for rank in self._processes if (failure := self._failure_of(rank)) is not None]
+        if not failures:
+            return None
+        self._first_seen = self._first_seen or time.monotonic()
+        first = min(failures, key=lambda failure: (not failure.killed, failure.secondhand, failure.time))
+        waited = time.monotonic() - self._first_seen
+        return first if self.finished() or waited > (SETTLE_SECONDS if first.secondhand else 0.5) else None
+
+    def _failure_of(self, rank: int) -> Failure | None:
+        status = self._processes[rank].poll()
+        with contextlib.suppress(FileNotFoundError):
+            report = json.loads((self._folder / f"{rank}.json").read_text())
+            return Failure(f"rank {rank} failed:\n{report['text'].rstrip()}", 1, report["time"], report["secondhand"])
+        if not status:
+            return None
+        if status > 0:
+            return Failure(f"rank {rank} exited with status {status}.", status)
+        hint = " If nobody killed it, the host may have run out of memory." * (status == -signal.SIGKILL)
+        return Failure(f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}", 128 - status, killed=True)
+
+    def send(self, number: int, whole_groups: bool = False) -> None:
+        for process in self._processes.values():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if whole_groups:
+                    os.killpg(process.pid, number)
+                else:
+                    process.send_signal(number)
+
+    def stop(self, number: int, grace: float) -> None:
+        """Signal the workers, give them `grace` seconds, then kill them and whatever they started."""
+        self.send(number)
+        self.send(signal.SIGCONT)
+        deadline = time.monotonic() + grace
+        while not self.finished() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.send(signal.SIGKILL, whole_groups=True)
+        self._context.close(signal.SIGKILL)

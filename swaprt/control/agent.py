@@ -1,0 +1,96 @@
+"""A worker's side of the control plane. A thread does the talking, so a training step never waits."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from swaprt.control.channel import Channel
+from swaprt.control.messages import TOO_LATE, Heartbeat, Order, Outcome, PlanRequest, check
+from swaprt.control.registry import Address
+from swaprt.errors import ControlError
+from swaprt.plan.problem import Seconds
+from swaprt.plan.revise import Decision
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Agent:
+    def __init__(self, address: Address | None, state: Heartbeat, memory: Callable[[], int]) -> None:
+        """The worker keeps `state` up to date, and the agent sends copies of it."""
+        self.address, self.state, self._memory = address, state, memory
+        state.pid = os.getpid()
+        self._samples: deque[tuple[int, dict[str, Seconds]]] = deque(maxlen=16)
+        self._outbox: deque[tuple[str, Any]] = deque()
+        self._lock = threading.Lock()
+        self._order: Order | None = None
+        self._order_deadline, self._last_order = 0.0, 0
+        self._wake, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, args=[address], name="swaprt-agent", daemon=True)
+        if address is not None:
+            self._thread.start()
+
+    def plan(self, request: PlanRequest) -> Decision:
+        """The one request that the caller waits for."""
+        assert self.address is not None, "only rank 0 asks, and the coordinator is on its host"
+        with contextlib.closing(Channel(self.address)) as channel:
+            return check(channel.ask("plan", request, timeout=600), Decision)
+
+    def tell(self, op: str, body: Any) -> None:
+        self._outbox.append((op, body))
+        self._wake.set()
+
+    def add_sample(self, plan: int, sample: dict[str, Seconds]) -> None:
+        self._samples.append((plan, sample))
+
+    def take_order(self, pipeline: int) -> Order | None:
+        if self._order is None:
+            return None
+        with self._lock:
+            order = self._order
+            if order is None or order.pipeline != pipeline:
+                return None
+            self._order = None
+            return order
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._closing = True
+            self.tell("goodbye", self.state.rank)
+            self._thread.join(timeout=2)
+
+    def _run(self, address: Address) -> None:
+        with contextlib.closing(Channel(address)) as channel:
+            while True:
+                closing = self._closing
+                with contextlib.suppress(ControlError):  # training goes on without a coordinator
+                    while self._outbox:
+                        op, body = self._outbox.popleft()
+                        channel.ask(op, body, timeout=10)
+                        if op == "goodbye":
+                            return
+                    if not closing:
+                        self._beat(channel)
+                if closing and not self._outbox:
+                    return
+                self._wake.wait(HEARTBEAT_SECONDS)
+                self._wake.clear()
+
+    def _beat(self, channel: Channel) -> None:
+        taken = [self._samples.popleft() for _ in range(len(self._samples))]
+        plan = taken[-1][0] if taken else 0
+        samples = [sample for number, sample in taken if number == plan]
+        body = channel.ask("heartbeat", replace(self.state, memory=self._memory(), plan=plan, samples=samples), 10)
+        with self._lock:
+            if body is not None and (order := check(body, Order)).number != self._last_order:
+                self._order, self._last_order = order, order.number
+                self._order_deadline = time.monotonic() + order.seconds_left
+            elif self._order is not None and (body is None or time.monotonic() > self._order_deadline):
+                self.tell("outcome", Outcome(self._order.number, TOO_LATE, "ControlError"))
+                self._order = None

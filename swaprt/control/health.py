@@ -1,0 +1,52 @@
+"""Tells from heartbeats which rank, if any, holds a job up.
+
+A rank that waits for another times out just as the culprit does, so transfers cannot tell. Heartbeats
+can: the culprit is silent, or is the one that makes no progress while it waits for nobody.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from swaprt.control.messages import Heartbeat
+
+
+@dataclass
+class Pulse:
+    beat: Heartbeat
+    heard: float
+    advanced: float  # when its progress counter last moved
+
+    def doing(self) -> str:
+        return f"in {self.beat.activity}" if self.beat.activity else "in the script's own code"
+
+
+class Health:
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.pulses: dict[int, Pulse] = {}
+
+    def hear(self, beat: Heartbeat, now: float) -> None:
+        last = self.pulses.get(beat.rank)
+        still = last is not None and last.beat.progress == beat.progress
+        self.pulses[beat.rank] = Pulse(beat, now, last.advanced if last and still else now)
+
+    def diagnose(self, now: float) -> str:
+        """Why the job cannot go on, or nothing."""
+        for rank, pulse in sorted(self.pulses.items()):
+            if now - pulse.heard > self.timeout:
+                return (
+                    f"rank {rank} has sent no heartbeat for {now - pulse.heard:.0f} s. It was last {pulse.doing()}. "
+                    "It is stopped, or its host cannot be reached."
+                )
+        # While any rank advances, or none waits, the job is slow at worst.
+        waiting = [rank for rank, pulse in sorted(self.pulses.items()) if pulse.beat.waiting]
+        if not waiting or any(pulse.heard - pulse.advanced <= self.timeout for pulse in self.pulses.values()):
+            return ""
+        stuck = [f"rank {r} is stuck {p.doing()}" for r, p in sorted(self.pulses.items()) if not p.beat.waiting]
+        cause = " and ".join(stuck) or "all ranks wait for each other, so a link may be down"
+        return (
+            f"{cause}: no progress for {self.timeout:g} s, while rank {waiting[0]} waits "
+            f"{self.pulses[waiting[0]].doing()}. Every rank must make the same pipeline calls. If the work just takes "
+            "this long, raise --timeout."
+        )

@@ -1,0 +1,128 @@
+"""The few things that differ between a GPU and a CPU, so that the rest has one code path."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+HEADROOM = 0.1  # of free memory, left for fragmentation, library workspaces and the user's own tensors
+
+
+class Device:
+    """A CPU. Work is finished when its call returns, so a mark is just the time."""
+
+    asynchronous = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch = device
+        self.generators = [torch.default_generator]
+
+    def mark(self) -> Any:
+        """A point in the device's work, for `seconds` and `wait_for`."""
+        return time.perf_counter()
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return end - start
+
+    def reached(self, mark: Any) -> bool:
+        return True
+
+    def wait_for(self, mark: Any) -> None:
+        """Block the host until the device has reached `mark`."""
+
+    def synchronize(self) -> None:
+        """Block the host until the device is idle."""
+
+    def beside_compute(self) -> contextlib.AbstractContextManager[Any]:
+        """Work issued in this context does not wait for the compute that is already queued."""
+        return contextlib.nullcontext()
+
+    def hand_to_compute(self, tensor: Tensor) -> None:
+        """Note that compute will use `tensor`, which was allocated in `beside_compute`."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """`tensor` on this device, without stalling the host."""
+        return tensor.to(self.torch)
+
+    def host_buffer(self, size: int) -> Tensor:
+        """Bytes on the host that the device can copy to and from without stalling."""
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def free_bytes(self, sharing: int) -> int:
+        """What this rank may allocate, given that `sharing` ranks run on its host."""
+        return int(host_free_bytes() * (1 - HEADROOM)) // sharing
+
+    def used_bytes(self) -> int:
+        return psutil.Process().memory_info().rss
+
+
+class CudaDevice(Device):
+    asynchronous = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        torch.cuda.init()
+        self.generators.append(torch.cuda.default_generators[device.index])
+        self._side = torch.cuda.Stream(device)
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.torch))
+        return event
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return start.elapsed_time(end) / 1e3
+
+    def reached(self, mark: Any) -> bool:
+        return mark.query()
+
+    def wait_for(self, mark: Any) -> None:
+        mark.synchronize()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch)
+
+    @contextlib.contextmanager
+    def beside_compute(self) -> Iterator[None]:
+        with torch.cuda.stream(self._side):
+            yield
+
+    def hand_to_compute(self, tensor: Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream(self.torch))
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad:
+            return tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
+        return tensor.to(self.torch)
+
+    def host_buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def free_bytes(self, sharing: int) -> int:
+        free, _ = torch.cuda.mem_get_info(self.torch)
+        cached = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
+        return int((free + cached) * (1 - HEADROOM))
+
+    def used_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.torch)
+
+
+def open_device(device: torch.device) -> Device:
+    return CudaDevice(device) if device.type == "cuda" else Device(device)
+
+
+def host_free_bytes() -> int:
+    """Available host memory, within the container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
+        group = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
+    return free

@@ -1,0 +1,47 @@
+"""What swaprt raises. A message names the layer or rank, the cause and the remedy."""
+
+
+class SwaprtError(Exception):
+    """The base of every error that swaprt raises."""
+
+    secondhand = False  # it only passes on what another rank raises
+
+
+class UsageError(SwaprtError, ValueError):
+    """An argument or a call that cannot work as given."""
+
+
+class SplitError(SwaprtError):
+    """The model or the loss function does something that cannot be split this way."""
+
+
+class RemoteValueError(SplitError):
+    """Code tried to compute on a value or weight that lives on another rank."""
+
+
+class PlacementError(SwaprtError, ValueError):
+    """The layers cannot be placed as asked, or do not fit."""
+
+
+class TooFewLayersError(PlacementError):
+    """There are more ranks than places to cut the model."""
+
+
+class OutOfStepError(SwaprtError):
+    """The ranks made different calls or got different batches."""
+
+
+class PeerError(SwaprtError):
+    """This rank cannot go on because another one failed or left."""
+
+    secondhand = True
+
+
+class ControlError(SwaprtError):
+    """A job's coordinator cannot be found, or refused a request."""
+
+
+def by_name(name: str) -> type[SwaprtError]:
+    """The error class that another process reported, or the base class if it is none of ours."""
+    found = globals().get(name)
+    return found if isinstance(found, type) and issubclass(found, SwaprtError) else SwaprtError

@@ -1,0 +1,95 @@
+"""Interception of a module's `__call__`: the one mechanism under replay, profiling and the public hooks.
+
+It wraps the call as a whole, torch's own hooks included, and leaves the module's class alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from swaprt import private
+from swaprt.hooks.handle import Handle
+
+Around = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+CHAIN = "_swaprt_hooks"
+
+
+class _Chain:
+    """The interceptors of one module. The runtime's stay outside the user's, to skip them with the layer."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.compiled = vars(module).get(private.CALL_SLOT)
+        self.runtime: list[Around] = []
+        self.user: list[Around] = []
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.proceed((*self.runtime, *self.user), *args, **kwargs)
+
+    def proceed(self, rest: tuple[Around, ...], /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        assert module is not None
+        call = self.compiled or private.plain_call(module)
+        if not rest:
+            return call(*args, **kwargs)
+        return rest[0](module, functools.partial(self.proceed, rest[1:]) if rest[1:] else call, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.user:
+            warnings.warn(
+                f"swaprt hooks on this {type(self.module()).__name__} are not copied or saved with it. "
+                "Register them again on the copy.",
+                stacklevel=2,
+            )
+        return type(None), ()
+
+
+def intercept(module: nn.Module, around: Around, *, runtime: bool = False) -> Handle:
+    """Call `around(module, call, args, kwargs)` in place of the module."""
+    slots = vars(module)
+    if slots.get(CHAIN) is None:
+        slots[CHAIN] = _Chain(module)
+    chain = slots[CHAIN]
+    repair(module)
+    group = chain.runtime if runtime else chain.user
+    group.append(around)
+    return Handle(functools.partial(_release, weakref.ref(chain), group, around))
+
+
+def _release(reference: weakref.ref[_Chain], group: list[Around], around: Around) -> None:
+    group.remove(around)
+    chain = reference()
+    if chain is None or chain.runtime or chain.user or (module := chain.module()) is None:
+        return
+    repair(module)
+    slots = vars(module)
+    del slots[CHAIN], slots[private.CALL_SLOT]
+    if chain.compiled is not None:
+        slots[private.CALL_SLOT] = chain.compiled
+
+
+def repair(module: nn.Module) -> None:
+    """Put the chain back on top, since `module.compile()` overwrites it."""
+    slots = vars(module)
+    chain = slots[CHAIN]
+    if slots.get(private.CALL_SLOT) is not chain:
+        chain.compiled = slots.get(private.CALL_SLOT)
+        slots[private.CALL_SLOT] = chain
+
+
+def is_compiled(module: nn.Module) -> bool:
+    call = vars(module).get(private.CALL_SLOT)
+    call = call.compiled if isinstance(call, _Chain) else call
+    return call is not None or private.is_compile_wrapper(module)
+
+
+def has_user_hooks(module: nn.Module) -> bool:
+    chain = vars(module).get(CHAIN)
+    return chain is not None and bool(chain.user)

@@ -1,0 +1,103 @@
+"""Hooks that see and may replace the gradients of a module's inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swaprt import private, tree
+from swaprt.errors import UsageError
+from swaprt.hooks.calls import intercept
+from swaprt.hooks.handle import Handle
+from swaprt.hooks.spans import Span
+
+GradientHook = Callable[[nn.Module, Any], Any]
+
+
+class _Tap(torch.autograd.Function):
+    """The identity. Its outputs are not views, so in-place operations may follow."""
+
+    @staticmethod
+    def forward(ctx: Any, change: Callable[..., Any], copy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.change = change
+        ctx.set_materialize_grads(False)
+        return tuple(t.clone() if copy else t.detach() for t in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.change(gradients)
+
+
+def _tap(value: Any, hook: Callable[[Any], Any], copy: bool) -> dict[int, tuple[Tensor, Tensor]]:
+    """Tap the tensors in `value` that need gradients. Returns (tensor, its stand-in) by the tensor's id."""
+    leaves, structure = tree.flatten(value)
+    first: dict[int, int] = {}
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            first.setdefault(id(leaf), position)
+    if not first:
+        return {}
+    slots = [first.get(id(leaf)) for leaf in leaves]
+    positions = list(first.values())
+
+    def change(gradients: tuple[Tensor | None, ...]) -> Any:
+        given = dict(zip(positions, gradients, strict=True))
+        result = hook(tree.unflatten([None if slot is None else given[slot] for slot in slots], structure))
+        if result is None:
+            return gradients
+        replaced = tree.flatten(result)[0]
+        if len(replaced) != len(slots):
+            raise UsageError("A gradient hook must return None, or gradients in the structure that it got.")
+        # A tensor that stands in several places has one gradient: a change in any of them counts.
+        pairs = zip(slots, replaced, strict=True)
+        return (given | {slot: new for slot, new in pairs if slot is not None and new is not given[slot]}).values()
+
+    tapped = _Tap.apply(change, copy, *(leaves[position] for position in positions))
+    return {id(leaves[p]): (leaves[p], new) for p, new in zip(positions, tapped, strict=True)}
+
+
+def _swap(value: Any, taps: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    return tree.map_tensors(lambda t: taps[id(t)][1] if id(t) in taps else t, value) if taps else value
+
+
+def on_gradients(
+    module: nn.Module, *, outputs: GradientHook | None = None, inputs: GradientHook | None = None
+) -> Handle:
+    """Call `outputs(module, gradients)` and `inputs(module, (args, kwargs))` during backward.
+
+    Gradients come in the structure of the module's output or arguments, with None wherever there is
+    no gradient. A hook may return replacements in the same structure.
+    """
+    handle = Handle()
+
+    def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+
+        def guarded(hook: GradientHook) -> Callable[[Any], Any]:
+            return lambda gradients: hook(module, gradients) if handle.active else None
+
+        taps = _tap((args, kwargs), guarded(inputs), copy=True) if inputs else {}
+        versions = [private.version(copy) for _, copy in taps.values()]
+        given = _swap((args, kwargs), taps)
+        span = Span(())
+        output = call(*given[0], **given[1])
+        for (original, copy), before in zip(taps.values(), versions, strict=True):
+            if private.version(copy) != before:  # the caller must see what the module wrote in place
+                original.copy_(copy)
+        if outputs:
+            with private.no_torch_function():
+                arguments = {private.storage_id(t) for t in tree.tensors(given)}
+                aliased = any(private.storage_id(t) in arguments for t in tree.tensors(output))
+            output = _swap(output, _tap(output, guarded(outputs), copy=aliased))
+        if inputs and not taps:  # no input needs a gradient, so the hook runs when backward leaves the module
+            leaves, structure = tree.flatten(given)
+            nothing = tree.unflatten([None] * len(leaves), structure)
+            span.watch(tree.tensors(output), lambda: None, lambda: guarded(inputs)(nothing))
+        return output
+
+    handle.add(intercept(module, around).remove)
+    return handle

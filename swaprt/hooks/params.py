@@ -1,0 +1,81 @@
+"""Hooks around every operation that uses a parameter, wherever in the program it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from swaprt import private, tree
+from swaprt.hooks.handle import Handle
+from swaprt.hooks.spans import Span
+from swaprt.metadata import METADATA
+
+
+class ParamOpHook:
+    """Override any of these. Each gets the parameters of one operation, and is not itself observed."""
+
+    def pre_forward(self, params: list[nn.Parameter]) -> None:
+        """The operation is about to run."""
+
+    def post_forward(self, params: list[nn.Parameter]) -> None:
+        """The operation has run."""
+
+    def pre_backward(self, params: list[nn.Parameter]) -> None:
+        """Its backward is about to run."""
+
+    def post_backward(self, params: list[nn.Parameter]) -> None:
+        """Its backward has run."""
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, hooks: Sequence[ParamOpHook]) -> None:
+        self.hooks = hooks
+        self.replaced = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.replaced or not self.hooks or func in METADATA:
+            return func(*args, **kwargs)
+        operands = tree.tensors((args, kwargs))
+        params = list({id(t): t for t in operands if isinstance(t, nn.Parameter)}.values())
+        if not params or func.__name__ in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+
+        def fire(phase: str) -> None:
+            with private.no_torch_function():
+                for hook in self.hooks if phase.startswith("pre") else reversed(self.hooks):
+                    getattr(hook, phase)(params)
+
+        fire("pre_forward")
+        span = Span(operands)
+        result = func(*args, **kwargs)
+        outputs = tree.tensors(args[0] if func.__name__ == "__setitem__" else result)
+        span.watch(outputs, lambda: fire("pre_backward"), lambda: fire("post_backward"))
+        fire("post_forward")
+        return result
+
+
+def use_param_hooks(*hooks: ParamOpHook) -> Handle:
+    """Switch `hooks` on in this thread until the `with` ends, in place of any outer ones.
+
+    The backward hooks of an operation that ran meanwhile fire even if backward comes later.
+    """
+    outer = [mode for mode in private.function_modes() if isinstance(mode, _Watcher) and not mode.replaced]
+    watcher = _Watcher(hooks)
+
+    def leave() -> None:
+        above = []
+        while (mode := private.pop_function_mode()) is not watcher:
+            above.append(mode)
+        for mode in reversed(above):
+            private.push_function_mode(mode)
+        for mode in outer:
+            mode.replaced = False
+
+    for mode in outer:
+        mode.replaced = True
+    private.push_function_mode(watcher)
+    return Handle(leave)

@@ -1,0 +1,111 @@
+"""`swaprt.init`: join the job that this process was started in."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from swaprt.errors import UsageError
+from swaprt.runtime import randomness
+from swaprt.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int
+    world_size: int
+    device: torch.device
+    name: str  # for `swaprt.connect` and `--job`
+    _world: World = field(repr=False, compare=False)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, on rank 0 only."""
+        if self.is_main:
+            builtins.print(*args, **{"flush": True, **kwargs})
+
+
+_job: Job | None = None
+
+
+def init() -> Job:
+    """Join the job, under `swaprt launch`, torchrun, srun or plain python. Later calls return the same `Job`.
+
+    All ranks get rank 0's random state, so that a script that sets no seed is still one program.
+    """
+    global _job
+    if _job is None:
+        device = _adopt_group() if dist.is_initialized() else _start_group()
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        world = World(rank, size, device)
+        randomness.restore(world.device, world.from_main(lambda: randomness.capture(world.device)))
+        _job = Job(rank, size, device, world.name, world)
+    return _job
+
+
+def pretend(size: int, world: World) -> None:
+    """Make `init` report `size` ranks while there is only this one, for `swaprt plan`."""
+    global _job
+    _job = Job(0, size, world.device.torch, world.name, world)
+
+
+def _adopt_group() -> torch.device:
+    if not torch.cuda.is_available() or dist.get_backend() == "gloo":
+        return torch.device("cpu")
+    return _take_gpu(torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def _take_gpu(index: int) -> torch.device:
+    count = torch.cuda.device_count()
+    if index >= count > 1:
+        raise UsageError(f"This is process {index + 1} on a host with {count} GPUs. Start one process for each GPU.")
+    torch.cuda.set_device(index % count)  # a scheduler may show each process only its own
+    return torch.device("cuda", index % count)
+
+
+def _start_group() -> torch.device:
+    environment = os.environ
+    if "RANK" not in environment and "SLURM_STEP_NODELIST" in environment:
+        environment.update(slurm_variables(environment))
+    environment.setdefault("CUDA_MODULE_LOADING", "EAGER")  # loading a kernel late can wait on a pending receive
+    device = _take_gpu(int(environment.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        if environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]:
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                environment.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(_end_group, os.getpid())
+    return device
+
+
+def _end_group(pid: int) -> None:
+    # After a failure the peers may never answer, and NCCL's shutdown would wait for them.
+    if os.getpid() == pid and dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def slurm_variables(environment: Any) -> dict[str, str]:
+    """torchrun's variables, from those that srun sets."""
+    size = environment.get("SLURM_STEP_NUM_TASKS") or environment["SLURM_NTASKS"]
+    hosts = environment["SLURM_STEP_NODELIST"]  # such as "gpu[03-05,09],big1"
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+    one_host = environment.get("SLURM_STEP_NUM_NODES", environment.get("SLURM_NNODES")) == "1"
+    port = 20000 + (int(environment["SLURM_JOB_ID"]) * 16 + int(environment.get("SLURM_STEP_ID", 0))) % 10000
+    return {
+        "RANK": environment["SLURM_PROCID"],
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": environment.get("SLURM_LOCALID", "0"),
+        "MASTER_ADDR": environment.get("MASTER_ADDR", "127.0.0.1" if one_host else first),
+        "MASTER_PORT": environment.get("MASTER_PORT", str(port)),
+    } | ({"LOCAL_WORLD_SIZE": size} if one_host else {})

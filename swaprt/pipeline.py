@@ -1,0 +1,169 @@
+"""`Pipeline`: the front that a training script talks to. docs/api.md describes each argument and member."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swaprt.control.client import check_trace, write_trace
+from swaprt.control.messages import Move
+from swaprt.errors import OutOfStepError, UsageError
+from swaprt.job import init
+from swaprt.plan.groups import check_rank
+from swaprt.plan.plan import Plan
+from swaprt.plan.revise import Change
+from swaprt.runtime.assembly import assemble, call_model
+from swaprt.runtime.engine import Engine
+from swaprt.runtime.gradients import clip_by_norm
+from swaprt.runtime.microbatches import Microbatches
+from swaprt.runtime.settings import Settings, resolve
+from swaprt.runtime.trace import Trace
+from swaprt.sizes import parse_bytes
+
+
+class Pipeline:
+    """Splits `model` across the job's ranks. Every rank builds it, and makes the same calls on it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        *,
+        example: Any,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        microbatches: int | str = "auto",
+        loss_weight: Callable[[Any], Any] | None = None,
+        scaler: Any = None,
+        schedule: str = "auto",
+        placement: Mapping[Any, int] | None = None,
+        memory_budget: int | str | None = None,
+        rebalance: bool = True,
+        replicas: int = 1,
+    ) -> None:
+        self._world = init()._world
+        settings = Settings(
+            loss_fn=loss_fn,
+            optimizers=list(optimizer)
+            if isinstance(optimizer, list | tuple)
+            else []
+            if optimizer is None
+            else [optimizer],  # type: ignore[list-item]
+            microbatches=microbatches,
+            loss_weight=loss_weight,
+            scaler=scaler,
+            schedule=schedule,
+            placement={} if placement is None else placement,
+            memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
+            rebalance=bool(rebalance),
+            replicas=replicas,
+        )
+        with contextlib.ExitStack() as cleanup:
+            engine, self._guards = assemble(self._world, model, example, settings, cleanup)
+            self._cleanup = cleanup.pop_all()
+        self._open: Engine | None = engine
+        if self._world.rank == 0:
+            print(self.plan, file=sys.stdout, flush=True)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open is None:
+            raise UsageError("This Pipeline is closed. Build a new one.")
+        return self._open
+
+    def _call(self, name: str, note: Callable[[], Any] = lambda: None) -> contextlib.AbstractContextManager[list[Any]]:
+        return self._world.call(f"pipe.{name}()", self._engine.placer.number, note)
+
+    def step(self, batch: Any, scale: float = 1.0) -> Any:
+        """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
+        return self._engine.loss("pipe.step()", batch, True, float(scale))
+
+    def evaluate(self, batch: Any) -> Any:
+        """The loss, without gradients."""
+        return self._engine.loss("pipe.evaluate()", batch, False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own output for the whole batch, on every rank."""
+        if len(args) == 1 and isinstance(args[0], Microbatches):
+            batch: Any = Microbatches(
+                ((), {**m, **kwargs}) if isinstance(m, Mapping) else ((m,), kwargs) for m in args[0]
+            )
+        else:
+            batch = args, kwargs
+        return self._engine.outputs("pipe()", call_model, batch, None)
+
+    def predict(self, batch: Any, fn: Callable[[Any, Any], Any], dst: int | None = None) -> Any:
+        """`fn(model, microbatch)`, joined over the microbatches. With `dst`, other ranks get None."""
+        if dst is not None:
+            check_rank("dst", dst, self._world.size)
+        return self._engine.outputs(f"pipe.predict({'' if dst is None else f'dst={dst}'})", fn, batch, dst)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm of the whole model's gradient, and return that norm."""
+        with self._call("clip_grad_norm_"):
+            return clip_by_norm(self._engine.residence, float(max_norm), float(norm_type))
+
+    @property
+    def layers(self) -> list[str]:
+        """The layers' names, in the order of their first call."""
+        return list(self.plan.placement)
+
+    @property
+    def placement(self) -> dict[str, int]:
+        return dict(self.plan.placement)
+
+    @property
+    def plan(self) -> Plan:
+        return self._engine.placer.plan
+
+    def _agreed_pins(self, name: str, placement: Mapping[Any, int], stack: contextlib.ExitStack) -> dict[str, int]:
+        placer = self._engine.placer
+        notes = stack.enter_context(self._call(name, lambda: resolve(placement, placer.anatomy, placer.stages)))
+        if any(note != notes[0] for note in notes):
+            raise OutOfStepError(f"The ranks gave pipe.{name}() different placements. They must all give the same.")
+        return notes[0]
+
+    def reassign(self, placement: Mapping[Any, int]) -> Move:
+        """Move the named layers now, with their gradients and optimizer state. The others stay."""
+        with contextlib.ExitStack() as stack:
+            return self._engine.placer.change(Change(self._agreed_pins("reassign", placement, stack)))
+
+    def standby(self, placement: Mapping[Any, int]) -> None:
+        """Keep the unchanging weights of the named layers on those ranks too, so that moving there copies none.
+
+        Calls add up. An empty placement frees all standby copies.
+        """
+        with contextlib.ExitStack() as stack:
+            self._engine.placer.keep_ready(self._agreed_pins("standby", placement, stack))
+
+    def trace(self, path: str | os.PathLike[str], steps: int = 2) -> None:
+        """Write the next `steps` steps of all ranks to `path` on rank 0, for Perfetto. It returns at once."""
+        with self._call("trace", lambda: check_trace(path, steps) if self._world.rank == 0 else None):
+            self._engine.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
+        with self._call("state_dict"), self._guards.lifted():
+            gathered, anatomy = self._engine.residence.gather(), self._engine.anatomy
+            if self._world.rank != 0:
+                return {}
+            copies = {id(state.tensor): gathered[state.index] for state in anatomy.states}
+            state = anatomy.model.state_dict(keep_vars=True)
+            return OrderedDict((key, copies.get(id(value), value)) for key, value in state.items())
+
+    def close(self) -> None:
+        """Remove every hook and free all buffers. The weights stay on their ranks."""
+        self._cleanup.close()
+        self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

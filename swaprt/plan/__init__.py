@@ -1,0 +1,1 @@
+"""Partition, schedule and simulate: pure functions on plain data. Nothing here imports torch."""

@@ -1,0 +1,118 @@
+"""A plan: where each layer runs, in what order, at what predicted cost, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from swaprt.plan.pricing import Placement, Price, runs
+from swaprt.plan.problem import Problem
+from swaprt.plan.schedule import Policy
+from swaprt.sizes import format_bytes, format_seconds
+from swaprt.tables import printable, table
+
+PICTURE_WIDTH = 100
+
+
+@dataclass
+class StagePlan:
+    rank: int
+    layers: list[str]
+    seconds: float  # forward and backward, for one microbatch
+
+
+@dataclass
+class RankPlan:
+    rank: int
+    busy: float  # share of the step
+    resident_bytes: int  # weights, gradients and optimizer state
+    peak_bytes: int
+    budget: int
+    picture: str
+
+
+@dataclass(repr=False)
+class Plan:
+    placement: dict[str, int]
+    policy: Policy
+    schedule: str
+    microbatches: int
+    replicas: int
+    stages: list[StagePlan]
+    ranks: list[RankPlan]
+    step_seconds: float  # in `Pipeline.step`
+    update_seconds: float  # in the optimizer
+    bubble: float  # the share of the step for which ranks wait
+    measured: bool
+    reasons: list[str] = field(default_factory=list)
+    number: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.step_seconds + self.update_seconds
+
+    @property
+    def fits(self) -> bool:
+        return all(rank.peak_bytes <= rank.budget for rank in self.ranks)
+
+    def __repr__(self) -> str:
+        rows = []
+        for rank in self.ranks:
+            spans = [span(stage.layers) for stage in self.stages if stage.rank == rank.rank]
+            spans = list(dict.fromkeys(spans))
+            layers = ", ".join(spans if len(spans) <= 3 else [*spans[:2], f"and {len(spans) - 2} more"])
+            count = sum(placed == rank.rank for placed in self.placement.values())
+            sizes = map(format_bytes, (rank.resident_bytes, rank.peak_bytes, rank.budget))
+            rows.append([rank.rank, layers or "(none)", count, f"{rank.busy:.0%}", *sizes])
+        copies = f" over {self.replicas} replicas" if self.replicas > 1 else ""
+        return (
+            f"Plan: {self.schedule}, {self.microbatches} microbatch{'es' * (self.microbatches > 1)}{copies}, "
+            f"{format_seconds(self.step_seconds)} a step ({'from timings' if self.measured else 'from counts'}), "
+            f"bubble {self.bubble:.0%}\n"
+        ) + table(["rank", "layers", "count", "busy", "resident", "peak", "budget"], rows, left=(0, 1))
+
+    def explain(self) -> str:
+        """The table, then the stages, a picture of the schedule, and what else was considered."""
+        rows = [[i, s.rank, span(s.layers), format_seconds(s.seconds)] for i, s in enumerate(self.stages)]
+        picture = [f"rank {rank.rank:<3} |{rank.picture}|" for rank in self.ranks]
+        parts = [
+            repr(self),
+            table(["stage", "rank", "layers", "a microbatch"], rows, left=(0, 1, 2)),
+            "\n".join([*picture, "F forward, B backward, W weight gradients; the case changes with each microbatch"]),
+            "\n".join(["Considered, with the optimizer's step:", *(f"  {printable(r)}" for r in self.reasons)]),
+        ]
+        return "\n\n".join(parts)
+
+
+def span(layers: Sequence[str]) -> str:
+    return layers[0] if len(layers) == 1 else f"{layers[0]} … {layers[-1]}"
+
+
+def describe(problem: Problem, placement: Placement, price: Price, reasons: list[str]) -> Plan:
+    timeline = price.timeline
+    ranks = []
+    for index, rank in enumerate(problem.ranks):
+        cells = [" "] * PICTURE_WIDTH
+        for start, end, (kind, _, microbatch) in timeline.spans.get(index, ()):
+            first, last = (round(t / timeline.seconds * PICTURE_WIDTH) for t in (start, end))
+            cells[first:last] = ("fbw" if microbatch % 2 else "FBW")[kind] * (last - first)
+        busy = timeline.busy.get(index, 0.0) / price.step
+        ranks.append(RankPlan(index, busy, price.resident[index], price.peak[index], rank.budget, "".join(cells)))
+    stages = [
+        StagePlan(rank, [call.unit for call in calls], stage.forward + stage.backward * problem.training)
+        for (rank, calls), stage in zip(runs(problem, placement), price.stages, strict=True)
+    ]
+    return Plan(
+        placement={unit: placement[unit] for unit in problem.units()},
+        policy=price.policy,
+        schedule=price.policy.name,
+        microbatches=problem.microbatches * problem.replicas,
+        replicas=problem.replicas,
+        stages=stages,
+        ranks=ranks,
+        step_seconds=price.step,
+        update_seconds=price.update,
+        bubble=max(0.0, 1 - sum(timeline.busy.values()) / len(timeline.busy) / timeline.seconds),
+        measured=problem.measured,
+        reasons=reasons,
+    )

@@ -1,0 +1,122 @@
+"""The time and memory of one placement under one schedule."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from swaprt.plan.problem import Call, Problem
+from swaprt.plan.schedule import Policy, Stage, make_schedule
+from swaprt.plan.simulate import Timeline, simulate
+
+Placement = Mapping[str, int]
+
+
+def runs(problem: Problem, placement: Placement) -> list[tuple[int, list[Call]]]:
+    """The stages: each run of consecutive calls on one rank."""
+    return [(rank, list(calls)) for rank, calls in itertools.groupby(problem.calls, lambda call: placement[call.unit])]
+
+
+def holders(problem: Problem, placement: Placement) -> dict[int, set[int]]:
+    """The ranks that need each weight."""
+    found: dict[int, set[int]] = {}
+    for unit, indices in problem.uses.items():
+        for index in indices:
+            found.setdefault(index, set()).add(placement[unit])
+    return found
+
+
+def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
+    stages: list[Stage] = []
+    replay = 0.0
+    first_writer: dict[int, int] = {}
+    parts = runs(problem, placement)
+    for index, (rank, calls) in enumerate(parts):
+        speed = problem.ranks[rank].speed
+        incoming = calls[0].incoming if index else 0
+        outgoing = parts[index + 1][1][0].incoming if index + 1 < len(parts) else 0
+        stage = Stage(
+            rank,
+            forward=(sum(call.forward for call in calls) + replay + problem.overhead) / speed,
+            backward=(sum(call.backward for call in calls) + problem.overhead) / speed,
+            deferrable=sum(call.deferrable for call in calls) / speed,
+            latency=problem.link(stages[-1].rank, rank).seconds(incoming) if index else 0.0,
+            held=sum(call.held for call in calls),
+        )
+        _add_memory(stage, problem, calls, incoming, outgoing)
+        stages.append(stage)
+        replay += sum(call.replay for call in calls)
+        for weight in {i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].written}:
+            if (first := first_writer.setdefault(weight, index)) != index:
+                stages[first].after = index
+    return stages
+
+
+def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], incoming: int, outgoing: int) -> None:
+    """A call's temporaries meet only what the calls up to it have saved."""
+    saved = forward = backward = 0
+    for call, leaving in zip(calls, [*(call.incoming for call in calls[1:]), outgoing], strict=True):
+        saved += call.saved
+        weights = [problem.weights[index] for index in problem.uses.get(call.unit, ())]
+        gradient = max((weight.gradient for weight in weights if not weight.direct), default=0)
+        forward = max(forward, saved + call.forward_temp + leaving)
+        backward = max(backward, saved + call.backward_temp + leaving + gradient)
+    if problem.training:
+        stage.saved = saved + outgoing
+        stage.forward_temp = max(0, forward - stage.saved) + incoming
+        stage.backward_temp = max(0, backward - saved) + incoming
+    else:
+        stage.forward_temp = forward + incoming
+
+
+@dataclass
+class Price:
+    policy: Policy
+    stages: list[Stage]
+    timeline: Timeline
+    step: float  # seconds in `Pipeline.step`
+    update: float  # seconds in the optimizer
+    resident: list[int]  # by rank: weights, gradients and optimizer state
+    peak: list[int]
+    lacking: int  # bytes over budget, on the worst rank
+
+    @property
+    def cost(self) -> tuple[int, float]:
+        return self.lacking, self.step + self.update
+
+
+def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
+    """Price `policy`, with fewer microbatches in flight if that is what it takes to fit."""
+    ranks = range(len(problem.ranks))
+    resident, gradients, largest, summing = ([0] * len(ranks), [0] * len(ranks), [0] * len(ranks), [0.0] * len(ranks))
+    for index, owners in holders(problem, placement).items():
+        weight, copies = problem.weights[index], len(owners) * problem.replicas
+        link = problem.far if problem.replicas > 1 else problem.link(min(owners), max(owners))
+        for rank in owners:
+            resident[rank] += weight.size + weight.gradient + weight.state
+            gradients[rank] += weight.gradient
+            largest[rank] = max(largest[rank], weight.gradient)
+            summing[rank] += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth
+    update = max(gradients[r] * problem.update_seconds / problem.ranks[r].speed for r in ranks)
+    update_temp = [int(problem.update_temp[0] * largest[r] + problem.update_temp[1] * gradients[r]) for r in ranks]
+    stages = make_stages(problem, placement)
+
+    def run(policy: Policy) -> Price:
+        actions = make_schedule(stages, problem.microbatches, policy, problem.training)
+        timeline = simulate(stages, actions, policy.split)
+        peak = [resident[r] + problem.everywhere + max(timeline.peak.get(r, 0), update_temp[r]) for r in ranks]
+        lacking = max(0, *(peak[r] - problem.ranks[r].budget for r in ranks))
+        return Price(policy, stages, timeline, timeline.seconds + max(summing), update, resident, peak, lacking)
+
+    best = run(policy)
+    if not best.lacking or not problem.training:
+        return best
+    best, low, high = run(replace(policy, window=1)), 1, min(problem.microbatches, policy.window)
+    while not best.lacking and high - low > 1:
+        middle = (low + high) // 2
+        if (tried := run(replace(policy, window=middle))).lacking:
+            high = middle
+        else:
+            best, low = tried, middle
+    return best

@@ -1,0 +1,170 @@
+"""What the planner is given. Times are seconds for one microbatch on a rank of speed 1, and sizes are bytes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero-bubble")
+
+
+@dataclass
+class Load:
+    flops: int = 0
+    traffic: int = 0  # bytes read and written
+    operators: int = 0
+
+    def add(self, flops: int, traffic: int) -> None:
+        self.flops += flops
+        self.traffic += traffic
+        self.operators += 1
+
+
+@dataclass
+class Work:
+    """What the profiler counts for one part of a run."""
+
+    forward: Load = field(default_factory=Load)
+    backward: Load = field(default_factory=Load)
+    saved: int = 0
+    forward_temp: int = 0
+    backward_temp: int = 0
+    # The products that make weight gradients: the weight's elements, the FLOPs, and the bytes of the factors.
+    products: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def assume_backward(self) -> None:
+        self.backward = Load(2 * self.forward.flops, 2 * self.forward.traffic, 2 * self.forward.operators)
+        self.backward_temp, self.products = 2 * self.forward_temp, []
+
+
+@dataclass
+class Rates:
+    """How fast a device is."""
+
+    flops: float  # a second
+    bandwidth: float  # of its memory, in bytes a second
+    operator: float  # seconds to dispatch one operator
+    overlapped: bool = False  # dispatch runs ahead of the device, as on a GPU
+
+    def seconds(self, load: Load) -> float:
+        device, host = load.flops / self.flops + load.traffic / self.bandwidth, load.operators * self.operator
+        return max(device, host) if self.overlapped else device + host
+
+
+@dataclass
+class Link:
+    latency: float = 0.0
+    bandwidth: float = 1e18
+
+    def seconds(self, size: float) -> float:
+        return self.latency + size / self.bandwidth
+
+
+@dataclass
+class Rank:
+    budget: int
+    speed: float = 1.0
+    host: str = ""
+
+
+@dataclass
+class Weight:
+    """A parameter or buffer."""
+
+    name: str
+    size: int
+    gradient: int = 0
+    state: int = 0  # in the optimizer
+    written: bool = False  # by the forward pass, so it must have one home
+    direct: bool = False  # its gradient is added in place, with no temporary
+
+
+@dataclass
+class Call:
+    """One call of a unit (a layer, or a weight used between layers), with the glue after it."""
+
+    unit: str
+    forward: float = 0.0
+    backward: float = 0.0  # all of it
+    deferrable: float = 0.0  # the part of backward that only makes weight gradients
+    replay: float = 0.0  # what a later stage spends to skip it
+    saved: int = 0
+    held: int = 0  # until the deferrable part has run
+    forward_temp: int = 0
+    backward_temp: int = 0
+    incoming: int = 0  # what would cross a cut just before it
+    no_cut: str = ""  # why there may be no such cut
+
+
+Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward
+
+
+@dataclass
+class Times:
+    """Measured costs, which replace the counted ones."""
+
+    units: dict[str, Seconds] = field(default_factory=dict)  # all calls of the unit in one microbatch
+    speeds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Problem:
+    calls: list[Call]
+    ranks: list[Rank]  # of one replica
+    microbatches: int  # for one replica
+    weights: list[Weight] = field(default_factory=list)
+    uses: dict[str, list[int]] = field(default_factory=dict)  # by unit: indices into `weights`
+    follows: dict[str, str] = field(default_factory=dict)  # uncalled units stay with these unless pinned
+    pins: dict[str, int] = field(default_factory=dict)  # by unit
+    drained: list[int] = field(default_factory=list)  # ranks that are to stay empty
+    schedule: str = "auto"
+    training: bool = True
+    replicas: int = 1
+    near: Link = field(default_factory=Link)  # within a host
+    far: Link = field(default_factory=Link)
+    overhead: float = 0.0  # seconds that the runtime adds to a stage's forward, and to its backward
+    everywhere: int = 0  # bytes on every rank: the batch, and buffers that glue reads
+    update_seconds: float = 0.0  # of the optimizer's step, for each byte of gradient
+    update_temp: tuple[float, float] = (0.0, 0.0)  # its temporaries, as multiples of the largest gradient and of all
+    measured: bool = False  # times come from a clock, not from counts
+
+    def link(self, one: int, other: int) -> Link:
+        return self.near if self.ranks[one].host == self.ranks[other].host else self.far
+
+    def units(self) -> list[str]:
+        return list(dict.fromkeys(call.unit for call in self.calls))
+
+    def times(self) -> Times:
+        units = dict.fromkeys(self.units(), (0.0, 0.0, 0.0))
+        for call in self.calls:
+            forward, backward, deferrable = units[call.unit]
+            units[call.unit] = forward + call.forward, backward + call.backward, deferrable + call.deferrable
+        return Times(units, [rank.speed for rank in self.ranks])
+
+    def timed(self, times: Times) -> Problem:
+        """This problem with measured costs. A unit that was opened since shares its time among its parts."""
+        if not times.units:
+            return self
+        counted = self.times().units
+        owner = {unit: next((n for n in (unit, *ancestors(unit)) if n in times.units), "") for unit in counted}
+        totals: dict[str, list[float]] = {}
+        for unit, seconds in counted.items():
+            totals[owner[unit]] = [a + b for a, b in zip(totals.get(owner[unit], (0, 0, 0)), seconds, strict=True)]
+        members = Counter(owner[call.unit] for call in self.calls)
+        calls = []
+        for call in self.calls:
+            if name := owner[call.unit]:
+                parts = zip(
+                    times.units[name], (call.forward, call.backward, call.deferrable), totals[name], strict=True
+                )
+                f, b, w = (whole * (part / total if total else 1 / members[name]) for whole, part, total in parts)
+                call = replace(call, forward=f, backward=b, deferrable=min(w, b))
+            calls.append(call)
+        ranks = [replace(rank, speed=speed) for rank, speed in zip(self.ranks, times.speeds, strict=True)]
+        return replace(self, calls=calls, ranks=ranks, measured=True)
+
+
+def ancestors(name: str) -> list[str]:
+    """The modules around `name`, from the nearest outwards. The last is the model itself, ""."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts) - 1, -1, -1)]

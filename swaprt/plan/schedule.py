@@ -1,0 +1,192 @@
+"""The one scheduler. It turns stages on any ranks into a list of actions for each rank.
+
+First it orders the compute: whichever rank can start soonest takes its most urgent ready action,
+within a limit on the microbatches that each stage has in flight. Every limit is at least one and each
+stage takes microbatches in order, so the oldest microbatch can always advance.
+
+Then it sorts all transfers by when they are produced, and every rank issues its share in that one
+order. This is what keeps NCCL, which has no tags and blocks until matched, free of deadlock.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+FORWARD, BACKWARD, WEIGHT, SEND_VALUES, RECEIVE_VALUES, SEND_GRADIENTS, RECEIVE_GRADIENTS = range(7)
+Action = tuple[int, int, int]  # kind, stage, microbatch. A transfer names the stage on its own side.
+
+INSTANT = 1e-9  # no action takes less, so that causes sort before their effects
+
+
+@dataclass
+class Stage:
+    rank: int
+    forward: float = 0.0
+    backward: float = 0.0  # all of it
+    deferrable: float = 0.0
+    latency: float = 0.0  # of a transfer between the stage before and this one
+    saved: int = 0
+    held: int = 0
+    forward_temp: int = 0
+    backward_temp: int = 0
+    after: int = -1  # a later stage whose forward must be done with the previous microbatch: they share state
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The named schedules are presets of this."""
+
+    name: str
+    slack: int = 0  # microbatches in flight beyond the fewest that fill the pipeline
+    window: int = 1 << 30  # at most this many in flight in a stage: the memory cap
+    forward_first: bool = False
+    patience: float = 0.1  # how much of a weight action's length to wait for other work instead
+
+    @property
+    def split(self) -> bool:
+        """Whether weight gradients are actions of their own."""
+        return self.name == "zero-bubble"
+
+
+def preset(name: str, ranks: int) -> Policy:
+    return Policy(name, ranks if name == "interleaved" else 0, forward_first=name in ("interleaved", "zero-bubble"))
+
+
+def duration(stage: Stage, kind: int, split: bool) -> float:
+    if kind == FORWARD:
+        return max(stage.forward, INSTANT)
+    deferred = stage.deferrable if split else 0.0
+    return max(stage.backward - deferred if kind == BACKWARD else deferred, INSTANT)
+
+
+def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training: bool) -> list[tuple[int, int]]:
+    """By stage: how far forward may run ahead of backward, and of the weight gradients."""
+    count, ranks = len(stages), len({stage.rank for stage in stages})
+    limits = []
+    for index in range(count):
+        ahead = count - index + (policy.slack if index < count - 1 or count > ranks else 0)
+        if policy.name == "gpipe":
+            ahead = microbatches
+        held = max(ahead, count + policy.slack)
+        limits.append((min(ahead, policy.window), min(held, policy.window)) if training else (microbatches,) * 2)
+    return limits
+
+
+def _order_compute(
+    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool
+) -> list[tuple[float, float, Action]]:
+    """Each compute action with its start and end, in an order that respects its dependencies."""
+    last, split = len(stages) - 1, policy.split and training
+    limits = _limits(stages, policy, microbatches, training)
+    lengths = [[duration(stage, kind, split) for kind in (FORWARD, BACKWARD, WEIGHT)] for stage in stages]
+    ends: list[list[list[float]]] = [[[], [], []] for _ in stages]  # by stage, kind and microbatch
+    own: dict[int, list[int]] = {}
+    for index, stage in enumerate(stages):
+        own.setdefault(stage.rank, []).append(index)
+    deferring = [split and stage.deferrable > 0 for stage in stages]
+    group = len(own) if policy.name == "interleaved" else 1  # microbatches that go through a stage together
+    forward_rank = 0 if policy.forward_first or policy.name == "gpipe" else 2
+    free, version = dict.fromkeys(own, 0.0), dict.fromkeys(own, 0)
+    queue: list[tuple[float, int, int, float, int, int]] = []
+
+    def offer(rank: int) -> None:
+        now, options = free[rank], []
+        for s in own[rank]:
+            forwards, backwards, weights = ends[s]
+            f, b, w = len(forwards), len(backwards), len(weights)
+            stage = stages[s]
+            if (
+                f < microbatches
+                and (s == 0 or len(ends[s - 1][FORWARD]) > f)
+                and f - b < limits[s][0]
+                and (not deferring[s] or f - w < limits[s][1])
+                and (stage.after < 0 or len(ends[stage.after][FORWARD]) >= f)
+            ):
+                start = max(now, ends[s - 1][FORWARD][f] + stage.latency) if s else now
+                options.append((start, forward_rank, f // group, s, start, FORWARD, s))
+            if training and b < f and (s == last or len(ends[s + 1][BACKWARD]) > b):
+                start = max(now, ends[s + 1][BACKWARD][b] + stages[s + 1].latency) if s < last else now
+                options.append((start, 1, b // group, -s, start, BACKWARD, s))
+            if deferring[s] and w < b:
+                options.append((now + policy.patience * lengths[s][WEIGHT], 3, w, -s, now, WEIGHT, s))
+        version[rank] += 1
+        if options:
+            best = min(options)
+            heapq.heappush(queue, (best[0], rank, version[rank], *best[4:]))
+
+    for rank in own:
+        offer(rank)
+    ordered = []
+    while queue:
+        _, rank, seen, start, kind, s = heapq.heappop(queue)
+        if seen != version[rank]:
+            continue
+        done = ends[s][kind]
+        end = free[rank] = start + lengths[s][kind]
+        ordered.append((start, end, (kind, s, len(done))))
+        done.append(end)
+        offer(rank)
+        if kind == FORWARD and s < last:
+            offer(stages[s + 1].rank)
+        elif kind == BACKWARD and s > 0:
+            offer(stages[s - 1].rank)
+    return ordered
+
+
+def partner(action: Action) -> Action:
+    """The other half of a transfer."""
+    kind, stage, microbatch = action
+    other, step = _PARTNERS[kind]
+    return other, stage + step, microbatch
+
+
+_PARTNERS = {
+    SEND_VALUES: (RECEIVE_VALUES, 1),
+    RECEIVE_VALUES: (SEND_VALUES, -1),
+    SEND_GRADIENTS: (RECEIVE_GRADIENTS, -1),
+    RECEIVE_GRADIENTS: (SEND_GRADIENTS, 1),
+}
+SENDS = {FORWARD: SEND_VALUES, BACKWARD: SEND_GRADIENTS}
+RECEIVES = {FORWARD: RECEIVE_VALUES, BACKWARD: RECEIVE_GRADIENTS}
+
+
+def make_schedule(
+    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool = True
+) -> dict[int, list[Action]]:
+    """The actions of each rank that has a stage. Neighbouring stages must be on different ranks."""
+    compute = _order_compute(stages, microbatches, policy, training)
+    transfers: dict[int, list[tuple[float, Action]]] = {stage.rank: [] for stage in stages}
+    for _, end, (kind, s, k) in sorted(compute, key=lambda entry: entry[1]):
+        if (kind == FORWARD and s < len(stages) - 1) or (kind == BACKWARD and s > 0):
+            send = SENDS[kind], s, k
+            receive = partner(send)
+            transfers[stages[s].rank].append((end, send))
+            transfers[stages[receive[1]].rank].append((end, receive))
+    position = {action: i for share in transfers.values() for i, (_, action) in enumerate(share)}
+    actions: dict[int, list[Action]] = {rank: [] for rank in transfers}
+    issued = dict.fromkeys(transfers, 0)
+
+    def issue(rank: int, through: int) -> None:
+        if through >= issued[rank]:
+            actions[rank] += [action for _, action in transfers[rank][issued[rank] : through + 1]]
+            issued[rank] = through + 1
+
+    for start, end, action in compute:
+        kind, s, k = action
+        rank = stages[s].rank
+        if kind != WEIGHT:
+            issue(rank, position.get((RECEIVES[kind], s, k), -1))
+        # Post early what can arrive during this action. The size of a gradient is known. That of a value
+        # comes in a header, for which the host has to wait, so it is posted only if it is long since sent.
+        share = transfers[rank]
+        while issued[rank] < len(share):
+            produced, (next_kind, _, _) = share[issued[rank]]
+            if not (produced < end if next_kind == RECEIVE_GRADIENTS else produced < start - (end - start) / 2):
+                break
+            issue(rank, issued[rank])
+        actions[rank].append(action)
+        if kind != WEIGHT:
+            issue(rank, position.get((SENDS[kind], s, k), -1))
+    return actions

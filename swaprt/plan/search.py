@@ -1,0 +1,239 @@
+"""Chooses the placement and the schedule that the simulator prices lowest.
+
+A *layout* says which rank each consecutive segment of the model goes to: straight (0 1 2), a V
+(0 1 2 2 1 0), or a loop (0 1 2 0 1 2). Each starts from the balanced partition. Small cases then try
+every cut, and larger ones shift cuts while that helps. The effort is counted in simulated actions,
+not in seconds, so the same problem always gets the same plan.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from swaprt.errors import PlacementError, TooFewLayersError
+from swaprt.plan.groups import Group, bonds, check_placement, make_groups
+from swaprt.plan.partition import Segment, partition
+from swaprt.plan.plan import Plan, describe, span
+from swaprt.plan.pricing import Placement, Price, price, runs
+from swaprt.plan.problem import Problem
+from swaprt.plan.schedule import Policy, preset
+from swaprt.sizes import format_bytes, format_seconds
+
+EFFORT = 30_000  # simulated actions for each layout and schedule
+EXHAUSTIVE = 500  # cuts
+MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
+
+
+@dataclass
+class Candidate:
+    label: str
+    placement: dict[str, int]
+    price: Price
+
+
+class _Search:
+    def __init__(self, problem: Problem, groups: list[Group], layout: Sequence[int], policy: Policy) -> None:
+        self.problem, self.groups, self.layout, self.policy = problem, groups, layout, policy
+        seconds = dict.fromkeys(problem.units(), 0.0)
+        saved = dict.fromkeys(seconds, 0)
+        for call in problem.calls:
+            seconds[call.unit] += call.forward + call.backward * problem.training
+            saved[call.unit] += call.saved
+        self.seconds = [sum(seconds[unit] for unit in group.units) for group in groups]
+        self.saved = [sum(saved[unit] for unit in group.units) for group in groups]
+        used = [{index for unit in group.units for index in problem.uses.get(unit, ())} for group in groups]
+        self.resident = [sum(w.size + w.gradient + w.state for w in map(problem.weights.__getitem__, u)) for u in used]
+        self.pinned = any(group.pin is not None for group in groups)
+        self.effort = EFFORT
+        self._idle = 0  # ranks that the best placement leaves empty
+        self.seen: set[tuple[int, ...]] = set()
+        self.best: tuple[list[int], dict[str, int], Price] | None = None
+
+    def _starts(self) -> Iterator[list[int]]:
+        problem, count = self.problem, len(self.layout)
+        pins = [group.pin for group in self.groups]
+        for flying in (count, 1, 0):  # a full pipeline, then one microbatch at a time, then whatever comes closest
+            segments = [
+                Segment(
+                    rank,
+                    problem.ranks[rank].speed,
+                    problem.ranks[rank].budget / self.layout.count(rank) if flying else math.inf,
+                    min(flying, count - index, problem.microbatches),
+                )
+                for index, rank in enumerate(self.layout)
+            ]
+            for wanted in (pins, None) if self.pinned else (None,):
+                if sizes := partition(
+                    self.seconds if flying else self.resident, segments, self.resident, self.saved, wanted
+                ):
+                    yield list(itertools.accumulate(sizes))[:-1]
+            if self.best is not None and not self.best[2].lacking:
+                return
+
+    def _try(self, cuts: list[int]) -> bool:
+        edges = [0, *cuts, len(self.groups)]
+        if any(a > b for a, b in itertools.pairwise(edges)):
+            return False
+        spread = [
+            rank for rank, (a, b) in zip(self.layout, itertools.pairwise(edges), strict=True) for _ in range(a, b)
+        ]
+        ranks = tuple(rank if group.pin is None else group.pin for group, rank in zip(self.groups, spread, strict=True))
+        if ranks in self.seen or not (self.pinned or set(ranks) == set(self.layout)):
+            return False
+        self.seen.add(ranks)
+        self.effort -= len(ranks) // 8 + 1
+        load = [0.0] * len(self.problem.ranks)
+        for rank, seconds in zip(ranks, self.seconds, strict=True):
+            load[rank] += seconds / self.problem.ranks[rank].speed
+        idle = len(set(self.layout) - set(ranks))
+        if self.best is not None:
+            if idle > self._idle or (
+                idle == self._idle and (0, max(load) * self.problem.microbatches) >= self.best[2].cost
+            ):
+                return False
+        placement = {unit: rank for group, rank in zip(self.groups, ranks, strict=True) for unit in group.units}
+        priced = price(self.problem, placement, self.policy)
+        self.effort -= _actions(self.problem, priced) + len(self.problem.calls)
+        if self.best is not None and (idle, priced.cost) >= (self._idle, self.best[2].cost):
+            return False
+        self.best = cuts, placement, priced
+        self._idle = idle
+        return True
+
+    def _shifts(self, cuts: list[int]) -> Iterator[list[int]]:
+        for width in range(1, len(cuts) + 1):
+            for first, step in itertools.product(range(len(cuts) - width + 1), (1, -1, 2, -2)):
+                yield [cut + step * (first <= index < first + width) for index, cut in enumerate(cuts)]
+        for (one, other), step in itertools.product(itertools.combinations(range(len(cuts)), 2), (1, -1)):
+            yield [cut + step * ((index == one) - (index == other)) for index, cut in enumerate(cuts)]
+
+    def run(self, label: str) -> Candidate | None:
+        for cuts in self._starts():
+            self._try(cuts)
+        count, cut_count = len(self.groups), len(self.layout) - 1
+        if self.best is None:
+            self._try([min(index + 1, count) for index in range(cut_count)])
+        while self.best is not None:
+            shifts = itertools.takewhile(lambda _: self.effort > 0, self._shifts(self.best[0]))
+            if not any(map(self._try, shifts)):
+                break
+        if math.comb(count + cut_count, cut_count) <= EXHAUSTIVE:
+            for every in itertools.combinations_with_replacement(range(count + 1), cut_count):
+                if self.effort > 0 or len(set(self.layout)) == len(self.layout):
+                    self._try(list(every))
+        return None if self.best is None else Candidate(label, *self.best[1:])
+
+
+def _actions(problem: Problem, priced: Price) -> int:
+    return 3 * len(priced.stages) * problem.microbatches
+
+
+def _presets(problem: Problem) -> list[Policy]:
+    names = [problem.schedule]
+    if problem.schedule == "auto":
+        splits = problem.training and len(problem.ranks) > 1 and any(call.deferrable for call in problem.calls)
+        names = ["1f1b", "zero-bubble"] if splits else ["1f1b"]
+    return [preset(name, len(problem.ranks)) for name in names]
+
+
+def _layouts(
+    problem: Problem, groups: list[Group], ranks: list[int]
+) -> Iterator[tuple[str, list[Group], list[int], Policy]]:
+    presets, schedule = _presets(problem), problem.schedule
+    roomy = len(ranks) > 1 and len(groups) >= 2 * len(ranks)
+    if schedule != "interleaved" or not roomy:
+        for policy in presets:
+            yield "one stage a rank", groups, ranks, policy
+    if len(ranks) > 1 and schedule in ("auto", "zero-bubble"):
+        tied = make_groups(problem, keep_ties=True)
+        if len(ranks) <= len(tied) < len(groups):
+            yield "shared weights on one rank", tied, ranks, presets[-1]
+        if len(groups) >= 2 * len(ranks) - 1:
+            yield "a V", groups, [*ranks, *ranks[-2::-1]], replace(presets[-1], forward_first=True, slack=1)
+    if roomy and schedule in ("auto", "interleaved"):
+        yield "two loops", groups, ranks * 2, preset("interleaved", len(ranks))
+
+
+def _tune(problem: Problem, candidate: Candidate) -> Candidate:
+    """Try the schedule's other settings on a placement."""
+    start = replace(candidate.price.policy, window=Policy.window)
+    plain = len(candidate.price.stages) <= len(problem.ranks) and problem.schedule in ("gpipe", "1f1b")
+    if plain or not problem.training or len(candidate.price.stages) == 1:
+        return candidate
+    names = dict.fromkeys([start.name, *(policy.name for policy in _presets(problem))])
+    options = [
+        Policy(name, slack, forward_first=first, patience=patience)
+        for slack, name, first in itertools.product((0, 1, len(problem.ranks)), names, (False, True))
+        for patience in ((0.1, 1.0) if name == "zero-bubble" else (0.1,))
+    ]
+    for policy in options[: EFFORT // 2 // _actions(problem, candidate.price)]:
+        if policy != start and _beats(priced := price(problem, candidate.placement, policy), candidate.price):
+            candidate = replace(candidate, price=priced)
+    return candidate
+
+
+def _beats(new: Price, old: Price) -> bool:
+    return (new.lacking, new.cost[1] * (1 + MARGIN)) < old.cost
+
+
+def _candidates(problem: Problem) -> list[Candidate]:
+    groups = make_groups(problem)
+    ranks = [rank for rank in range(len(problem.ranks)) if rank not in problem.drained]
+    if all(group.pin is not None for group in groups):
+        placement = {unit: group.pin or 0 for group in groups for unit in group.units}
+        return [Candidate("as placed", placement, price(problem, placement, policy)) for policy in _presets(problem)]
+    if len(groups) < len(ranks) and not problem.pins:
+        reason = next((f" {one} and {other} stay together: {why}." for one, other, why in bonds(problem)), "")
+        raise TooFewLayersError(
+            f"The model can be cut into at most {len(groups)} stage{'s' * (len(groups) > 1)}, too few for "
+            f"{len(ranks)} ranks.{reason} Use fewer ranks, or replicas."
+        )
+    found: list[Candidate] = []
+    effort = 4 * EFFORT
+    for label, parts, layout, policy in _layouts(problem, groups, ranks):
+        effort -= 3 * len(layout) * problem.microbatches
+        if (effort > 0 or not found) and (candidate := _Search(problem, parts, layout, policy).run(label)):
+            found.append(candidate)
+    return found
+
+
+def make_plan(problem: Problem) -> Plan:
+    """The best plan found. If none fits, the one that comes closest: see `check_fits`."""
+    candidates = [_tune(problem, candidate) for candidate in _candidates(problem)]
+    best = candidates[0]
+    for candidate in candidates[1:]:
+        if _beats(candidate.price, best.price):
+            best = candidate
+    reasons = [
+        f"{c.price.policy.name}, {c.label}: "
+        + (f"{format_bytes(c.price.lacking)} over budget" if c.price.lacking else format_seconds(c.price.cost[1]))
+        + " (chosen)" * (c is best)
+        for c in candidates
+    ]
+    return describe(problem, best.placement, best.price, list(dict.fromkeys(reasons)))
+
+
+def plan_for(problem: Problem, placement: Placement) -> Plan:
+    """The best schedule for a given placement."""
+    check_placement(problem, placement)
+    return make_plan(replace(problem, pins=dict(placement)))
+
+
+def check_fits(problem: Problem, plan: Plan) -> None:
+    worst = max(plan.ranks, key=lambda rank: rank.peak_bytes - rank.budget)
+    if worst.peak_bytes <= worst.budget:
+        return
+    names = ", ".join(
+        span([c.unit for c in calls]) for rank, calls in runs(problem, plan.placement) if rank == worst.rank
+    )
+    remedies = ["use more ranks"] if not problem.pins else ["place fewer layers on it"]
+    if worst.resident_bytes < worst.budget:
+        remedies.append(f"raise microbatches from {problem.microbatches * problem.replicas}")
+    raise PlacementError(
+        f"Rank {worst.rank} needs {format_bytes(worst.peak_bytes, round_up=True)} for {names or 'the batch'}, but its "
+        f"budget is {format_bytes(worst.budget)}: it lacks {format_bytes(worst.peak_bytes - worst.budget, round_up=True)}, "
+        f"even with one microbatch in flight. Raise memory_budget to {worst.peak_bytes} bytes, or {', or '.join(remedies)}."
+    )

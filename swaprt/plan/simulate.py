@@ -1,0 +1,104 @@
+"""Prices action lists, and proves that they finish under NCCL's rules.
+
+Each pair of ranks has one queue for both directions. A transfer starts only when it is at the head
+of that queue on both sides, and blocks the queue until it ends.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from swaprt.errors import SwaprtError
+from swaprt.plan.schedule import (
+    BACKWARD,
+    FORWARD,
+    RECEIVE_VALUES,
+    RECEIVES,
+    SEND_VALUES,
+    WEIGHT,
+    Action,
+    Stage,
+    duration,
+    partner,
+)
+
+
+class DeadlockError(SwaprtError):
+    pass
+
+
+@dataclass
+class Timeline:
+    seconds: float
+    busy: dict[int, float]  # by rank
+    peak: dict[int, int]  # by rank: activations and temporaries
+    spans: dict[int, list[tuple[float, float, Action]]]  # by rank: its compute
+
+
+def simulate(stages: Sequence[Stage], actions: Mapping[int, Sequence[Action]], split: bool) -> Timeline:
+    last = len(stages) - 1
+    clock, done = dict.fromkeys(actions, 0.0), dict.fromkeys(actions, 0)
+    spans: dict[int, list[tuple[float, float, Action]]] = {rank: [] for rank in actions}
+    queues: dict[tuple[int, int], deque[tuple[float, Action]]] = defaultdict(deque)
+    link_free: dict[tuple[int, int], float] = defaultdict(float)
+    arrived: dict[Action, float] = {}  # when a transfer ends, by either half
+    headers: dict[Action, float] = {}  # when the header for a receive was sent
+    runnable = deque(actions)
+    while runnable:
+        rank = runnable.popleft()
+        mine, now, index = actions[rank], clock[rank], done[rank]
+        while index < len(mine):
+            action = kind, s, k = mine[index]
+            if kind <= WEIGHT:
+                if (kind == FORWARD and s > 0) or (kind == BACKWARD and s < last):
+                    if (ready := arrived.get((RECEIVES[kind], s, k))) is None:
+                        break
+                    now = max(now, ready)
+                start, now = now, now + duration(stages[s], kind, split)
+                spans[rank].append((start, now, action))
+            else:
+                other = partner(action)
+                peer = stages[other[1]].rank
+                if kind == RECEIVE_VALUES:
+                    if action not in headers:
+                        break
+                    now = max(now, headers[action])
+                elif kind == SEND_VALUES:
+                    headers[other] = now
+                here, there = queues[rank, peer], queues[peer, rank]
+                here.append((now, action))
+                if there and partner(here[0][1]) == there[0][1]:
+                    (posted, first), (answered, second) = here.popleft(), there.popleft()
+                    pair = min(rank, peer), max(rank, peer)
+                    latency = stages[max(first[1], second[1])].latency
+                    link_free[pair] = arrived[first] = arrived[second] = (
+                        max(posted, answered, link_free[pair]) + latency
+                    )
+                if peer not in runnable:
+                    runnable.append(peer)
+            index += 1
+        clock[rank], done[rank] = now, index
+    stuck = {rank: actions[rank][done[rank]] for rank in actions if done[rank] < len(actions[rank])}
+    if stuck or any(queues.values()):
+        raise DeadlockError(f"This schedule cannot finish. Ranks wait at (kind, stage, microbatch) {stuck}.")
+    busy = {rank: sum(end - start for start, end, _ in spans[rank]) for rank in actions}
+    peak = {rank: _peak(stages, [action for _, _, action in spans[rank]], split) for rank in actions}
+    return Timeline(max(clock.values()), busy, peak, spans)
+
+
+def _peak(stages: Sequence[Stage], compute: Sequence[Action], split: bool) -> int:
+    live = peak = 0
+    for kind, s, _ in compute:
+        stage = stages[s]
+        held = stage.held if split and stage.deferrable > 0 else 0
+        if kind == FORWARD:
+            live += stage.saved
+            peak = max(peak, live + stage.forward_temp)
+        elif kind == BACKWARD:
+            peak = max(peak, live + stage.backward_temp, live + held - stage.saved + stage.backward_temp * bool(held))
+            live += held - stage.saved
+        else:
+            live -= held
+    return peak

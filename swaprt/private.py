@@ -1,0 +1,258 @@
+"""Every use of a private torch API, so that a new torch release means reading one file."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode"]
+
+# Tensors
+
+no_torch_function = torch._C.DisableTorchFunction
+no_subclass_function = torch._C.DisableTorchFunctionSubclass
+no_autocast = torch._C._DisableAutocast
+no_dispatch_modes = _disable_current_modes
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+make_storageless: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # not in torch 2.11
+VERSION_GETTER: Any = Tensor._version.__get__  # type: ignore[attr-defined]
+BASE_GETTER: Any = Tensor._base.__get__  # type: ignore[union-attr]
+
+
+def function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def pop_function_mode_if(mode: Any) -> bool:
+    """Switch `mode` off, unless another is above it."""
+    top = pop_function_mode()
+    if top is not mode:
+        push_function_mode(top)
+    return top is mode
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place writes, which views share."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """Give `tensor` the storage of `data`. Its identity and hooks stay, even if it was on the meta device."""
+    if not tensor.is_meta or data.is_meta:
+        tensor.data = data
+        return
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, fake ones too. Ids are reused once a storage dies."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor)
+
+
+def _reference_overheads() -> tuple[int, int]:
+    probe = torch.zeros(1, device="cpu")
+    alone = _references(probe)
+    holder = probe.view(1)
+    shared = _references(probe)
+    del holder
+    return alone, shared
+
+
+_ALONE, _SHARED = _reference_overheads()
+
+
+def python_references(tensor: Tensor) -> int:
+    """How many references Python code holds, besides one variable of the caller's.
+
+    A weak reference cannot tell: it stays alive while autograd keeps the tensor for backward.
+    """
+    return sys.getrefcount(tensor) - (_SHARED if tensor._use_count() > 1 else _ALONE)
+
+
+def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order)) if tensors else []
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def gradient_hook_tables(tensor: Tensor) -> list[dict[Any, Any]]:
+    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
+
+
+# Autograd
+
+next_node_number = torch._C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered as they are made. Backward runs the highest ready number first."""
+    return node._sequence_nr()
+
+
+def transforming() -> bool:
+    """Inside `torch.func.vmap` or the like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def checkpoint_region() -> Any:
+    """An object that identifies the outermost non-reentrant checkpoint now running, or None."""
+    autograd: Any = torch._C._autograd
+    pairs = []
+    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    packs = [pack for pack, _ in pairs if getattr(pack, "__module__", "") == "torch.utils.checkpoint"]
+    return packs[-1] if packs else None
+
+
+def is_checkpoint_internal(function: type) -> bool:
+    """Older releases keep a non-reentrant checkpoint's inputs through a Function that computes nothing."""
+    return function.__name__ == "_NoopSaveInputs"
+
+
+def intercept_function_apply(around: Callable[..., Any]) -> None:
+    """Send every custom Function's `apply`, also one bound long ago, to `around(cls, apply, args, kwargs)`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return around(cls, super(base, cls).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
+
+
+def release_function_apply() -> None:
+    del torch.autograd.function._SingleLevelFunction.apply
+
+
+# Operators and fake tensors
+
+
+def fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+FAKE_LOGGER = "torch._subclasses.fake_tensor"
+
+
+def is_data_dependent(error: Exception) -> bool:
+    """Whether a fake operator failed because its result depends on its inputs' contents."""
+    fake = torch._subclasses.fake_tensor
+    return isinstance(error, fake.DataDependentOutputException | fake.DynamicOutputShapeException)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
+    """Each argument's name, and whether the operator declares that it writes to it."""
+    return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in operator._schema.arguments]
+
+
+def operator_name(operator: Any) -> str:
+    return operator._schema.name.removeprefix("aten::")
+
+
+def eager() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled code as the Python that it was written in."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+# Modules
+
+CALL_SLOT = "_compiled_call_impl"  # `Module.__call__` defers to this instance attribute if it is set
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def backward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [table for table in (module._backward_hooks, module._backward_pre_hooks) if table]
+
+
+def hook_counts(modules: list[nn.Module]) -> int:
+    return sum(
+        len(m._forward_hooks) + len(m._forward_pre_hooks) + len(m._backward_hooks) + len(m._backward_pre_hooks)
+        for m in modules
+    )
+
+
+@contextlib.contextmanager
+def emptied(tables: list[dict[Any, Any]]) -> Iterator[None]:
+    """Suspend the hooks in `tables`."""
+    kept = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, kept, strict=True):
+            table.update(hooks)
+
+
+# Gradient scaling
+
+
+def share_overflow(scaler: Any, combine: Callable[[Tensor], Tensor]) -> Callable[[], None]:
+    """Make `scaler` pass its overflow flag through `combine`. Returns the function that undoes this."""
+    unscale = scaler._unscale_grads_
+
+    def unscale_everywhere(optimizer: Any, inverse: Tensor, found: Tensor, allow_fp16: bool) -> Any:
+        flags = unscale(optimizer, inverse, found, allow_fp16)
+        return {found.device: combine(sum((flag.to(found.device) for flag in flags.values()), found))}
+
+    scaler._unscale_grads_ = unscale_everywhere
+    return lambda: vars(scaler).pop("_unscale_grads_", None)

@@ -1,0 +1,1 @@
+"""What a call costs: FLOPs and bytes without allocating, and their conversion to seconds."""

@@ -1,0 +1,222 @@
+"""Counts FLOPs and bytes operator by operator, through forward and backward.
+
+Memory is counted by storage, so views, in-place results and shared tensors count once. The caller
+divides the forward pass into parts. Backward work goes to the part that made its autograd node.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private, tree
+from swaprt.plan.problem import Work
+from swaprt.profiler import flops
+from swaprt.profiler.standins import StandIns
+
+
+@dataclass(eq=False)
+class Block:
+    """One storage."""
+
+    size: int
+    fresh: bool  # allocated while metering
+    counted: bool = False  # towards the live bytes
+    saved: bool = False
+    writers: list[int] = field(default_factory=list)  # for the caller's use
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = private.operator_arguments(operator)
+    undeclared = ("running_mean", "running_var") if "batch_norm" in private.operator_name(operator) else ()
+    return [(i, name) for i, (name, written) in enumerate(arguments) if written or name in undeclared]
+
+
+def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    positions = _written_arguments(operator)
+    if not positions or torch.Tag.inplace_view in operator.tags:
+        return []
+    named = dict(zip((name for name, _ in private.operator_arguments(operator)), args, strict=False)) | kwargs
+    if "running_mean" in named and not named.get("training", "no_" not in private.operator_name(operator)):
+        return []
+    return tree.tensors([named.get(name) for _, name in positions])
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
+
+
+class Meter(private.TorchDispatchMode):
+    def __init__(self, standins: StandIns, weights: list[Tensor]) -> None:
+        super().__init__()
+        self.standins = standins
+        self.parts: list[Work] = []
+        self.uncounted: Counter[str] = Counter()
+        self.random_operators = 0
+        self.on_write: Callable[[Tensor], None] = lambda _: None
+        self._weights = {private.storage_id(t) for t in weights}
+        self._blocks: dict[int, Block] = {}
+        self._first_nodes: list[int] = []
+        self._matrices: list[set[tuple[int, ...]]] = []  # by part: the shapes of its trainable weights
+        self._backups: dict[int, tuple[Any, Any]] = {}
+        self._leaves: dict[int, Tensor] = {}
+        self._forward = True
+        self._part = self._live = self._peak = self._live_at_start = 0
+        self.next_part()
+
+    def next_part(self) -> Work:
+        """What runs from now on is counted in a new part."""
+        if self.parts:
+            self._close_part()
+        self._part = len(self.parts)
+        self.parts.append(Work())
+        self._matrices.append(set())
+        self._first_nodes.append(private.next_node_number())
+        self.standins.release()
+        return self.parts[-1]
+
+    def _close_part(self) -> None:
+        work = self.parts[self._part]
+        if self._forward:
+            work.forward_temp = max(0, self._peak - max(self._live, self._live_at_start))
+        else:
+            work.backward_temp = max(work.backward_temp, self._peak - self._live_at_start)
+        self._peak = self._live_at_start = self._live
+
+    def block(self, tensor: Tensor, fresh: bool = False) -> Block:
+        key = private.storage_id(tensor)
+        if key not in self._blocks:
+            strided = tensor.layout is torch.strided
+            owner: Any = tensor.untyped_storage() if strided else tensor
+            self._blocks[key] = Block(owner.nbytes() if strided else 0, fresh)
+            weakref.finalize(owner, Meter._freed, weakref.ref(self), key).atexit = False
+        return self._blocks[key]
+
+    @staticmethod
+    def _freed(reference: weakref.ref[Meter], key: int) -> None:
+        if (meter := reference()) is not None:
+            block = meter._blocks.pop(key)
+            meter._live -= block.size * block.counted
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return private.storage_id(tensor) in self._weights or self.standins.is_weight(tensor)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.namespace == "prim":
+            return operator(*args, **kwargs)
+        with private.no_torch_function():
+            return self._count(operator, args, kwargs)
+
+    def _count(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if not self._forward:
+            self._follow_backward()
+        operands = tree.tensors((args, kwargs))
+        for tensor in operands:
+            self.block(tensor)
+            if tensor.requires_grad and tensor.is_leaf and not private.is_fake(tensor):
+                self._leaves[id(tensor)] = tensor
+            if self._forward and tensor.requires_grad and self._is_weight(tensor):
+                self._matrices[self._part] |= {tuple(tensor.shape), tuple(tensor.shape)[::-1]}
+        for tensor in _written(operator, args, kwargs):
+            self._back_up(tensor)
+            if self._forward:
+                self.on_write(tensor)
+        result = self.standins.run(operator, args, kwargs, self._forward)
+        self.random_operators += torch.Tag.nondeterministic_seeded in operator.tags
+        outputs = tree.tensors(result)
+        # A product or lookup that has a weight's shape, and does not read that weight, is its gradient.
+        for_weight = (
+            not self._forward
+            and len(outputs) == 1
+            and tuple(outputs[0].shape) in self._matrices[self._part]
+            and not any(map(self._is_weight, operands))
+        )
+        for tensor in outputs:
+            block = self.block(tensor, fresh=True)
+            if block.fresh and not block.counted and not for_weight and not operator.is_view:
+                block.counted = True
+                self._live += block.size
+        self._peak = max(self._peak, self._live)
+        formula = flops.formula(operator)
+        if formula is None:
+            self.uncounted[str(operator.overloadpacket)] += 1
+        count = formula(args, result) if formula else 0
+        moved = 0 if operator.is_view else sum(map(_size, outputs))
+        if moved and "embedding" not in private.operator_name(operator):  # a lookup reads only its rows
+            moved += sum(min(_size(t), self.block(t).size) for t in operands)
+        work = self.parts[self._part]
+        if self._forward:
+            work.forward.add(count, moved)
+        else:
+            work.backward.add(count, moved)
+            if for_weight and count and outputs[0].dim() == 2:
+                work.products.append((outputs[0].numel(), count, sum(map(_size, operands))))
+        return result
+
+    def _follow_backward(self) -> None:
+        node = private.current_node()
+        if node is not None and (number := private.node_number(node)) < self._first_nodes[-1]:
+            part = max(0, bisect.bisect_right(self._first_nodes, number) - 1)
+            if part != self._part:
+                self._close_part()
+                self._part = part
+
+    def _back_up(self, tensor: Tensor) -> None:
+        key = private.storage_id(tensor)
+        if not (private.is_fake(tensor) or self.block(tensor).fresh or key in self._backups):
+            self._backups[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
+
+    def _pack(self, tensor: Tensor) -> Tensor:
+        with private.no_torch_function(), private.no_dispatch_modes():
+            block = self.block(tensor)
+            if self._forward and not block.saved and not self._is_weight(tensor):
+                self.parts[self._part].saved += block.size
+            block.saved = True
+            if not self.standins.real or private.is_fake(tensor) or block.size < 1 << 16:
+                return tensor.detach()
+            return self.standins.fake(tensor)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Meter what runs inside. Writes to tensors that existed before are undone at the end."""
+        try:
+            with private.eager(), torch.autograd.graph.saved_tensors_hooks(self._pack, lambda t: t), self:
+                yield
+        finally:
+            for storage, backup in self._backups.values():
+                storage.copy_(backup)
+            torch.clear_autocast_cache()
+
+    def backward(self, outputs: list[Tensor]) -> None:
+        """End the forward pass, and meter backward from `outputs`. No real tensor's gradient changes."""
+        self._close_part()
+        self._first_nodes.append(private.next_node_number())
+        self._forward = False
+        roots = [t for t in outputs if t.requires_grad]
+        leaves = list(self._leaves.values())
+        kept = [leaf.grad for leaf in leaves]
+        hooks = [table for leaf in leaves for table in private.gradient_hook_tables(leaf)]
+        try:
+            for leaf in leaves:
+                leaf.grad = None
+            with private.emptied(hooks), torch.autocast(self.standins.device.type, enabled=False):
+                torch.autograd.backward(roots, [self.standins.fake(t) for t in roots])
+            self._close_part()
+        except Exception:
+            self.uncounted["backward (it needs real values, so it is taken as twice forward)"] += 1
+            for work in self.parts:
+                work.assume_backward()
+        finally:
+            for leaf, gradient in zip(leaves, kept, strict=True):
+                leaf.grad = gradient

@@ -1,0 +1,78 @@
+"""Learns what an optimizer costs, and whether it can work on a share of the weights, by trying a copy of it."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swaprt import tree
+from swaprt.device import Device
+from swaprt.profiler.hardware import best_time
+
+
+@dataclass
+class Traits:
+    """The defaults are Adam's, for an optimizer that cannot be copied."""
+
+    state: float = 2.0  # bytes for each byte of weight
+    seconds: float = 0.0  # of a step, for each byte of weight
+    separable: bool | None = None  # whether each parameter's update depends on that parameter alone
+    whole_group: bool = False  # its temporaries cover all parameters at once, not one at a time
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def _copy(optimizer: Optimizer, weights: list[Tensor]) -> Optimizer:
+    accepted = inspect.signature(type(optimizer)).parameters
+    group = {key: value for key, value in optimizer.param_groups[0].items() if key not in ("params", "param_names")}
+    options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+    if isinstance(group.get("lr"), float):
+        group["lr"] = group["lr"] or 1e-3  # a warm-up may start at zero
+    return type(optimizer)([{**group, "params": weights}], **options)  # type: ignore[call-arg]
+
+
+def _weight(side: int, seed: int, device: torch.device, scale: float = 1.0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    weight = nn.Parameter(torch.randn(side, side, generator=generator, device="cpu").to(device))
+    weight.grad = torch.randn(side, side, generator=generator, device="cpu").to(device) * scale
+    return weight
+
+
+def _after_steps(optimizer: Optimizer, weights: list[Tensor]) -> Tensor:
+    copy = _copy(optimizer, weights)
+    torch.default_generator.manual_seed(0)  # some add noise
+    for step in range(4):
+        copy.step()
+        for weight in weights[1:]:
+            weight.grad = weight.grad * (step + 2)  # type: ignore[operator]
+    return weights[0].detach()
+
+
+def study(optimizer: Optimizer, device: Device) -> Traits:
+    options, on = optimizer.defaults, device.torch
+    traits = Traits(
+        whole_group=bool(options.get("foreach", False) or (options.get("foreach", False) is None and on.type == "cuda"))
+    )
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng([on] if on.type == "cuda" else []):
+            warnings.simplefilter("ignore")
+            alone = _after_steps(optimizer, [_weight(8, 0, on)])
+            if torch.equal(alone, _after_steps(optimizer, [_weight(8, 0, on)])):
+                in_company = _after_steps(optimizer, [_weight(8, 0, on), _weight(8, 1, on, scale=100.0)])
+                start = _weight(8, 0, on).detach()
+                traits.separable = bool((in_company - alone).norm() <= 0.02 * (alone - start).norm())
+            weight = _weight(2048 if device.asynchronous else 512, 0, on)
+            copy = _copy(optimizer, [weight])
+            traits.seconds = best_time(device, copy.step, repeats=3) / weight.nbytes
+            traits.state = sum(t.nbytes for t in tree.tensors(copy.state[weight])) / weight.nbytes
+    except Exception:
+        pass  # it is the user's own class, and may need arguments or gradients that the copy lacks
+    return traits

@@ -1,0 +1,1 @@
+"""Runs a plan: transport, executor, microbatches, gradients and migration."""

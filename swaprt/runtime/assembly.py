@@ -1,0 +1,123 @@
+"""Builds a pipeline's parts in order: hardware, record, plan, placement, calibration."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import nn
+
+from swaprt import tree
+from swaprt.errors import OutOfStepError, UsageError
+from swaprt.plan.plan import Plan
+from swaprt.plan.problem import Rank
+from swaprt.profiler import hardware, optimizers
+from swaprt.runtime.costs import Costs
+from swaprt.runtime.engine import Engine
+from swaprt.runtime.guards import Guards
+from swaprt.runtime.microbatches import Microbatches, split
+from swaprt.runtime.placer import Placer
+from swaprt.runtime.programs import Programs
+from swaprt.runtime.residence import Residence
+from swaprt.runtime.settings import Settings, inseparable, resolve
+from swaprt.runtime.world import World
+from swaprt.split.absent import is_away
+from swaprt.split.anatomy import Anatomy
+
+
+@dataclass
+class Preview:
+    """Set by `swaprt plan`: the first pipeline is planned for these devices, and never built."""
+
+    hardware: hardware.Hardware
+    memory: int
+    hosts: list[str]
+    show: Callable[[Plan], NoReturn]
+
+
+preview: Preview | None = None
+_split_modules: set[int] = set()
+
+
+def call_model(model: nn.Module, arguments: Any) -> Any:
+    args, kwargs = arguments
+    return model(*args, **kwargs)
+
+
+def _as_arguments(example: Any) -> Any:
+    """An example for a pipeline without a loss function, in the form that `pipe(...)` takes."""
+    if isinstance(example, Microbatches):
+        return Microbatches(map(_as_arguments, example))
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    return tuple(example) if type(example) in (tuple, list) else (example,), {}
+
+
+def assemble(
+    world: World, model: nn.Module, example: Any, settings: Settings, cleanup: contextlib.ExitStack
+) -> tuple[Engine, Guards]:
+    number, size = next(world.pipeline_numbers), len(preview.hosts) if preview else world.size
+    anatomy: Anatomy
+    pins: dict[str, int]
+
+    def check() -> Any:
+        nonlocal anatomy, pins
+        settings.check(model, size)
+        anatomy = Anatomy(model)
+        if _split_modules.intersection(map(id, anatomy.modules)):
+            raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
+        pins = resolve(settings.placement, anatomy, size // settings.replicas)
+        shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
+        return zlib.crc32(
+            repr((shapes, sorted(pins.items()), settings.microbatches, settings.schedule, settings.replicas)).encode()
+        )
+
+    with world.call("Pipeline()", number, check) as digests:
+        if len(set(digests)) > 1:
+            raise OutOfStepError(
+                "The ranks built different models, or gave Pipeline different arguments. They must all agree."
+            )
+        function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
+        programs = Programs(Residence(world, anatomy, settings.optimizers))
+        cleanup.callback(programs.close)
+        placer = Placer(number, programs, _costs(world, anatomy, settings, example), function, example)
+        placer.first_plan(pins)
+        if preview is not None:
+            preview.show(placer.plan)
+        signature = split(example, placer.microbatches)[0].signature()
+        cleanup.callback(world.agent.tell, "closed", number)
+        placer.adopt(placer.record, placer.decision, lambda: (programs.setting(function, placer.training), signature))
+        guards, engine = cleanup.enter_context(Guards(world, model, settings)), Engine(placer)
+        _split_modules.update(modules := set(map(id, anatomy.modules)))
+        cleanup.callback(_split_modules.difference_update, modules)
+        if placer.stages > 1:
+            engine.calibrate()
+    return engine, guards
+
+
+def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> Costs:
+    device = world.device
+    machines = preview.hardware if preview else hardware.measure(world)
+    hosts = preview.hosts if preview else world.hosts
+    studied = world.from_main(lambda: [list(vars(optimizers.study(o, device)).values()) for o in settings.optimizers])
+    traits = [optimizers.Traits(*values) for values in studied]
+    for optimizer, found in zip(settings.optimizers, traits, strict=True):
+        if found.separable is False and len(hosts) > settings.replicas:
+            raise inseparable(optimizer)
+        if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
+            found.seconds = 4 * (2 + found.state) / machines.rates.bandwidth
+            found.whole_group |= machines.rates.overlapped and optimizer.defaults.get("foreach", False) is None
+    here = [
+        state.tensor for state in anatomy.states if not is_away(state.tensor) and state.tensor.device == device.torch
+    ]
+    free = device.free_bytes(world.hosts.count(world.hosts[world.rank])) + sum(t.numel() * t.itemsize for t in here)
+    budgets = world.transport.exchange(settings.memory_budget or free)
+    if preview is not None:
+        budgets = [settings.memory_budget or preview.memory] * len(hosts)
+    stages = len(hosts) // settings.replicas
+    ranks = [Rank(min(budgets[r::stages]), min(machines.speeds[r::stages]), hosts[r]) for r in range(stages)]
+    batch = list(example) if isinstance(example, Microbatches) else example
+    return Costs(anatomy, settings, machines, ranks, traits, sum(t.numel() * t.itemsize for t in tree.tensors(batch)))

@@ -1,0 +1,125 @@
+"""From a recorded run, the optimizer and the hardware to the planner's `Problem`."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from swaprt.plan.problem import Call, Load, Problem, Rank, Seconds, Times, Weight
+from swaprt.profiler.hardware import NOMINAL, Hardware
+from swaprt.profiler.optimizers import Traits
+from swaprt.runtime import products
+from swaprt.runtime.settings import Settings
+from swaprt.split.anatomy import Anatomy
+from swaprt.split.record import Record, Visit
+
+# The runtime's own costs, in the time that the host takes to dispatch one operator.
+STAGE_OPERATORS = 25
+REPLAY_OPERATORS = 2
+NOISE = 0.25  # layers with equal counts whose times differ by less are taken to be equal
+
+
+@dataclass
+class Costs:
+    anatomy: Anatomy
+    settings: Settings
+    hardware: Hardware
+    ranks: list[Rank]
+    traits: list[Traits]
+    batch_bytes: int
+
+    def problem(self, record: Record, microbatches: int, training: bool, written: set[int]) -> Problem:
+        settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
+        per_byte = {
+            id(parameter): traits.state
+            for optimizer, traits in zip(settings.optimizers, self.traits, strict=True)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+        weights = []
+        for state in states:
+            tensor = state.tensor
+            size = tensor.numel() * tensor.itemsize
+            gradient = size * (training and tensor.requires_grad)
+            optimizer_state = int(gradient * per_byte.get(id(tensor), 0))
+            weights.append(
+                Weight(state.name, size, gradient, optimizer_state, state.index in written, products.qualifies(tensor))
+            )
+        stateful = [traits for traits in self.traits if traits.state > 0.5]
+        return Problem(
+            calls=[self._call(visit, operator) for visit in record.visits],
+            ranks=self.ranks,
+            microbatches=-(-microbatches // settings.replicas),
+            weights=weights,
+            uses=record.uses,
+            follows=record.follows,
+            schedule=settings.schedule,
+            training=training,
+            replicas=settings.replicas,
+            near=self.hardware.near,
+            far=self.hardware.far,
+            overhead=STAGE_OPERATORS * operator,
+            everywhere=self.batch_bytes + sum(weights[index].size for index in record.everywhere),
+            update_seconds=max((traits.seconds for traits in self.traits), default=0.0),
+            update_temp=(0.0, 1.0) if any(t.whole_group for t in stateful) else (2.0 if stateful else 0.0, 0.0),
+        )
+
+    def _call(self, visit: Visit, operator: float) -> Call:
+        work, rates = visit.work, self.hardware.rates
+        deferred = [(flops, size) for elements, flops, size in work.products if elements >= products.MIN_ELEMENTS]
+        held = sum(size for _, size in deferred)
+        backward = rates.seconds(work.backward)
+        return Call(
+            visit.unit,
+            forward=rates.seconds(work.forward),
+            backward=backward,
+            deferrable=min(backward, rates.seconds(Load(sum(flops for flops, _ in deferred), held, len(deferred)))),
+            replay=visit.replayed * REPLAY_OPERATORS * operator,
+            saved=work.saved,
+            held=held,
+            forward_temp=work.forward_temp,
+            backward_temp=work.backward_temp,
+            incoming=visit.incoming,
+            no_cut=visit.no_cut,
+        )
+
+
+def choose_microbatches(record: Record, recorded_size: int, size: int, stages: int, replicas: int, kind: str) -> int:
+    """The count that balances the bubble against what every microbatch costs, on a nominal device."""
+    rates = NOMINAL[kind]
+    loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
+    fixed = rates.operator * (sum(load.operators for load in loads) + 2 * STAGE_OPERATORS * stages)
+    fixed += 3 * sum(elements * 4 for v in record.visits for elements, _, _ in v.work.products) / rates.bandwidth
+    per_sample = sum(load.flops for load in loads) / rates.flops / recorded_size
+
+    def seconds(count: int) -> float:
+        work = per_sample * -(-size // (count * replicas))
+        return (count + stages - 1) * (max(fixed, work) if rates.overlapped else fixed + work)
+
+    return min(size, replicas * min(range(stages, 8 * stages + 1), key=seconds))
+
+
+def calibrated(record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]], speeds: list[float]) -> Times:
+    """Times from each rank's samples of a trial. Equal layers get equal times, so that noise moves no cut."""
+    units: dict[str, Seconds] = {}
+    for speed, own in zip(speeds, samples, strict=True):
+        for unit in {unit for sample in own for unit in sample}:
+            columns = zip(*(sample[unit] for sample in own if unit in sample), strict=True)
+            forward, backward, deferrable = (statistics.median_low(column) * speed for column in columns)
+            units[unit] = forward, backward, deferrable
+    counts = defaultdict(list)
+    for visit in record.visits:
+        counts[visit.unit] += [visit.work.forward.flops, visit.work.backward.flops, visit.work.forward.operators // 8]
+    kinds = defaultdict(list)
+    for unit in units.keys() & counts.keys():
+        kinds[tuple(counts[unit])].append(unit)
+    for alike in kinds.values():
+        forward, backward, deferrable = (
+            statistics.median(column) for column in zip(*(units[u] for u in alike), strict=True)
+        )
+        for unit in alike:
+            if abs(sum(units[unit][:2]) - forward - backward) <= NOISE * (forward + backward):
+                units[unit] = forward, backward, deferrable
+    return Times(units, speeds)

@@ -1,0 +1,317 @@
+"""Runs one call of a pipeline on all ranks: agree on it, execute the actions, and agree on how it went."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from swaprt.control.messages import Order, Outcome
+from swaprt.errors import OutOfStepError, PlacementError, RemoteValueError, SwaprtError, UsageError
+from swaprt.plan.revise import Change
+from swaprt.runtime import microbatches, products, randomness, stopwatch
+from swaprt.runtime.carried import Carried
+from swaprt.runtime.costs import calibrated
+from swaprt.runtime.executor import Execution, Task
+from swaprt.runtime.gradients import Sums
+from swaprt.runtime.microbatches import Piece
+from swaprt.runtime.placer import Placer
+from swaprt.runtime.programs import Function, Program
+from swaprt.runtime.results import Losses, Outputs, join
+from swaprt.runtime.timetable import Timetable, common_stages, make_timetable
+from swaprt.runtime.trace import Trace
+from swaprt.runtime.world import raise_together, report
+from swaprt.split.record import NEVER
+from swaprt.split.snapshot import untouched
+
+SAMPLE_SECONDS = 0.05  # layers are timed at most this often
+TRIAL_MICROBATCHES = 4  # the first only warms up
+DRAIN_SECONDS = 5.0
+
+
+@dataclass
+class Call:
+    function: Function
+    training: bool
+    pieces: list[Piece]
+    programs: list[Program]
+    shares: list[float]
+
+
+class Engine:
+    def __init__(self, placer: Placer) -> None:
+        self.placer, self.programs, self.world = placer, placer.programs, placer.world
+        self.anatomy, self.settings, self.residence = (placer.anatomy, placer.settings, placer.programs.residence)
+        self.seed: int = self.world.from_main(randomness.draw_seed)
+        self.steps = 0
+        self.calls = 0  # without gradients, since the last step
+        self.trace: Trace | None = None
+        self._digest = microbatches.Digests(self.world.device)
+        self._timetables: dict[Any, Timetable] = {}
+        self._warned = False
+        self._laps: list[stopwatch.Lap] = []
+        self._sampled = self._stepped = 0.0
+
+    # The calls
+
+    def loss(self, name: str, batch: Any, training: bool, scale: float = 1.0) -> Any:
+        if self.settings.loss_fn is None:
+            raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
+        with self._begin(name, self.settings.loss_fn, batch, training, weighted=True) as call:
+            if self.settings.loss_weight is None and not self._warned:
+                self._warned = microbatches.warn_of_uneven_labels(call.pieces)
+            device, scaler = self.world.device, self.settings.scaler
+            _, notes, sums = self._complete(call, lambda: Losses(device, call.shares, scale, scaler, training))
+            return Losses.combine(notes, sums)
+
+    def outputs(self, name: str, function: Function, batch: Any, target: int | None) -> Any:
+        with self._begin(name, function, batch, training=False, weighted=False) as call:
+            caches = {name for program in call.programs for name in program.record.caches}
+            outputs, held, _ = self._complete(call, lambda: Outputs(caches))
+            parts = outputs.deliver(self.world, held, range(self.world.size) if target is None else [target])
+            return join(parts, [piece.size for piece in call.pieces]) if parts else None
+
+    def calibrate(self) -> None:
+        """Time the layers where they now are, in a trial that leaves no trace, and plan again."""
+        placer, world = self.placer, self.world
+        count = TRIAL_MICROBATCHES * self.settings.replicas
+        pieces = microbatches.split(placer.example, placer.microbatches)[:1] * count
+        program = next(iter(self.programs.known.values()))
+        call = Call(placer.function, placer.training, pieces, [program] * count, [1 / count] * count)
+        sink = Losses(world.device, call.shares, 1.0, None, True).finish if placer.training else lambda *_: None
+        with self._without_trace():
+            execution, _, _ = self._execute(call, sink, lambda: (None, None), range(1, TRIAL_MICROBATCHES), None)
+        world.device.synchronize()
+        samples = world.transport.exchange([stopwatch.total(laps) for laps in execution.laps.values()])
+        placer.recalibrate(
+            calibrated(placer.record, samples[: placer.stages], [rank.speed for rank in placer.costs.ranks])
+        )
+
+    @contextlib.contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        local = [s.tensor for s in self.anatomy.states if self.world.rank in self.residence.homes[s.index]]
+        written = [
+            self.anatomy.states[i].tensor for i in self.programs.written if self.world.rank in self.residence.homes[i]
+        ]
+        gradients, contents = ([tensor.grad for tensor in local], [tensor.detach().clone() for tensor in written])
+        for tensor in local:
+            tensor.grad = None
+        try:
+            with untouched(self.anatomy, self.world.device.torch):
+                yield
+        finally:
+            for tensor, gradient in zip(local, gradients, strict=True):
+                tensor.grad = gradient
+            for tensor, content in zip(written, contents, strict=True):
+                tensor.detach().copy_(content)
+
+    # Before: do all ranks mean the same, is there an order to carry out, and is this situation recorded?
+
+    @contextlib.contextmanager
+    def _begin(self, name: str, function: Function, batch: Any, training: bool, weighted: bool) -> Iterator[Call]:
+        call = Call(function, training, [], [], [])
+        situations: list[Any] = []
+
+        def note() -> Any:
+            call.pieces = microbatches.split(batch, self.placer.microbatches)
+            call.shares = microbatches.weigh(call.pieces, self.settings.loss_weight if weighted else None)
+            setting = self.programs.setting(function, training)
+            several = call.pieces if isinstance(batch, microbatches.Microbatches) else call.pieces[:1]
+            situations.extend((setting, piece.signature()) for piece in several)
+            digests = (self._digest(batch), hash(self._flags())) if self.world.size > 1 else None
+            order = self.world.agent.take_order(self.placer.number)
+            return digests, [self.programs.find(s) for s in situations], order and msgspec.to_builtins(order)
+
+        with self.world.call(name, self.placer.number, note) as notes, torch.inference_mode(False):
+            known = dict(self.programs.known)
+            if notes[0][2] is not None:
+                self._obey(msgspec.convert(notes[0][2], Order))
+            self._compare(name, [digests for digests, _, _ in notes])
+            fresh: dict[int, Program] = {}
+            for index, numbers in enumerate(zip(*(numbers for _, numbers, _ in notes), strict=True)):
+                program = self.programs.known.get(numbers[0]) if len(set(numbers)) == 1 else None
+                if program is None or program.number not in known:
+                    like = next(i for i, (_, kind) in enumerate(situations) if kind == situations[index][1])
+                    program = fresh[like] = fresh.get(like) or self._record(call, index, situations[index][1])
+                call.programs.append(program)
+            call.programs *= len(call.pieces) // len(call.programs)
+            with torch.set_grad_enabled(training):
+                yield call
+
+    def _flags(self) -> tuple[bool, ...]:
+        return (*[module.training for module in self.anatomy.modules],)
+
+    def _compare(self, name: str, digests: Sequence[Any]) -> None:
+        for rank, own in enumerate(digests):
+            if own != digests[0] and own[0] != digests[0][0]:
+                raise OutOfStepError(
+                    f"Ranks 0 and {rank} got different batches in {name}, at step {self.steps}. Every rank must iterate "
+                    "over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() before "
+                    "anything that draws random numbers."
+                )
+            if own != digests[0]:
+                raise OutOfStepError(
+                    f"Ranks 0 and {rank} differ in train and eval modes in {name}. Set them on every rank."
+                )
+
+    def _record(self, call: Call, index: int, signature: Any) -> Program:
+        programs = self.programs
+        record = programs.record(call.function, call.pieces[index], call.training, programs.opened)
+        program = programs.add(
+            lambda: (programs.setting(call.function, call.training), signature), record, call.training
+        )
+        try:
+            self.placer.settle()
+        except SwaprtError:
+            del programs.known[program.number]
+            raise
+        return program
+
+    def _obey(self, order: Order) -> None:
+        placer, agent = self.placer, self.world.agent
+
+        def answer(result: Any, error: str = "") -> None:
+            if self.world.rank == 0:
+                agent.tell("outcome", Outcome(order.number, result, error))
+
+        if order.trace_steps:
+            if self.trace is not None:
+                answer("A trace is already being taken. Try again when it is done.", "ControlError")
+            else:
+                self.trace = Trace(self.world, order.trace_steps, answer)
+            return
+        ready = order.decision if order.basis == placer.plan.number else None
+        if ready is None and order.change is None:  # the coordinator's own idea, overtaken by another change
+            answer(None)
+            return
+        try:
+            move = placer.change(order.change or Change(), ready)
+        except (PlacementError, UsageError) as error:
+            answer(str(error), type(error).__name__)
+            return
+        answer(move)
+        if move.moved and self.world.rank == 0:
+            why = f"rebalancing at step {self.steps}, because {order.reason}" if order.reason else f"step {self.steps}"
+            print(f"swaprt: {why}.\n{move}", file=sys.stderr, flush=True)
+
+    # During
+
+    def _complete(self, call: Call, make_collector: Callable[[], Any]) -> tuple[Any, list[Any], list[Tensor]]:
+        collector, start = make_collector(), time.perf_counter()
+        self._report_sample()
+        timed = ()
+        if call.training == self.placer.training and start > self._sampled + SAMPLE_SECONDS and not self._laps:
+            timed, self._sampled = (len(self._share(call)) // 2,), start  # type: ignore[assignment]
+        repeatable = not any(p.record.written or p.record.counters for p in call.programs) and (
+            not call.training or all(state.tensor.grad is None for state in self.residence.local_parameters())
+        )
+        try:
+            execution, notes, sums = self._execute(call, collector.finish, collector.summary, timed, self.trace)
+        except RemoteValueError:
+            # The run left the recorded path after a cut. From now on, send every value that is within reach.
+            records = [program.record for program in call.programs if program.record.settled != NEVER]
+            for record in records:
+                record.settled = NEVER
+            if not records or not all(self.world.transport.exchange(repeatable)):
+                raise
+            for state in self.residence.local_parameters() if call.training else ():
+                state.tensor.grad = None
+            return self._complete(call, make_collector)
+        if timed:
+            self._laps, self._laps_plan = execution.laps.get(timed[0], []), self.placer.plan.number
+        if self.trace is not None and execution.spans is not None:
+            trace, self.trace = self.trace, None
+            if not trace.add(self.steps, execution.timetable, execution.task.first, execution.spans):
+                self.trace = trace
+        self.steps, self.calls = (self.steps + 1, 0) if call.training else (self.steps, self.calls + 1)
+        if call.training == self.placer.training:
+            state, elapsed = self.world.state, time.perf_counter() - (self._stepped or start)
+            state.step, self._stepped = self.steps if call.training else self.calls, time.perf_counter()
+            state.step_seconds = 0.7 * state.step_seconds + 0.3 * elapsed if state.step_seconds else elapsed
+            state.batch_size, self._count = sum(piece.size for piece in call.pieces), len(self._share(call))
+            self._report_sample()
+        return collector, notes, sums
+
+    def _report_sample(self) -> None:
+        if self._laps and all(self.world.device.reached(lap.last_mark) for lap in self._laps):
+            sample, self._laps, state = stopwatch.total(self._laps), [], self.world.state
+            self.world.agent.add_sample(self._laps_plan, sample)
+            state.busy = min(1.0, sum(f + b for f, b, _ in sample.values()) * self._count / (state.step_seconds or 1))
+
+    def _share(self, call: Call) -> range:
+        """This replica's microbatches."""
+        replica, replicas, count = (self.world.rank // self.placer.stages, self.settings.replicas, len(call.pieces))
+        return range(-(-count * replica // replicas), -(-count * (replica + 1) // replicas))
+
+    def _timetable(self, call: Call, count: int) -> Timetable:
+        placer, distinct = self.placer, list(dict.fromkeys(call.programs))
+        key = placer.version, count, *(program.number for program in distinct)
+        if key not in self._timetables:
+            self._timetables = {k: v for k, v in list(self._timetables.items())[-32:] if k[0] == placer.version}
+            stages = common_stages([p.stages for p in distinct], any(p.record.written for p in distinct))
+            first = self.world.rank - self.world.rank % placer.stages
+            self._timetables[key] = make_timetable(
+                stages, count, placer.plan.policy, call.training, first, self.world.rank
+            )
+        return self._timetables[key]
+
+    def _execute(
+        self, call: Call, finish: Any, summary: Callable[[], Any], timed: Any, trace: Trace | None
+    ) -> tuple[Execution, list[Any], list[Tensor]]:
+        world, share, distinct = self.world, self._share(call), list(dict.fromkeys(call.programs))
+        for program in distinct:
+            if program.refusal:
+                raise PlacementError(program.refusal)
+        stream = self.seed, self.steps, 0 if call.training else self.calls + 1
+        task = Task(self.anatomy.model, call.function, call.pieces, call.programs, share.start, stream, finish, timed)
+        carried = Carried(self.anatomy, call.programs, lambda index: world.rank in self.residence.homes[index])
+        execution = Execution(world, self._timetable(call, len(share)), task, carried)
+        execution.spans = None if trace is None else []
+        sums = Sums(self.residence) if call.training else None
+        direct = {id(w): w for program in distinct for w in program.direct} if call.training else {}
+        with contextlib.ExitStack() as stack:
+            execution.on_error = lambda error: stack.callback(_exit_unless_cancelled(error).cancel)  # type: ignore[assignment]
+            execution.attempt(lambda: [self.programs.check_hooks(program) for program in distinct])
+            with (
+                torch.set_grad_enabled(call.training),
+                randomness.preserved(world.device, any(program.record.python_random for program in distinct)),
+                carried.during_call(),
+            ):
+                if sums is not None:
+                    sums.begin()
+                with products.routing(list(direct.values())):
+                    execution.run(sums)
+            if sums is not None:
+                sums.wait()
+            note, numbers = summary()
+            notes, vectors = world.transport.exchange_numbers(
+                [note, sums and sums.had, report(execution.error)], numbers
+            )
+        if sums is not None:
+            sums.finish([had for _, had, _ in notes])
+        raise_together(execution.error, [failure for _, _, failure in notes])
+        return execution, [note for note, _, _ in notes], vectors
+
+
+def _exit_unless_cancelled(error: Exception) -> threading.Timer:
+    """A rank that failed waits for its peers to finish what they are computing, but not for long."""
+
+    def give_up() -> None:
+        if not isinstance(error, RemoteValueError):
+            sys.excepthook(type(error), error, error.__traceback__)
+            sys.stderr.flush()
+            os._exit(1)
+
+    timer = threading.Timer(DRAIN_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
+    return timer

@@ -1,0 +1,279 @@
+"""The one executor: it walks a rank's action list for one call.
+
+If a stage raises, the rank does not stop. It sends empty messages in place of the rest, which tell
+its peers to do the same. All ranks reach the end of their lists, and then raise together.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private
+from swaprt.errors import PeerError
+from swaprt.plan.schedule import Action
+from swaprt.runtime import products, randomness
+from swaprt.runtime.carried import Carried
+from swaprt.runtime.gradients import Sums
+from swaprt.runtime.microbatches import Piece
+from swaprt.runtime.programs import Function, Program
+from swaprt.runtime.stopwatch import Lap
+from swaprt.runtime.timetable import Timetable
+from swaprt.runtime.transport import Incoming
+from swaprt.runtime.world import World
+from swaprt.split.replay import Handover, Run
+
+NAMES = "forward", "backward", "weight gradients", "send", "receive", "send gradients", "receive gradients"
+
+Key = tuple[int, int]  # stage, microbatch
+
+
+@dataclass
+class Task:
+    """What a call asks of the executor. Lists are by microbatch of the whole batch."""
+
+    model: Any
+    function: Function
+    pieces: list[Piece]
+    programs: list[Program]
+    first: int  # the first microbatch of this replica
+    stream: tuple[Any, ...]  # what seeds the random streams
+    # Gets a microbatch's result on the last stage. Returns the loss and its gradient, if backward is to follow.
+    finish: Callable[[int, Any], tuple[Tensor, Tensor] | None]
+    timed: Collection[int] = ()
+
+
+@dataclass
+class Flight:
+    """A microbatch in a stage, between its forward and its backward."""
+
+    outputs: list[Tensor] = field(default_factory=list)  # those that need gradients
+    seeds: list[Tensor] | None = None  # their gradients, on the last stage
+    input_sizes: list[int] = field(default_factory=list)
+    input_gradients: list[Tensor | None] = field(default_factory=list)
+    lap: Lap | None = None
+
+
+class _Entry(torch.autograd.Function):
+    """Hands a stage its inputs as non-leaves, which may be written in place, and collects their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, holder: Any, gradients: Any) -> tuple[Tensor, ...]:
+        ctx.gradients = gradients
+        ctx.set_materialize_grads(False)
+        return tuple(holder())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        for index, (old, new) in enumerate(zip(ctx.gradients, gradients, strict=True)):
+            if new is not None:
+                ctx.gradients[index] = new if old is None else old + new
+        return None, None, None
+
+
+class Execution:
+    def __init__(self, world: World, timetable: Timetable, task: Task, carried: Carried) -> None:
+        self.world, self.timetable, self.task, self.carried = world, timetable, task, carried
+        self.error: Exception | None = None
+        self.laps: dict[int, list[Lap]] = {}
+        self.spans: list[tuple[Action, Any, Any]] | None = None  # set it to a list to trace
+        self.on_error: Callable[[Exception], None] = lambda _: None
+        self._failed = False
+        self._last = len(timetable.ranks) - 1
+        self._anchor = torch.empty(0, device=world.device.torch, requires_grad=True)
+        self._flights: dict[Key, Flight] = {}
+        self._outgoing: dict[Key, Any] = {}
+        self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
+        self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
+
+    def run(self, sums: Sums | None) -> None:
+        handlers = (self._forward, self._backward, self._weights, self._send_values, self._receive_values)
+        self._handlers = (*handlers, self._send_gradients, self._receive_gradients)
+        state, transport = self.world.state, self.world.transport
+        self._activity = state.activity
+        try:
+            for peer, count in self.timetable.expected.items():
+                transport.announce(peer, count)
+            for action in self.timetable.actions:
+                self._do(action)
+            for bucket in sums.buckets if sums is not None else ():
+                self._finish_weights({id(s.tensor) for s in bucket.states})
+                sums.start(bucket)  # type: ignore[union-attr]
+            for action in self.timetable.trailing:
+                self._do(action)
+            transport.flush()
+        finally:
+            state.activity = self._activity
+            del self._handlers
+
+    def _do(self, action: Action) -> None:
+        kind, stage, microbatch = action
+        state, device = self.world.state, self.world.device
+        state.activity = (
+            f"{self._activity}, {NAMES[kind]} of microbatch {self.task.first + microbatch} in stage {stage}"
+        )
+        state.progress += 1
+        self._started = device.mark() if self.spans is not None else None
+        self._handlers[kind](stage, microbatch)
+        if self.spans is not None:
+            self.spans.append((action, self._started, device.mark()))
+
+    def attempt(self, work: Callable[..., Any], *args: Any) -> None:
+        if self._failed:
+            return
+        if self.spans is not None:
+            self._started = self.world.device.mark()  # waiting for the message is no part of the work
+        try:
+            work(*args)
+        except PeerError:
+            raise
+        except Exception as error:
+            self._failed, self.error = True, error
+            self.on_error(error)
+
+    def _message(self, key: Key) -> tuple[Any, list[Any]]:
+        data, tensors = self.world.transport.finish(self._incoming.pop(key))
+        self._failed |= data is None
+        return data, tensors
+
+    # Forward
+
+    def _forward(self, stage: int, microbatch: int) -> None:
+        flight, handover = Flight(), Handover()
+        if self.task.programs[0].training:
+            self._flights[stage, microbatch] = flight
+        if stage > 0:
+            data, tensors = self._message((stage, microbatch))
+            if data is not None:
+                tape, reads, numbers, needy, random = data
+                states = [randomness.from_bytes(state) for state in random]
+                handover = Handover(list(tape), list(reads), numbers, tensors, states)
+                flight.input_sizes = [_size(tensors[index]) for index in needy]
+                flight.input_gradients = [None] * len(needy)
+                self._enter(flight, tensors, needy)
+            del tensors
+        self.attempt(self._run_stage, stage, microbatch, flight, handover)
+
+    def _enter(self, flight: Flight, tensors: list[Tensor], needy: Sequence[int]) -> None:
+        if needy and torch.is_grad_enabled():
+            entered = _Entry.apply(self._anchor, lambda: [tensors[index] for index in needy], flight.input_gradients)
+            for index, tensor in zip(needy, entered, strict=True):
+                tensors[index] = tensor
+
+    def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
+        task, device = self.task, self.world.device
+        number = task.first + microbatch
+        record, route = task.programs[number].record, task.programs[number].route
+        randomness.start_stream(device, (*task.stream, number), record.python_random)
+        last = stage == self._last
+        fresh = [] if last else [randomness.to_bytes(generator.get_state()) for generator in device.generators]
+        run = Run(route, handover, record.needed)
+        if microbatch in task.timed:
+            lap = flight.lap = Lap(device)
+            self.laps.setdefault(microbatch, []).append(lap)
+            run.on_unit = lambda unit, _: lap.begin_unit(unit, run)
+        batch = task.pieces[number].build(
+            self._own_copy if record.writes_batch else device.upload if device.asynchronous else None
+        )
+        self.carried.before_stage(number)
+        try:
+            result = run(lambda: task.function(task.model, batch), last)
+        finally:
+            run.on_unit = None
+            torch.clear_autocast_cache()  # or microbatches would share the graph of a weight's cast
+            if not last:
+                self.carried.after_stage(number, finished=False)
+        if flight.lap is not None:
+            flight.lap.end_forward()
+        if last:
+            self.carried.after_stage(number, finished=True)
+            if (root := task.finish(number, result)) is not None:
+                flight.outputs, flight.seeds = [root[0]], [root[1]]
+            return
+        out = run.handover
+        assert out is not None
+        needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
+        flight.outputs = [out.tensors[index] for index in needy]
+        states = [randomness.to_bytes(state) for state in out.random]
+        self._outgoing[stage, microbatch] = (
+            [out.tape, out.reads, out.numbers, needy, states * (states != fresh)],
+            out.tensors,
+        )
+
+    def _own_copy(self, tensor: Tensor) -> Tensor:
+        """A batch's tensor on the device, in memory that the function may write to."""
+        placed = self.world.device.upload(tensor)
+        return tensor.clone() if placed is tensor else placed
+
+    def _send_values(self, stage: int, microbatch: int) -> None:
+        self.world.transport.send(self.timetable.ranks[stage + 1], *self._outgoing.pop((stage, microbatch), (None, ())))
+
+    def _receive_values(self, stage: int, microbatch: int) -> None:
+        self._incoming[stage, microbatch] = self.world.transport.receive(self.timetable.ranks[stage - 1])
+
+    # Backward
+
+    def _backward(self, stage: int, microbatch: int) -> None:
+        key = stage, microbatch
+        flight = self._flights[key] if stage > 0 else self._flights.pop(key)
+        gradients = flight.seeds or () if stage == self._last else self._message((-1 - stage, microbatch))[1]
+        self.attempt(self._run_backward, key, flight, gradients)
+        flight.outputs, flight.seeds = [], None
+
+    def _run_backward(self, key: Key, flight: Flight, gradients: Sequence[Tensor | None]) -> None:
+        pairs = [
+            (out, gradient) for out, gradient in zip(flight.outputs, gradients, strict=True) if gradient is not None
+        ]
+        if not pairs:
+            return
+        deferred = self._deferred.setdefault(key, []) if key[0] in self.timetable.deferring else None
+        eager, lap = self.task.programs[self.task.first + key[1]].eager, flight.lap
+
+        def sink(product: products.Product) -> None:
+            later = deferred is not None and id(product[0]) not in eager
+            work = functools.partial(products.apply, product) if lap is None else lap.product(product, later)
+            if later:
+                deferred.append((product[0], work))  # type: ignore[union-attr]
+            else:
+                work()
+
+        if lap is not None:
+            lap.begin_backward()
+        with private.no_autocast():
+            products.backward([out for out, _ in pairs], [gradient for _, gradient in pairs], sink)
+        if lap is not None:
+            lap.left(0)
+
+    def _weights(self, stage: int, microbatch: int) -> None:
+        self.attempt(self._run_products, self._deferred.pop((stage, microbatch), []))
+
+    @staticmethod
+    def _run_products(queue: list[tuple[Tensor, Callable[[], None]]]) -> None:
+        queue.reverse()
+        with private.no_autocast():
+            while queue:
+                queue.pop()[1]()
+
+    def _finish_weights(self, weights: set[int]) -> None:
+        """Run what is still queued for these weights, so that their sum can start while the others' runs."""
+        for _, stage, microbatch in self.timetable.trailing:
+            queue = self._deferred.get((stage, microbatch), [])
+            self.attempt(self._run_products, [entry for entry in queue if id(entry[0]) in weights])
+            queue[:] = [entry for entry in queue if id(entry[0]) not in weights]
+
+    def _send_gradients(self, stage: int, microbatch: int) -> None:
+        flight, peer = self._flights.pop((stage, microbatch)), self.timetable.ranks[stage - 1]
+        self.world.transport.send(peer, None if self._failed else True, flight.input_gradients, flight.input_sizes)
+
+    def _receive_gradients(self, stage: int, microbatch: int) -> None:
+        sizes = [_size(tensor) for tensor in self._flights[stage, microbatch].outputs]
+        self._incoming[-1 - stage, microbatch] = self.world.transport.receive(self.timetable.ranks[stage + 1], sizes)
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize

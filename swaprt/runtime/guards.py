@@ -1,0 +1,70 @@
+"""Habits from one process that would see only this rank's share. Each works, or says what to call instead."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swaprt import private
+from swaprt.errors import UsageError
+from swaprt.hooks.calls import intercept
+from swaprt.hooks.handle import Handle
+from swaprt.runtime.settings import Settings
+from swaprt.runtime.world import World
+from swaprt.split import replay
+
+
+class Guards(Handle):
+    def __init__(self, world: World, model: nn.Module, settings: Settings) -> None:
+        super().__init__()
+        self._world, self._lifted = world, False
+        if settings.scaler is not None and settings.scaler.is_enabled():
+            settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
+            self.add(private.share_overflow(settings.scaler, self._any_overflow))
+        if world.size == settings.replicas:
+            return
+        self.add(intercept(model, self._call, runtime=True).remove)
+        state = "model.state_dict() and save_pretrained() would see only this rank's weights. On every rank, call "
+        self.add(
+            model.register_state_dict_pre_hook(self._refuse(f"{state}pipe.state_dict() or pipe.export(folder).")).remove
+        )
+        load = "model.load_state_dict() would reach only this rank's weights. Call it before you build the Pipeline, or use pipe.load."
+        self.add(model.register_load_state_dict_pre_hook(self._refuse(load)).remove)
+        for optimizer in settings.optimizers:
+            partial = self._refuse(
+                "The optimizer holds only this rank's state. Use pipe.save(folder) and pipe.load(folder)."
+            )
+            self.add(optimizer.register_state_dict_pre_hook(partial).remove)
+            self.add(optimizer.register_load_state_dict_pre_hook(partial).remove)
+
+    def _refuse(self, message: str) -> Callable[..., None]:
+        def hook(*_: Any, **__: Any) -> None:
+            if not self._lifted:
+                raise UsageError(message)
+
+        return hook
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        self._lifted = True
+        try:
+            yield
+        finally:
+            self._lifted = False
+
+    def _call(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if replay.current.run is None and not private.in_backward():
+            raise UsageError(
+                "This model is split across ranks, so neither it nor its generate() can be called directly. On every "
+                "rank, call pipe(...) for its output, pipe.predict(batch, fn), pipe.evaluate(batch) or pipe.step(batch)."
+            )
+        return call(*args, **kwargs)
+
+    def _any_overflow(self, found: Tensor) -> Tensor:
+        with self._world.call("the GradScaler's check for overflow"):
+            _, flags = self._world.transport.exchange_numbers(None, found.double().reshape(1))
+        return torch.cat(flags).max().to(found)

@@ -1,0 +1,176 @@
+"""Cuts a batch into microbatches, weighs them, and takes the digest by which ranks compare batches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swaprt import tree
+from swaprt.device import Device
+from swaprt.errors import UsageError
+
+SAMPLED = 4096  # elements of each tensor that go into the digest
+IGNORED_LABEL = -100
+_REMEDY = "Split it yourself and pass swaprt.Microbatches([...])."
+
+
+class Microbatches(list[Any]):
+    """A batch that is already split. Each item goes to the function as it is."""
+
+    def __init__(self, microbatches: Iterable[Any]) -> None:
+        super().__init__(microbatches)
+        if not self:
+            raise UsageError("swaprt.Microbatches needs at least one microbatch.")
+
+
+@dataclass
+class Piece:
+    """One microbatch, taken apart, so that each stage can be given containers of its own to change."""
+
+    leaves: list[Any]
+    structure: tree.Structure
+    size: int
+
+    def build(self, change: Callable[[Tensor], Tensor] | None = None) -> Any:
+        leaves = [leaf.copy() if type(leaf) is list else leaf for leaf in self.leaves]
+        value = tree.unflatten(leaves, self.structure)
+        return value if change is None else tree.map_tensors(change, value)
+
+    def signature(self) -> Any:
+        """What may send the model down another path. Sizes and contents are no part of it."""
+        return self.structure, tuple([_kind(leaf) for leaf in self.leaves])
+
+
+def _kind(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.numel() == 0
+    return leaf if isinstance(leaf, bool) else type(leaf)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+
+
+def flatten_batch(batch: Any) -> tuple[list[Any], tree.Structure]:
+    """A list with no array in it, such as a batch's texts, stays one leaf."""
+
+    def is_column(value: Any) -> bool:
+        if type(value) is not list and not (type(value) is tuple and value and isinstance(value[0], str)):
+            return False
+        return not any(isinstance(leaf, Tensor | np.ndarray) for leaf in tree.flatten(value)[0])
+
+    return tree.flatten(batch, stop=is_column)
+
+
+def batch_size(batch: Any) -> int:
+    if isinstance(batch, Microbatches):
+        return sum(piece.size for piece in split(batch, 0))
+    return _size(*flatten_batch(batch))
+
+
+def _size(leaves: list[Any], structure: tree.Structure) -> int:
+    lengths = {len(leaf) for leaf in leaves if _is_array(leaf)} or {len(x) for x in leaves if type(x) in (list, tuple)}
+    if not lengths:
+        raise UsageError(f"The batch has no tensor with a batch axis that swaprt can reach. {_REMEDY}")
+    if len(lengths - {1}) > 1:
+        named = zip(tree.paths(structure, "batch"), leaves, strict=True)
+        shapes = {len(leaf): f"{path} has shape {tuple(leaf.shape)}" for path, leaf in named if _is_array(leaf)}
+        raise UsageError(f"The batch axis is ambiguous: {' but '.join(list(shapes.values())[:3])}. {_REMEDY}")
+    if 0 in lengths:
+        raise UsageError("The batch is empty.")
+    return max(lengths)
+
+
+def split(batch: Any, count: int) -> list[Piece]:
+    """At most `count` microbatches, cut along the first axis as `torch.tensor_split` would.
+
+    A tensor whose first axis is 1, and anything else that is not as long as the batch, goes to all.
+    """
+    if isinstance(batch, Microbatches):
+        flat = [flatten_batch(item) for item in batch]
+        return [
+            Piece(leaves, structure, next((len(x) for x in leaves if _is_array(x)), 1)) for leaves, structure in flat
+        ]
+    leaves, structure = flatten_batch(batch)
+    size = _size(leaves, structure)
+    count = min(count, size)
+    if count == 1:
+        return [Piece(leaves, structure, size)]
+    sizes = [size // count + (index < size % count) for index in range(count)]
+    edges = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    columns: dict[int, Any] = {}
+    for leaf in leaves:
+        if not (_is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != size:
+            if any(isinstance(value, Tensor) for value in getattr(leaf, "__dict__", {}).values()):
+                raise UsageError(f"The batch holds a {type(leaf).__name__}, whose tensors swaprt cannot cut. {_REMEDY}")
+            columns[id(leaf)] = [leaf] * count
+        else:
+            columns[id(leaf)] = [leaf[start:end] for start, end in edges]
+    return [Piece([columns[id(leaf)][k] for leaf in leaves], structure, sizes[k]) for k in range(count)]
+
+
+def weigh(pieces: list[Piece], loss_weight: Callable[[Any], Any] | None) -> list[float]:
+    """Each microbatch's share of the loss. The shares sum to one, unless all weights are zero."""
+    weights = [float(piece.size if loss_weight is None else loss_weight(piece.build())) for piece in pieces]
+    if not all(0 <= weight < math.inf for weight in weights):
+        raise UsageError(f"loss_weight must give a finite number that is not negative. It gave {weights}.")
+    total = sum(weights) or 1.0
+    return [weight / total for weight in weights]
+
+
+def warn_of_uneven_labels(pieces: list[Piece]) -> bool:
+    """True if it warned. Labels on a GPU are not looked at, since that would stall it."""
+    shares = set()
+    for piece in pieces:
+        labels = [t for t in piece.leaves if isinstance(t, Tensor) and t.is_cpu and t.dtype is torch.int64]
+        ignored = [int(np.count_nonzero(t.numpy() == IGNORED_LABEL)) for t in labels]
+        shares.add(sum(ignored) / max(piece.size, 1))
+    if len(shares) > 1:
+        warnings.warn(
+            "The microbatches have different numbers of labels (those that are not -100), so the mean of their losses "
+            "is not the mean over tokens. Pass loss_weight, such as lambda b: (b['labels'][:, 1:] != -100).sum().",
+            stacklevel=4,
+        )
+    return len(shares) > 1
+
+
+class Digests:
+    """Checksums of batches. That of a tensor on a GPU comes one call late, so that the host never waits."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._late: list[Tensor] = []
+        self._copied: Any = None
+
+    def __call__(self, batch: Any) -> int:
+        if self._late:
+            self._device.wait_for(self._copied)
+        samples, self._late, plain = self._late, [], []
+        for leaf in tree.flatten(list(batch) if isinstance(batch, Microbatches) else batch)[0]:
+            if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
+                plain.append(leaf.shape)
+                sample = leaf.detach().reshape(-1)
+                if len(sample) > SAMPLED:
+                    sample = sample[:: len(sample) // SAMPLED | 1]
+                sample = sample.clone(memory_format=torch.contiguous_format).view(torch.uint8) if len(sample) else None
+                if sample is not None and sample.is_cpu:
+                    samples.append(sample)
+                elif sample is not None:
+                    self._late.append(self._device.host_buffer(len(sample)).copy_(sample, non_blocking=True))
+            elif isinstance(leaf, bool | int | float | str | np.ndarray):
+                plain.append(leaf)
+        if self._late:
+            self._copied = self._device.mark()
+        digest = zlib.crc32(repr(plain).encode(errors="replace"))
+        for sample in samples:
+            digest = zlib.crc32(sample.numpy().data, digest)
+        return digest

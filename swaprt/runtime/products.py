@@ -1,0 +1,180 @@
+"""Splits backward into the part that the previous stage waits for and the part that can wait.
+
+During a step, each large weight has a class that routes its matrix products and lookups through the
+Functions below. Their backward computes the input's gradient at once, and only queues the factors of
+the weight's. A queued product is later added straight into `.grad`, which also saves a temporary of
+the weight's size. No graph is kept or walked. Any other use of a weight runs whole, as usual.
+
+Every schedule and placement takes this path for the same weights, so all round alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swaprt import private
+
+MIN_ELEMENTS = 1 << 15  # below this, the detour through Python costs more than it can save
+
+Product = tuple[Tensor, Callable[[Tensor, Tensor, Tensor], None], Tensor, Tensor]  # weight, how to add, factors
+
+_sink: Callable[[Product], None] | None = None  # a global, because autograd runs a GPU's nodes on its own thread
+
+
+def qualifies(weight: Tensor) -> bool:
+    return weight.dim() == 2 and weight.numel() >= MIN_ELEMENTS and weight.is_floating_point()
+
+
+def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    if weight.grad is None:
+        weight.grad = (left @ right).to(weight.dtype)
+    elif left.dtype is weight.dtype and not weight.grad.is_sparse:
+        weight.grad.addmm_(left, right)
+    else:
+        weight.grad = (left @ right).to(weight.dtype).add_(weight.grad)
+
+
+def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
+    if weight.grad is None or weight.grad.is_sparse:
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+    weight.grad.index_add_(0, indices, rows)
+
+
+def apply(product: Product) -> None:
+    weight, add, one, other = product
+    with torch.no_grad(), private.no_torch_function():
+        add(weight, one, other)
+
+
+class _Linear(torch.autograd.Function):
+    """`x @ weight + bias`, or with `flipped`, `x @ weight.T + bias`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
+        cast = weight.to(x.dtype)
+        ctx.save_for_backward(x, cast)
+        ctx.weight, ctx.flipped = weight, flipped
+        ctx.set_materialize_grads(False)
+        return F.linear(x, cast if flipped else cast.t(), bias).detach()  # not a view, so it may be written to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None, None, None
+        with private.no_subclass_function():
+            x, cast = ctx.saved_tensors
+            differentiable = torch.is_grad_enabled()
+            if differentiable:
+                cast = ctx.weight.to(x.dtype)
+            rows, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, x.shape[-1])
+            for_x = (rows @ (cast if ctx.flipped else cast.t())).view(x.shape) if ctx.needs_input_grad[0] else None
+            for_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
+            left, right = (rows.t(), inputs) if ctx.flipped else (inputs.t(), rows)
+            if _sink is None or differentiable:
+                return for_x, left @ right, for_bias, None
+            _sink((ctx.weight, _add_product, left, right.detach()))
+            return for_x, None, for_bias, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.weight, ctx.padding = weight, None if padding is None else padding % len(weight)
+        ctx.set_materialize_grads(False)
+        return F.embedding(indices, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None, None
+        indices, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)
+        if _sink is None or torch.is_grad_enabled():
+            return None, rows.new_zeros(ctx.weight.shape).index_add(0, indices, rows), None
+        _sink((ctx.weight, _add_rows, indices, rows))
+        return None, None, None
+
+
+def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> Any:
+    if (
+        type(weight) is not _Direct
+        or not weight.requires_grad
+        or type(x) is not Tensor
+        or x.layout is not torch.strided
+    ):
+        return NotImplemented
+    if x.is_nested or not x.numel() or (bias is not None and bias.dim() != 1):
+        return NotImplemented
+    kind = x.device.type
+    if torch.is_autocast_enabled(kind) and torch.float64 not in (x.dtype, weight.dtype):
+        dtype = torch.get_autocast_dtype(kind)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    elif x.dtype is not weight.dtype:
+        return NotImplemented
+    return _Linear.apply(x, weight, bias, flipped)
+
+
+def _embedding(indices: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **options: Any) -> Any:
+    plain = max_norm is None and not options.get("scale_grad_by_freq") and not options.get("sparse")
+    if not plain or not weight.requires_grad or weight.itemsize < 4:  # rows must not be summed in half precision
+        return NotImplemented
+    return _Lookup.apply(indices, weight, padding_idx)
+
+
+def _matmul(x: Any, weight: Any) -> Any:
+    return _linear(x, weight, flipped=False)
+
+
+_ROUTES: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    torch.addmm: lambda bias, x, weight: _linear(x, weight, bias, flipped=False),
+    F.embedding: _embedding,
+    **dict.fromkeys([torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
+}
+
+
+class _Direct(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1:
+            return NotImplemented  # the other class has a say, and a weight that is away must raise
+        kwargs = kwargs or {}
+        usable = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if usable and func is F.multi_head_attention_forward and private.redispatch is not None:
+            return private.redispatch(func, types, args, kwargs)  # look inside it for its products
+        with private.no_subclass_function():
+            if usable and func in _ROUTES and (not kwargs or func is F.embedding) and not private.transforming():
+                if (result := _ROUTES[func](*args, **kwargs)) is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def routing(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Route the products of `weights`. One with gradient hooks is left to autograd, which runs them."""
+    routed = [w for w in weights if type(w) is nn.Parameter and w.requires_grad and not private.has_gradient_hooks(w)]
+    for weight in routed:
+        weight.__class__ = _Direct
+    try:
+        yield
+    finally:
+        for weight in routed:
+            weight.__class__ = nn.Parameter
+
+
+def backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor], sink: Callable[[Product], None]) -> None:
+    """Run backward, and hand the weights' products to `sink`."""
+    global _sink
+    _sink = sink
+    try:
+        torch.autograd.backward(outputs, gradients)
+    finally:
+        _sink = None

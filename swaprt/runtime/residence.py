@@ -1,0 +1,189 @@
+"""Which ranks hold each parameter and buffer, and the transaction that changes that.
+
+A move carries a weight with its gradient and optimizer state. Receivers allocate first, and all ranks
+agree that this worked before a byte travels. Nothing is freed or replaced until all has arrived.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swaprt import private, tree
+from swaprt.errors import PlacementError
+from swaprt.runtime import layouts
+from swaprt.runtime.world import World
+from swaprt.split import absent
+from swaprt.split.anatomy import Anatomy, State
+from swaprt.split.probe import checksum
+
+Homes = list[frozenset[int]]  # by state: ranks of the job
+Parcel = tuple[int, int, str, Any]  # from, to, "state" or "layer", and its index or name
+
+
+def _fingerprint(tensor: Tensor) -> Any:
+    if absent.is_away(tensor) or tensor.is_meta:
+        return None
+    flat = tensor.detach().reshape(-1) if tensor.layout is torch.strided else tensor.detach().to_dense().reshape(-1)
+    return checksum(flat[:: len(flat) // 1024 | 1])
+
+
+class Residence:
+    def __init__(self, world: World, anatomy: Anatomy, optimizers: Sequence[Optimizer]) -> None:
+        self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
+        # A copy counts only if it equals the first rank's: the model may have been built before `init`.
+        prints = world.transport.exchange([_fingerprint(state.tensor) for state in anatomy.states])
+        self.homes: Homes = []
+        for copies in zip(*prints, strict=True):
+            first = next((copy for copy in copies if copy is not None), None)
+            self.homes.append(frozenset(r for r, copy in enumerate(copies) if copy == first and copy is not None))
+
+    def local_parameters(self) -> Iterator[State]:
+        return (state for state in self.anatomy.parameters if self.world.rank in self.homes[state.index])
+
+    def contents(self, state: State, tensor: Tensor | None = None) -> Tensor:
+        """The values of a state that this rank holds. During a recording, pass its own `tensor`."""
+        return (state.tensor if tensor is None else tensor).detach()
+
+    def move(self, homes: Homes, layers: Sequence[tuple[int, int, str]] = ()) -> int:
+        """Every rank calls this. `layers` (from, to, name) take their plain attributes along. Returns the bytes moved."""
+        parcels: list[Parcel] = [(source, target, "layer", name) for source, target, name in layers]
+        for index, (old, new) in enumerate(zip(self.homes, homes, strict=True)):
+            parcels += [
+                (min(old, key=lambda r: abs(r - rank)), rank, "state", index) for rank in sorted(new - old) if old
+            ]
+        arrived, size = self._carry(parcels) if parcels else ({}, 0)
+        device = self.world.device.torch
+        for state, ranks in zip(self.anatomy.states, homes, strict=True):
+            if self.world.rank not in ranks:
+                absent.send_away(state.tensor, state.name, " and ".join(map(str, sorted(ranks))), device)
+                for optimizer in self.optimizers:
+                    optimizer.state.pop(state.tensor, None)
+            elif ("state", state.index) in arrived:
+                self._install(state, *arrived["state", state.index])
+            elif state.tensor.device != device and not state.tensor.is_meta:
+                self._install(
+                    state, *tree.map_tensors(lambda t: t.to(device) if t.dim() else t, self._pack_state(state))
+                )
+        for (kind, name), attributes in arrived.items():
+            if kind == "layer":
+                for (path, attribute), value in attributes.items():
+                    module = self.anatomy.named[name].get_submodule(path)
+                    if isinstance(value, Tensor) or repr(vars(module).get(attribute)) != repr(value):
+                        vars(module)[attribute] = value
+        self.homes = homes
+        return size
+
+    def _pack_state(self, state: State) -> Any:
+        tensor = state.tensor
+        return (
+            self.contents(state),
+            tensor.grad if state.is_parameter else None,
+            [o.state.get(tensor) for o in self.optimizers],
+        )
+
+    def _install(self, state: State, data: Tensor, gradient: Tensor | None, optimizer_states: Sequence[Any]) -> None:
+        tensor, device = state.tensor, self.world.device.torch
+        if state.is_parameter and not absent.is_away(tensor):
+            tensor.grad = None
+        absent.bring_back(tensor, data.to(device))
+        if gradient is not None:
+            tensor.grad = gradient.to(device)
+        for optimizer, entry in zip(self.optimizers, optimizer_states, strict=True):
+            if entry is not None:
+                optimizer.state[tensor] = entry
+
+    def _pack_layer(self, name: str) -> dict[tuple[str, str], Any]:
+        """Counters, flags and caches that a layer keeps outside its buffers."""
+        return {
+            (path, attribute): value
+            for path, module in self.anatomy.named[name].named_modules()
+            for attribute, value in vars(module).items()
+            if attribute not in private.MODULE_BOOKKEEPING and _is_layer_state(attribute, value)
+        }
+
+    def _carry(self, parcels: list[Parcel]) -> tuple[dict[tuple[str, Any], Any], int]:
+        world, transport = self.world, self.world.transport
+        transport.warm((source, target) for source, target, _, _ in parcels)
+        buffers: dict[int, list[Tensor]] = {}
+
+        def describe() -> dict[int, Any]:
+            described = {}
+            for number, (source, _, kind, key) in enumerate(parcels):
+                if source == world.rank:
+                    value = self._pack_state(self.anatomy.states[key]) if kind == "state" else self._pack_layer(key)
+                    described[number], buffers[number] = layouts.take_apart(
+                        value, str(key if kind == "layer" else self.anatomy.states[key].name)
+                    )
+            return described
+
+        described = {number: entry for share in world.together(describe) for number, entry in share.items()}
+
+        def allocate() -> None:
+            try:
+                for number, (_, target, _, _) in enumerate(parcels):
+                    if target == world.rank:
+                        buffers[number] = [layouts.empty(layout, world.device.torch) for layout in described[number][2]]
+            except RuntimeError as error:
+                buffers.clear()
+                raise PlacementError(
+                    f"Rank {world.rank} has no room for the layers, so nothing was moved: {error}"
+                ) from None
+
+        world.together(allocate)
+        pending: list[tuple[Any, int, Tensor]] = []
+        for number, (source, target, _, _) in enumerate(parcels):
+            if world.rank in (source, target):
+                peer, post = (target, transport.wire.send) if world.rank == source else (source, transport.wire.receive)
+                for tensor in buffers[number]:
+                    if tensor.numel():
+                        flat = layouts.as_bytes(tensor).to(world.device.torch)
+                        with transport.blaming(peer):
+                            pending.append((post(flat, peer), peer, flat))
+        for work, peer, _ in pending:
+            transport.wait(work, peer)
+            world.state.progress += 1
+        arrived = {
+            (kind, key): layouts.put_together(
+                described[number],
+                [
+                    layouts.finish(t, layout, world.device)
+                    for t, layout in zip(buffers[number], described[number][2], strict=True)
+                ],
+            )
+            for number, (_, target, kind, key) in enumerate(parcels)
+            if target == world.rank
+        }
+        return arrived, sum(layouts.size_of(layout) for entry in described.values() for layout in entry[2])
+
+    def gather(self) -> Mapping[int, Tensor]:
+        """Every state on rank 0's CPU, by index. Only one is on a device at a time."""
+        world, gathered = self.world, {}
+        world.transport.warm((0, min(ranks)) for ranks in self.homes if 0 not in ranks)
+        for state, ranks in zip(self.anatomy.states, self.homes, strict=True):
+            if world.rank == 0:
+                tensor = self.contents(state) if 0 in ranks else world.transport.take(min(ranks))[1][0]
+                gathered[state.index] = tensor.to("cpu", copy=0 in ranks)
+            elif world.rank == min(ranks):
+                world.transport.send(0, None, [self.contents(state)])
+            world.state.progress += 1
+        world.transport.flush()
+        return gathered
+
+
+def _is_layer_state(attribute: str, value: Any) -> bool:
+    if attribute == "training" or (attribute.startswith("_") and isinstance(value, bool)):
+        return False  # the mode is set on every rank, and a private flag tends to describe this process
+    if not isinstance(value, Tensor | bool | int | float | list | dict | None):
+        return False
+    leaves, _ = tree.flatten(value, stop=lambda item: type(item) not in (list, tuple, dict))
+    keys = list(value) if isinstance(value, dict) else []
+    return all(
+        (type(leaf) is Tensor and not leaf.requires_grad and not leaf.is_meta)
+        or type(leaf) in (bool, int, float, str, type(None))
+        for leaf in [*leaves, *keys]
+    )

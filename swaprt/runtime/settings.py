@@ -1,0 +1,108 @@
+"""A pipeline's arguments, checked before any rank does anything with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from swaprt import private
+from swaprt.errors import PlacementError, UsageError
+from swaprt.hooks.calls import is_compiled
+from swaprt.plan.groups import check_rank, expand
+from swaprt.plan.problem import SCHEDULES
+from swaprt.profiler.optimizers import needs_closure
+from swaprt.split.anatomy import Anatomy
+
+
+@dataclass
+class Settings:
+    loss_fn: Callable[[Any, Any], Any] | None
+    optimizers: list[Optimizer]
+    microbatches: int | str
+    loss_weight: Callable[[Any], Any] | None
+    scaler: Any
+    schedule: str
+    placement: Mapping[Any, int]
+    memory_budget: int | None
+    rebalance: bool
+    replicas: int
+
+    def check(self, model: nn.Module, world_size: int) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"Pipeline needs a torch.nn.Module, and got a {type(model).__name__}.")
+        for name, function in (("loss_fn", self.loss_fn), ("loss_weight", self.loss_weight)):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be a function, and is a {type(function).__name__}.")
+        if self.microbatches != "auto" and not _is_count(self.microbatches):
+            raise UsageError(f'microbatches is {self.microbatches!r}. Give a count of at least 1, or "auto".')
+        if self.schedule not in SCHEDULES:
+            raise UsageError(f"There is no schedule {self.schedule!r}. Choose from {', '.join(SCHEDULES)}.")
+        if not _is_count(self.replicas) or world_size % self.replicas:
+            raise UsageError(f"replicas is {self.replicas!r}. It must divide the number of ranks, {world_size}.")
+        if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):
+            raise UsageError(f"scaler must be a torch.amp.GradScaler, and is a {type(self.scaler).__name__}.")
+        if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+            raise UsageError(
+                "The model has lazy modules with no shapes yet. Call it once before building the Pipeline."
+            )
+        if is_compiled(model):
+            raise UsageError("A model that is compiled as a whole cannot be split. Compile its blocks one by one.")
+        if private.backward_hook_tables(model) and world_size > self.replicas:
+            raise UsageError("A backward hook on the whole model would span ranks. Put it on a layer.")
+        self._check_optimizers(model, world_size)
+
+    def _check_optimizers(self, model: nn.Module, world_size: int) -> None:
+        known = {id(parameter) for parameter in model.parameters()}
+        for optimizer in self.optimizers:
+            name = type(optimizer).__name__
+            if not isinstance(optimizer, Optimizer):
+                raise UsageError(f"optimizer must be a torch optimizer or a list of them, and is a {name}.")
+            if needs_closure(optimizer):
+                raise inseparable(optimizer)
+            if world_size > 1 and any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
+                raise UsageError(
+                    f"{name} trains a parameter that is not part of the model, so the ranks' copies of it would drift "
+                    "apart. Register it, or its module, as an attribute of the model."
+                )
+
+
+def inseparable(optimizer: Optimizer) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} looks at all parameters together, and each rank has only its own. "
+        "Use an optimizer that treats each parameter alone, such as AdamW or SGD."
+    )
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def all_names(anatomy: Anatomy) -> list[str]:
+    return [*anatomy.named, *(name for state in anatomy.states for name in state.names)]
+
+
+def resolve(placement: Mapping[Any, int], anatomy: Anatomy, ranks: int) -> dict[str, int]:
+    """A user's placement as ranks by exact name. A name beats a glob, and a glob beats a class."""
+    if not isinstance(placement, Mapping):
+        raise PlacementError(
+            f"A placement is a dict from layer names to ranks, and this is a {type(placement).__name__}."
+        )
+    pins: dict[str, int] = {}
+    for key, rank in placement.items():
+        if isinstance(key, str):
+            continue
+        is_class = isinstance(key, type) and issubclass(key, nn.Module)
+        found = [
+            name for name, module in anatomy.named.items() if (isinstance(module, key) if is_class else module is key)
+        ]
+        if not found:
+            raise PlacementError(
+                f"The model has no module that matches {key!r}. Give a name, a glob or a module class."
+            )
+        pins |= dict.fromkeys(found, check_rank(key, rank, ranks))
+    return pins | expand({k: rank for k, rank in placement.items() if isinstance(k, str)}, all_names(anatomy), ranks)

@@ -1,0 +1,83 @@
+"""Times the layers of one microbatch from inside a step, without stalling the device."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from swaprt import private
+from swaprt.device import Device
+from swaprt.plan.problem import Seconds
+from swaprt.runtime import products
+from swaprt.split.replay import Run
+
+
+class Lap:
+    """One stage's share. A unit's time includes the glue that follows it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._units: list[str] = []
+        self._forward: list[Any] = []  # where each unit starts, then the end
+        self._nodes: list[int] = []  # the same in autograd node numbers
+        self._backward: list[tuple[int, Any]] = []  # backward has left this unit and all later ones
+        self._products: list[tuple[int, bool, Any, Any]] = []
+        self.last_mark: Any = None
+
+    def _mark(self) -> Any:
+        self.last_mark = self._device.mark()
+        return self.last_mark
+
+    def begin_unit(self, unit: str, run: Run) -> None:
+        index = len(self._units)
+        newest = run.newest.reference() if run.newest is not None else None
+        if newest is not None and newest.grad_fn is not None:
+            newest.grad_fn.register_prehook(lambda _: self.left(index))
+        self._units.append(unit)
+        self.end_forward()
+
+    def end_forward(self) -> None:
+        self._forward.append(self._mark())
+        self._nodes.append(private.next_node_number())
+
+    def begin_backward(self) -> None:
+        self._backward = [(len(self._units), self._mark())]
+
+    def left(self, index: int) -> None:
+        if self._backward and index < self._backward[-1][0]:
+            self._backward.append((index, self._mark()))
+
+    def product(self, product: products.Product, deferred: bool) -> Callable[[], None]:
+        index = max(self._backward[-1][0] - 1, 0)
+
+        def timed() -> None:
+            start = self._device.mark()
+            products.apply(product)
+            self._products.append((index, deferred, start, self._mark()))
+
+        return timed
+
+    def add_to(self, totals: dict[str, list[float]]) -> None:
+        seconds = self._device.seconds
+        forward = [seconds(*pair) for pair in itertools.pairwise(self._forward)]
+        for unit, elapsed in zip(self._units, forward, strict=False):
+            totals[unit][0] += elapsed
+        for (high, start), (low, end) in itertools.pairwise(self._backward):
+            active = [i for i in range(low, high) if self._nodes[i + 1] > self._nodes[i]]  # frozen ones made no nodes
+            for index in active:
+                totals[self._units[index]][1] += (
+                    seconds(start, end) * forward[index] / (sum(forward[i] for i in active) or 1)
+                )
+        for index, deferred, start, end in self._products if self._units else ():
+            totals[self._units[index]][1] += seconds(start, end) * deferred
+            totals[self._units[index]][2] += seconds(start, end)
+
+
+def total(laps: list[Lap]) -> dict[str, Seconds]:
+    """One microbatch's seconds by unit. The device must have reached the laps' last marks."""
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    for lap in laps:
+        lap.add_to(totals)
+    return {unit: (forward, backward, deferrable) for unit, (forward, backward, deferrable) in totals.items()}

@@ -1,0 +1,63 @@
+"""One rank's actions for one call, whose microbatches may each follow a different program."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from swaprt.plan.schedule import (
+    RECEIVE_GRADIENTS,
+    RECEIVE_VALUES,
+    WEIGHT,
+    Action,
+    Policy,
+    Stage,
+    make_schedule,
+    partner,
+)
+from swaprt.plan.simulate import simulate
+
+
+@dataclass
+class Timetable:
+    ranks: list[int]  # by stage: its rank in the job
+    actions: list[Action]
+    trailing: list[Action]  # weight actions after the last transfer, which gradient sums may overlap
+    deferring: set[int]  # the stages that have weight actions
+    expected: Counter[int]  # messages, by sender
+
+
+def _merge(one: list[Stage], other: list[Stage]) -> list[Stage]:
+    """The shortest sequence of stages that has the ranks of both in order. A stage with nothing to run relays."""
+    table: list[list[list[Stage]]] = [[[] for _ in range(len(other) + 1)] for _ in range(len(one) + 1)]
+    for i in range(len(one), -1, -1):
+        for j in range(len(other), -1, -1):
+            if i == len(one) or j == len(other):
+                table[i][j] = one[i:] + other[j:]
+            elif one[i].rank == other[j].rank:
+                table[i][j] = [one[i], *table[i + 1][j + 1]]
+            else:
+                table[i][j] = min([one[i], *table[i + 1][j]], [other[j], *table[i][j + 1]], key=len)
+    merged = table[0][0]
+    return [stage for index, stage in enumerate(merged) if index == 0 or stage.rank != merged[index - 1].rank]
+
+
+def common_stages(variants: Sequence[list[Stage]], stateful: bool) -> list[Stage]:
+    if len({tuple((stage.rank, stage.after) for stage in stages) for stages in variants}) == 1:
+        return variants[0]
+    stages = [replace(stage, after=-1) for stage in functools.reduce(_merge, variants)]
+    if stateful:  # a layer may run in different stages for different microbatches, which must not overtake each other
+        stages[0].after = len(stages) - 1
+    return stages
+
+
+def make_timetable(stages: list[Stage], count: int, policy: Policy, training: bool, first: int, rank: int) -> Timetable:
+    """For the replica whose ranks start at `first`."""
+    schedule = make_schedule(stages, count, policy, training)
+    simulate(stages, schedule, policy.split)  # raises rather than let the ranks deadlock
+    ranks, actions = [first + stage.rank for stage in stages], schedule.get(rank - first, [])
+    end = max((index + 1 for index, action in enumerate(actions) if action[0] != WEIGHT), default=0)
+    expected = Counter(ranks[partner(a)[1]] for a in actions if a[0] in (RECEIVE_VALUES, RECEIVE_GRADIENTS))
+    return Timetable(ranks, actions[:end], actions[end:], {s for kind, s, _ in actions if kind == WEIGHT}, expected)

@@ -1,0 +1,272 @@
+"""Messages between ranks: a header of plain data, and tensors.
+
+Headers go over gloo, so that reading one never stalls a GPU. Tensors go over the `Wire`, except that
+a few small ones on the host ride in the header, which halves the number of messages.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import struct
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swaprt import tree
+from swaprt.control.messages import Heartbeat
+from swaprt.device import Device
+from swaprt.errors import PeerError
+from swaprt.runtime import layouts
+from swaprt.runtime.wire import PATIENCE, Wire, Work
+
+FRAME = 48 << 10  # a header's receive is posted before its length is known. A longer one comes in two parts.
+INLINE = 32 << 10
+MAX_PENDING = 8  # sends to one peer
+_MESSAGES, _AGREEMENTS = 0, 2  # gloo tags. The next one up carries the rest of a long header.
+_LENGTH = struct.Struct("<Q")
+
+
+class _Headers:
+    """One ordered stream of byte strings from and to one peer."""
+
+    def __init__(self, transport: Transport, peer: int, tag: int) -> None:
+        self._transport, self._peer, self._tag = transport, peer, tag
+        self._posted: deque[tuple[Work, Tensor]] = deque()
+        self._spare: list[Tensor] = []
+        self.announced = 0  # strings that will come and have no receive yet
+
+    def send(self, data: bytes) -> list[tuple[Work, Tensor]]:
+        whole = torch.frombuffer(bytearray(_LENGTH.pack(len(data)) + data), dtype=torch.uint8)
+        parts = [whole] if len(whole) <= FRAME else [whole[:FRAME], whole[FRAME:]]
+        return [(self._transport.host.send([part], self._peer, self._tag + i), part) for i, part in enumerate(parts)]
+
+    def post(self, ahead: int) -> None:
+        """gloo moves nothing until the receive is posted."""
+        while self.announced and len(self._posted) < ahead:
+            frame = self._spare.pop() if self._spare else torch.empty(FRAME, dtype=torch.uint8, device="cpu")
+            self._posted.append((self._transport.host.recv([frame], self._peer, self._tag), frame))
+            self.announced -= 1
+
+    def read(self) -> bytes:
+        if not self._posted:
+            self.announced = max(self.announced, 1)
+            self.post(32)
+        work, frame = self._posted.popleft()
+        self._transport.wait(work, self._peer)
+        (length,) = _LENGTH.unpack(ctypes.string_at(frame.data_ptr(), _LENGTH.size))
+        data = ctypes.string_at(frame.data_ptr() + _LENGTH.size, min(length, FRAME - _LENGTH.size))
+        self._spare.append(frame)
+        if length > len(data):
+            rest = torch.empty(length - len(data), dtype=torch.uint8, device="cpu")
+            self._transport.wait(self._transport.host.recv([rest], self._peer, self._tag + 1), self._peer)
+            data += ctypes.string_at(rest.data_ptr(), len(rest))
+        if len(self._posted) < 4:
+            self.post(32)
+        return data
+
+
+class Incoming:
+    """A message whose receives have been posted."""
+
+    def __init__(self, peer: int, sent_before: int) -> None:
+        self.peer, self.sent_before = peer, sent_before
+        self.header: Any = None  # (plain data, layouts, inline bytes), once it has been read
+        self.buffers: list[Tensor] = []
+        self.works: list[Work] = []
+
+
+class Transport:
+    def __init__(self, rank: int, size: int, device: Device, state: Heartbeat) -> None:
+        self.rank, self.size, self.device, self._state = rank, size, device, state
+        self.inline = -1 if device.asynchronous else INLINE
+        if size > 1:
+            self.host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+            self.wire = Wire(device.torch)
+        self._messages = [_Headers(self, peer, _MESSAGES) for peer in range(size)]
+        self._agreements = [_Headers(self, peer, _AGREEMENTS) for peer in range(size)]
+        self._unread: dict[int, deque[Incoming]] = defaultdict(deque)
+        self._sending: dict[int, deque[tuple[int, list[tuple[Work, Tensor]]]]] = defaultdict(deque)
+        self._sent = 0
+        self._warm: set[tuple[int, int]] = set()
+
+    @contextlib.contextmanager
+    def blaming(self, peer: int | None) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise self._lost(peer, error) from error
+
+    def _lost(self, peer: int | None, error: Exception) -> BaseException:
+        if isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error):
+            return error
+        return PeerError(
+            f"{'Another rank' if peer is None else f'Rank {peer}'} left the job while rank {self.rank} was in "
+            f"{self._state.activity or 'swaprt.init()'}. Every rank must make the same pipeline calls."
+        )
+
+    def wait(self, work: Work, peer: int | None) -> None:
+        self._state.waiting = True
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise self._lost(peer, error) from error
+        finally:
+            self._state.waiting = False
+
+    # Messages. Every rank sends and receives in one global order.
+
+    def announce(self, peer: int, count: int) -> None:
+        """Say that `count` messages will come, so that their headers can arrive while this rank computes."""
+        self._messages[peer].announced += count
+        with self.blaming(peer):
+            self._messages[peer].post(32)
+
+    def send(
+        self, peer: int, data: Any, tensors: Sequence[Tensor | None] = (), sizes: Sequence[int] | None = None
+    ) -> None:
+        """If the receiver relies on `sizes`, a tensor that is None travels as that many zeros."""
+        packed = [(None, None) if tensor is None else layouts.dense(tensor) for tensor in tensors]
+        if sizes is None:
+            sizes = [0 if tensor is None else tensor.nbytes for tensor, _ in packed]
+        inline = None
+        if sum(sizes) <= self.inline:
+            inline = [b"" if t is None else ctypes.string_at(t.data_ptr(), t.nbytes) for t, _ in packed]
+        header = tree.pack([data, [layout for _, layout in packed], inline])
+        try:
+            works = self._messages[peer].send(header)
+            for (tensor, _), size in zip(packed, sizes, strict=True) if inline is None else ():
+                if size:
+                    flat = self._zeros(size) if tensor is None else layouts.as_bytes(tensor).to(self.device.torch)
+                    works.append((self.wire.send(flat, peer), flat))
+        except RuntimeError as error:
+            raise self._lost(peer, error) from error
+        self._sent += 1
+        self._sending[peer].append((self._sent, works))
+        if len(self._sending[peer]) > MAX_PENDING:
+            self._retire(peer, self._sending[peer][0][0])
+
+    def _zeros(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device=self.device.torch)
+
+    def receive(self, peer: int, sizes: Sequence[int] | None = None) -> Incoming:
+        """Post the receives of the next message. Without `sizes` this waits for its header."""
+        incoming = Incoming(peer, self._sent)
+        self._unread[peer].append(incoming)
+        if sizes is None:
+            self._read_header(incoming)
+            sizes = [0 if layout is None else layouts.size_of(layout) for layout in incoming.header[1]]
+        if sum(sizes) > self.inline:
+            with self.blaming(peer), self.device.beside_compute():
+                incoming.buffers = [torch.empty(size, dtype=torch.uint8, device=self.device.torch) for size in sizes]
+                incoming.works = [self.wire.receive(buffer, peer) for buffer in incoming.buffers if len(buffer)]
+        return incoming
+
+    def _read_header(self, incoming: Incoming) -> None:
+        try:
+            while incoming.header is None:
+                self._unread[incoming.peer].popleft().header = tree.unpack(self._messages[incoming.peer].read())
+        except RuntimeError as error:
+            raise self._lost(incoming.peer, error) from error
+
+    def finish(self, incoming: Incoming) -> tuple[Any, list[Any]]:
+        """The data and tensors of a message. On a GPU it is the compute stream that waits for them."""
+        self._read_header(incoming)
+        for work in incoming.works:
+            self.wait(work, incoming.peer)
+        self._retire(incoming.peer, incoming.sent_before)  # the peer took those before it sent this
+        data, described, inline = incoming.header
+        tensors: list[Tensor | None] = []
+        for position, layout in enumerate(described):
+            if layout is None:
+                tensors.append(None)
+                continue
+            if inline is None:
+                self.device.hand_to_compute(incoming.buffers[position])
+                tensor = layouts.from_bytes(incoming.buffers[position], layout)
+            else:
+                tensor = layouts.empty(layout, "cpu")
+                ctypes.memmove(tensor.data_ptr(), inline[position], tensor.nbytes)
+            tensors.append(layouts.finish(tensor, layout, self.device))
+        return data, tensors
+
+    def take(self, peer: int) -> tuple[Any, list[Any]]:
+        return self.finish(self.receive(peer))
+
+    def _retire(self, peer: int, through: int) -> None:
+        sending = self._sending[peer]
+        while sending and sending[0][0] <= through:
+            for work, _ in sending.popleft()[1]:
+                self.wait(work, peer)
+
+    def flush(self) -> None:
+        """Wait for every send."""
+        for peer in self._sending:
+            self._retire(peer, self._sent)
+
+    def warm(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Open links before a step needs them: the first use of one blocks the host. Every rank gives all pairs."""
+        activity = self._state.activity
+        for pair in sorted({(min(pair), max(pair)) for pair in pairs} - self._warm):
+            self._warm.add(pair)
+            if self.rank in pair:
+                peer = sum(pair) - self.rank
+                self._state.activity = f"{activity}, opening the link to rank {peer}"
+                with self.blaming(peer):
+                    byte = self._zeros(1)
+                    self.wait((self.wire.send if self.rank < peer else self.wire.receive)(byte, peer), peer)
+                self.device.synchronize()
+        self._state.activity = activity
+
+    # Agreements. Every rank takes part, with no message under way.
+
+    def exchange(self, note: Any) -> list[Any]:
+        """Every rank's note, on every rank."""
+        if self.size == 1:
+            return [tree.unpack(tree.pack(note))]
+        peers = range(1, self.size) if self.rank == 0 else range(1)
+        # Two ranks just swap notes. More go through rank 0, so that the others' cost does not grow.
+        speaks_first = self.rank != 0 or self.size == 2
+        mine, sends, notes = tree.pack(note), [], []
+        for peer in peers:
+            with self.blaming(peer):
+                self._agreements[peer].announced += 1
+                self._agreements[peer].post(1)
+                sends += (
+                    [(work, part, peer) for work, part in self._agreements[peer].send(mine)] if speaks_first else []
+                )
+        for peer in peers:
+            with self.blaming(peer):
+                notes.append(self._agreements[peer].read())
+        if self.rank and self.size > 2:
+            notes = tree.unpack(notes[0])
+        else:
+            notes.insert(self.rank, mine)
+        for peer in () if speaks_first else peers:
+            with self.blaming(peer):
+                sends += [(work, part, peer) for work, part in self._agreements[peer].send(tree.pack(notes))]
+        for work, _, peer in sends:
+            self.wait(work, peer)
+        self._state.progress += 1
+        return [tree.unpack(packed) for packed in notes]
+
+    def exchange_numbers(self, note: Any, numbers: Tensor | None) -> tuple[list[Any], list[Tensor]]:
+        """The same with a vector of float64 from each rank, which on a GPU never visits the host."""
+        if numbers is None:
+            numbers = torch.empty(0, dtype=torch.float64, device=self.device.torch)
+        if self.size == 1:
+            return self.exchange(note), [numbers]
+        if self.inline >= 0:
+            notes = self.exchange([note, numbers.tolist()])
+            return [n for n, _ in notes], [torch.tensor(v, dtype=torch.float64, device="cpu") for _, v in notes]
+        notes = self.exchange([note, len(numbers)])
+        padded = numbers.new_zeros(max(1, *(length for _, length in notes)))
+        padded[: len(numbers)] = numbers
+        gathered = [torch.empty_like(padded) for _ in notes]
+        with self.blaming(None):
+            self.wait(self.wire.gather(gathered, padded), None)
+        return [n for n, _ in notes], [vector[:length] for vector, (_, length) in zip(gathered, notes, strict=True)]

@@ -1,0 +1,103 @@
+"""A model's modules, parameters and buffers by name, and which modules count as layers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from swaprt import private
+from swaprt.hooks import calls
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+_CONTAINERS = (*_LISTS, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(eq=False)
+class State:
+    """A parameter or buffer. It is known by its slots, because a module may rebind a buffer."""
+
+    index: int
+    is_parameter: bool
+    names: list[str] = field(default_factory=list)  # more than one if it is tied
+    slots: list[tuple[dict[str, Tensor], str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def tensor(self) -> Tensor:
+        table, key = self.slots[0]
+        return table[key]
+
+    def rebind(self, tensor: Tensor) -> None:
+        for table, key in self.slots:
+            table[key] = tensor
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Anatomy:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.named = dict(model.named_modules(remove_duplicate=False))
+        self.modules = list(model.modules())
+        self.names = {id(module): name for name, module in reversed(self.named.items())}
+        found: dict[int, State] = {}
+        self._own: dict[int, list[int]] = {}
+        for prefix, module in self.named.items():
+            own = self._own[id(module)] = []
+            for is_parameter, table in ((True, private.parameter_slots(module)), (False, private.buffer_slots(module))):
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        state = found.setdefault(id(tensor), State(len(found), is_parameter))
+                        state.names.append(join(prefix, key))
+                        state.slots.append((table, key))
+                        own.append(state.index)
+        self.states = list(found.values())
+        self.parameters = [state for state in self.states if state.is_parameter]
+
+    def states_in(self, module: nn.Module) -> set[int]:
+        return {index for inner in module.modules() for index in self._own.get(id(inner), ())}
+
+    def layers(self, opened: Collection[str]) -> dict[str, nn.Module]:
+        """The modules that are called as a whole, in order of definition.
+
+        The search goes through containers, through modules that hold a list of blocks, and through
+        those in `opened`. It stops at a block.
+        """
+        found: dict[str, nn.Module] = {}
+
+        def visit(prefix: str, parent: nn.Module) -> None:
+            for key, module in parent.named_children():
+                name, is_block = join(prefix, key), isinstance(parent, _LISTS)
+                is_container = isinstance(module, _CONTAINERS) and not (is_block and isinstance(module, nn.Sequential))
+                through = name in opened or is_container or (not is_block and _holds_blocks(module))
+                if through and not why_sealed(module):
+                    visit(name, module)
+                elif id(module) not in seen:
+                    seen.add(id(module))
+                    found[name] = module
+
+        seen: set[int] = set()
+        visit("", self.model)
+        return found
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    return any(isinstance(m, _LISTS) and not isinstance(m, ParametrizationList) and len(m) for m in module.modules())
+
+
+def why_sealed(module: nn.Module) -> str:
+    """Why `module` must run whole on one rank, or nothing if it can be opened."""
+    if calls.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
+        return "is compiled"
+    if private.backward_hook_tables(module) or calls.has_user_hooks(module):
+        return "has hooks that follow its backward pass"
+    return ""

@@ -1,0 +1,90 @@
+"""Runs that describe each site, so that two of them can be compared."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swaprt import private, tree
+from swaprt.split.absent import Ghost
+from swaprt.split.replay import END, Handover, Route, Run
+
+
+def checksum(tensor: Tensor) -> Any:
+    """Something that changes with the tensor's contents, where it has any."""
+    with private.no_torch_function(), private.no_dispatch_modes():
+        if private.is_fake(tensor) or tensor.is_meta or type(tensor) is Ghost or tensor.layout is not torch.strided:
+            return None
+        return repr(tensor.detach().sum(dtype=torch.complex128 if tensor.is_complex() else torch.float64).item())
+
+
+def reachable(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:
+    """The tensors and plain values in containers and in objects' attributes, each with its path."""
+    if isinstance(value, Tensor | bool | int | float | str | None):
+        yield path, value
+    elif depth and not isinstance(value, nn.Module | type) and not callable(value):
+        if isinstance(value, dict):
+            items: Any = [(f"[{key!r}]", item) for key, item in value.items()]
+        elif isinstance(value, list | tuple | deque):
+            items = [(f"[{index}]", item) for index, item in enumerate(value)]
+        else:
+            items = [(f".{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
+        for step, item in items:
+            yield from reachable(item, path + step, depth - 1)
+
+
+class Probe(Run):
+    """Notes what each site is given: which values, which constants, and which other tensors."""
+
+    def __init__(self, route: Route, given: Handover) -> None:
+        super().__init__(route, given)
+        self.prints: list[Any] = []
+
+    def describe(self, key: str, arguments: Any) -> None:
+        with private.no_torch_function():
+            self.prints.append((key, [self._identify(leaf) for leaf in tree.flatten(arguments)[0]]))
+
+    def _identify(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return repr(leaf) if isinstance(leaf, bool | int | float | str | None) else type(leaf).__name__
+        if type(leaf) is Ghost:
+            return leaf.number
+        if (value := self.value_of(leaf)) is not None:
+            return value.numbers[0]
+        return self.route.states.get(id(leaf)) or (tuple(leaf.shape), checksum(leaf))
+
+    def plain(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        result = func(*args, **kwargs)
+        if "empty" in getattr(func, "__name__", "") and isinstance(result, Tensor):
+            with private.no_dispatch_modes():
+                if not private.is_fake(result):
+                    result.untyped_storage().fill_(0)  # or its checksum would be noise
+        return result
+
+    def probe(self, function: Callable[[], Any]) -> Any:
+        result = self(function, last=True)
+        self.describe(END, result)
+        return result
+
+
+class Rehearsal(Probe):
+    """Replays a whole tape. It differs from the recording if skipping some layer loses a side effect."""
+
+    def _replay(self, key: str, args: Any, kwargs: Any) -> Any:
+        self.describe(key, (args, kwargs))
+        return super()._replay(key, args, kwargs)
+
+    def _check(self, operands: list[Tensor]) -> None:
+        """Nothing is computed, so nothing is missing."""
+
+
+def first_difference(one: list[Any], other: list[Any]) -> int | None:
+    """The first site at which two runs differ."""
+    for index, (a, b) in enumerate(zip(one, other, strict=False)):
+        if a != b:
+            return index
+    return None if len(one) == len(other) else min(len(one), len(other))

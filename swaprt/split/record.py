@@ -1,0 +1,64 @@
+"""What one recorded run says about a function. It is plain data: rank 0 makes it and sends it to the others."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from swaprt import tree
+from swaprt.plan.problem import Work
+from swaprt.split.replay import Run
+
+NEVER = 1 << 30  # as `Record.settled`
+
+
+@dataclass
+class Visit:
+    """One call of a unit, with the glue that follows it.
+
+    A unit is what can be placed: a layer, or a parameter or written buffer that glue uses directly.
+    """
+
+    unit: str
+    site: int
+    work: Work = field(default_factory=Work)
+    incoming: int = 0  # bytes that would cross a cut just before it
+    no_cut: str = ""  # why there may be no such cut
+    replayed: int = 0  # sites and plain operations that a later stage goes through to skip it
+
+
+@dataclass
+class Record:
+    layers: list[str]
+    opened: list[str]
+    visits: list[Visit]
+    uses: dict[str, list[int]]  # by unit: indices of parameters and buffers
+    follows: dict[str, str]  # a unit that was never called, and the one that it stays with
+    written: list[int]
+    kept: list[int]  # written buffers that backward also reads
+    everywhere: list[int]  # read-only buffers that glue reads
+    keys: list[str]
+    last_use: dict[int, int]  # by value number: the last site that reads it
+    reads: int  # a digest of the host reads
+    settled: int  # the first site after which nothing suggests that the path could vary
+    random: list[str]
+    python_random: bool
+    writes_batch: bool
+    caches: list[str]  # classes of the objects that layers are handed and that cannot travel
+    counters: list[tuple[str, str, int | float]] = field(default_factory=list)  # module, attribute, increment
+    resets: list[tuple[str, str]] = field(default_factory=list)  # attributes that glue sets and sets back
+
+    def needed(self, run: Run, key: str) -> Callable[[int], bool] | None:
+        """Which values must cross a cut, if the run is sure to go on as the recorded one did."""
+        cut = run.count
+        if cut < self.settled or cut >= len(self.keys) or self.keys[cut] != key or digest(run.reads) != self.reads:
+            return None
+        if [entry[0] for entry in run.tape] != self.keys[:cut]:
+            return None
+        return lambda number: self.last_use.get(number, cut) >= cut
+
+
+def digest(reads: list[Any]) -> int:
+    return zlib.crc32(tree.pack(reads)) if reads else 0

@@ -1,0 +1,361 @@
+"""Watches one run of the whole function, inside the layers as well as between them."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from swaprt import private, tree
+from swaprt.metadata import METADATA
+from swaprt.profiler.meter import Block, Meter
+from swaprt.split.anatomy import Anatomy
+from swaprt.split.probe import Probe, reachable
+from swaprt.split.record import NEVER, Visit
+from swaprt.split.replay import HOST_READS, OPAQUE, Handover, Route, Value
+
+
+@dataclass(eq=False)
+class Life:
+    """One value, from the site that makes it to the last that reads it."""
+
+    value: Value
+    block: Block
+    size: int
+    born: int
+    readers: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Call:
+    """The layer call that is running."""
+
+    name: str
+    site: int
+    modules: set[int]
+    given: set[int]  # ids of the tensors in its arguments
+    derived: set[int]  # ids of those of its tensors whose contents come from a value
+
+
+class Recorder(Probe):
+    """Collects facts. `discovery` and `rules` draw the conclusions."""
+
+    off_inside_layers = False
+
+    def __init__(self, anatomy: Anatomy, route: Route, meter: Meter, earlier: Recorder | None = None) -> None:
+        super().__init__(route, Handover())
+        self.anatomy, self.meter, self.earlier = anatomy, meter, earlier
+        self.on_unit, meter.on_write = self._visit, self._written
+        self.visits: list[Visit] = []
+        self.lives: dict[Value, Life] = {}
+        self.uses: dict[str, set[int]] = {}
+        self.regions: list[Any] = []  # by site: the checkpoint that it runs in
+        self.to_open: dict[str, tuple[int, str]] = {}  # by layer: the site, and what the layer does
+        self.no_cuts: list[tuple[int, float, str]] = []  # no cut at sites first to last, and why
+        self.written: set[int] = set()
+        self.read_by_glue: set[int] = set()
+        self.replayed_by_visit: Counter[int] = Counter()
+        self.calls: Counter[str] = Counter()
+        self.dependent: set[str] = set()  # layers whose results depend on values, weights or chance
+        self.set_by_glue: dict[tuple[str, str], Any] = {}
+        self.caches: set[str] = set()
+        self.random_names: set[str] = set()
+        self.settled = 0
+        self.batch: set[Block] = set()
+        self.writes_batch = False
+        self.makers: Any = WeakIdKeyDictionary()  # tensors made inside layers, and the call that made each
+        self.state_blocks = {meter.block(s.tensor): s.index for s in anatomy.states}
+        self._state_ids = {id(s.tensor): s.index for s in anatomy.states}
+        self._call: Call | None = None
+        self._in_site = False
+        self._glue_writes: set[Block] = set()
+        attributes = Counter(id(v) for m in anatomy.modules for v in vars(m).values())
+        self._shared_objects = {key for key, count in attributes.items() if count > 1}
+
+    def forbid(self, first: int, last: float, why: str) -> None:
+        self.no_cuts.append((first, last, why))
+
+    def open(self, name: str, why: str, site: int | None = None) -> None:
+        self.to_open.setdefault(name, (self.count if site is None else site, why))
+
+    def _visit(self, unit: str, operands: list[Tensor]) -> None:
+        work = self.meter.next_part() if self.visits else self.meter.parts[0]
+        self.visits.append(Visit(unit, self.count, work))
+        self.uses.setdefault(unit, set()).update(self._state_ids[id(t)] for t in operands if id(t) in self.route.states)
+
+    # Every operation
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = tree.tensors((args, kwargs))
+        call, contents = self._call, func not in METADATA
+        for tensor in operands:
+            self._seen(tensor, contents)
+        if contents and call is None and not self.inside:
+            self._watch_glue(func, args, kwargs or {}, operands)
+        drawn = self.meter.random_operators
+        result = super().__torch_function__(func, types, args, kwargs)
+        drew = self.meter.random_operators != drawn
+        if call is not None and contents:
+            derived = drew or any(id(t) in call.derived for t in operands)
+            self._made(call, tree.tensors(result) + operands[:derived], operands, derived)
+        elif drew and not self.inside and self._applying is None:
+            self.random_names.add(func.__name__)
+        return result
+
+    def _made(self, call: Call, results: list[Tensor], operands: list[Tensor], derived: bool) -> None:
+        for tensor in results:
+            if not any(tensor is operand for operand in operands):
+                self.makers[tensor] = call
+            (call.derived.add if derived else call.derived.discard)(id(tensor))
+
+    def _seen(self, tensor: Tensor, contents: bool) -> None:
+        call = self._call
+        if (maker := self.makers.get(tensor)) is not None and maker is not call:
+            self.open(maker.name, "leaves a value behind that is read later", maker.site)
+            if call is not None:
+                self.open(call.name, "reads a value that is not among its arguments")
+        if self.earlier is not None:
+            maker = self.earlier.makers.get(tensor)
+            if maker is not None and (call is None or call.name != maker.name):
+                self.open(maker.name, "leaves a value behind for the next microbatch", 0)
+            if contents and (value := self.earlier.value_of(tensor)) is not None:
+                source = self.earlier.tape[value.numbers[0] >> 20][0]
+                self.forbid(
+                    0,
+                    np.inf,
+                    f"the result of {source} is kept outside any layer for the next microbatch. "
+                    "Keep it in a registered buffer, updated in place",
+                )
+        if not contents:
+            return
+        block = self.meter.block(tensor)
+        if (value := self.value_of(tensor)) is not None:
+            if value in self.lives:
+                self.lives[value].readers.append(self.count)
+            if call is not None and id(tensor) not in call.given:
+                self.open(call.name, "reads a value that is not among its arguments")
+        elif (index := self._state_ids.get(id(tensor))) is not None:
+            if call is not None:
+                self.uses[call.name].add(index)
+            elif self._applying is not None and self.visits and self.visits[-1].site == self.count:
+                self.uses[self.visits[-1].unit].add(index)
+            if call is None:
+                self.read_by_glue.add(index)
+        elif block in self._glue_writes and not self._in_site and tensor not in self.makers:
+            why = (
+                "a tensor is written in place and then read through an older view of it. Take the view after the write"
+            )
+            self.forbid(block.writers[0] + 1, np.inf, why)
+
+    def _watch_glue(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+        lives = [self.lives[value] for t in operands if (value := self.value_of(t)) in self.lives]
+        if func in HOST_READS or func in (Tensor.numpy, torch.equal, torch.allclose):
+            self.settled = self.count + 1 if not lives else NEVER
+        if func in (Tensor.register_hook, Tensor.retain_grad) and lives:
+            self.forbid(lives[0].born + 1, self.count, "a gradient hook must be set on the rank that makes its tensor")
+        elif func in (Tensor.backward, torch.autograd.backward):
+            self.forbid(0, np.inf, "the loss function calls backward itself. Return the loss instead")
+        elif func is torch.autograd.grad:
+            sources = [self.value_of(t) for t in tree.tensors(args[1] if len(args) > 1 else kwargs["inputs"])]
+            born = min(-1 if value is None else self.lives[value].born for value in sources)
+            self.forbid(born + 1, self.count, "torch.autograd.grad in the loss function differentiates through it")
+        elif func == Tensor.data.__set__ and id(args[0]) in self._state_ids:  # type: ignore[attr-defined]
+            self.written.add(self._state_ids[id(args[0])])
+
+    def plain(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        self.replayed_by_visit[max(len(self.visits) - 1, 0)] += 1
+        return super().plain(func, args, kwargs, operands)
+
+    def _written(self, tensor: Tensor) -> None:
+        block, call = self.meter.block(tensor), self._call
+        if block in self.state_blocks:
+            self.written.add(self.state_blocks[block])
+        elif block in self.batch:
+            self.writes_batch = True
+        elif not block.fresh and call is None:
+            why = (
+                "the loss function updates a tensor that outlives the microbatch. Register it as a buffer of the model"
+            )
+            self.forbid(0, np.inf, why)
+        if self._in_site:
+            block.writers.append(self.count)
+            if (
+                call is None
+                and block not in self.state_blocks
+                and not any(block is life.block for life in self.lives.values())
+            ):
+                self._glue_writes.add(block)
+
+    # Sites
+
+    def begin_site(self, key: str, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+        self.describe(key, (args, kwargs))
+        self.regions.append(private.checkpoint_region())
+        for tensor in operands:
+            self._seen(tensor, contents=True)
+        self._in_site = True
+        self._shapes = [(t, t.shape) for t in operands if self.value_of(t) is not None]
+
+    def _note(self, key: str, result: Any, args: Any, kwargs: Any, operands: list[Tensor], before: Any) -> Any:
+        site = self.count
+        for tensor in tree.tensors(result):
+            self.makers.pop(tensor, None)  # a custom Function may return what a layer in it made
+        result = super()._note(key, result, args, kwargs, operands, before)
+        self._in_site = False
+        self.replayed_by_visit[max(len(self.visits) - 1, 0)] += 1
+        for tensor in [*tree.tensors(result), *operands, *map(private.view_base, operands)]:
+            if tensor is not None and (value := self.value_of(tensor)) is not None and value not in self.lives:
+                self.lives[value] = Life(value, self.meter.block(tensor), tensor.numel() * tensor.itemsize, site)
+        for entry in self.tape[-1][2]:
+            if entry[0] == OPAQUE and key in self.calls:
+                self.open(key, f"returns a {entry[1]}, which cannot travel", site)
+            elif entry[0] == OPAQUE:
+                self.forbid(site + 1, np.inf, f"{key} returns a {entry[1]}, which cannot travel")
+        if self.tape[-1][3] and key in self.calls:
+            self.open(key, "writes to one of its arguments", site)
+        if any(tensor.shape != shape for tensor, shape in self._shapes):
+            self.forbid(site + 1, np.inf, f"{key} changes a tensor's shape in place. Use the form that returns a view")
+        self._shapes = []
+        return result
+
+    def function(self, key: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = self.meter.standins.substitute((args, kwargs))
+        result = super().function(key, apply, args, kwargs)
+        if self._call is not None:
+            self._made(self._call, tree.tensors(result), tree.tensors(args), derived=True)
+        return result
+
+    def execute(self, key: str, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any) -> Any:
+        if module is None:
+            return super().execute(key, func, args, kwargs, operands, module)
+        self.calls[key] += 1
+        self.uses[key] |= self.anatomy.states_in(module)
+        call = Call(key, self.count, {id(m) for m in module.modules()}, {id(t) for t in operands}, set())
+        with private.no_torch_function():
+            # The layer gets aliases, and its caller gets aliases of its results. Whatever else crosses
+            # its boundary is then recognised by identity.
+            aliases: dict[int, tuple[Tensor, Tensor]] = {}
+            args, kwargs = (
+                self._alias(args, call, aliases),
+                {k: self._alias(v, call, aliases) for k, v in kwargs.items()},
+            )
+            call.derived |= {id(t) for t in operands if self.value_of(t) is not None}
+            objects = self._objects(module, args, kwargs)
+            before = [self._contents(item) for item in objects], python_random()
+        self._call = call
+        try:
+            result = super().execute(key, func, args, kwargs, operands, module)
+        finally:
+            self._call = None
+        with private.no_torch_function():
+            self._compare(call, objects, before)
+            for original, alias in aliases.values():
+                if private.has_gradient_hooks(alias) and (value := self.value_of(original)) in self.lives:
+                    if min(self.lives[value].readers) < self.count:
+                        self.forbid(self.lives[value].born + 1, self.count, f"{key} sets a gradient hook on its input")
+            outputs = tree.tensors(result)
+            if not outputs or any(id(t) in call.derived for t in outputs):
+                self.dependent.add(key)
+            originals = {id(alias): original for original, alias in aliases.values()}
+            for tensor in outputs:
+                if id(tensor) not in call.given and (
+                    self.value_of(tensor) or self.makers.get(tensor, call) is not call
+                ):
+                    self._seen(tensor, contents=True)
+                    self.open(key, "returns a value that is not among its arguments")
+            return tree.map_tensors(lambda t: t if id(t) in call.given else originals.get(id(t), _view(t)), result)
+
+    def _alias(self, value: Any, call: Call, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
+        """Lists and dicts are left alone, because the caller must see what the layer does to them."""
+        if type(value) is tuple:
+            return tuple(self._alias(item, call, aliases) for item in value)
+        if not isinstance(value, Tensor) or id(value) in self._state_ids or value.layout is not torch.strided:
+            return value
+        if id(value) not in aliases:
+            alias = _view(value)
+            aliases[id(value)] = value, alias
+            if self.value_of(value) is not None or self._applying is not None:
+                self.makers[alias] = call
+                call.derived.add(id(alias))
+        return aliases[id(value)][1]
+
+    def _objects(self, module: nn.Module, args: Any, kwargs: Any) -> list[Any]:
+        """The mutable objects through which a layer could talk to the rest of the program."""
+        for leaf in tree.flatten((args, kwargs))[0]:
+            if not isinstance(leaf, Tensor) and not tree.is_plain(leaf):
+                self.caches.add(tree.class_name(type(leaf)))
+        shared = [v for m in module.modules() for v in vars(m).values() if id(v) in self._shared_objects]
+        found = {id(item): item for item in [*args, *kwargs.values(), *shared]}
+        return [item for item in found.values() if not isinstance(item, Tensor) and not tree.is_plain(item)]
+
+    @staticmethod
+    def _contents(item: Any) -> list[tuple[str, Any]]:
+        return [(path, id(leaf) if isinstance(leaf, Tensor) else repr(leaf)) for path, leaf in reachable(item)]
+
+    def _compare(self, call: Call, objects: list[Any], before: Any) -> None:
+        if python_random() != before[1]:
+            self.open(call.name, "draws from Python's or NumPy's random generator")
+        for item, contents in zip(objects, before[0], strict=True):
+            if self._contents(item) != contents:
+                # An object that the layer stores its tensors in is a cache: it matters only if they are read.
+                if not any(isinstance(leaf, Tensor) and self.makers.get(leaf) is call for _, leaf in reachable(item)):
+                    self.open(call.name, f"changes a {type(item).__name__} that it shares with other code")
+
+    # Attributes
+
+    @contextlib.contextmanager
+    def watching_attributes(self) -> Iterator[None]:
+        set_attribute = nn.Module.__setattr__
+
+        def noting(module: nn.Module, name: str, value: Any) -> None:
+            self._attribute_set(module, name, value)
+            set_attribute(module, name, value)
+
+        nn.Module.__setattr__ = noting  # type: ignore[method-assign, assignment]
+        try:
+            with nn.modules.module.register_module_buffer_registration_hook(self._buffer_set):
+                yield
+        finally:
+            nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign]
+
+    def _attribute_set(self, module: nn.Module, name: str, value: Any) -> None:
+        path, call = self.anatomy.names.get(id(module)), self._call
+        if path is not None and call is None:
+            self.set_by_glue.setdefault((path, name), vars(module).get(name))
+        elif path is not None and call is not None and id(module) not in call.modules:
+            self.open(call.name, f"sets {name} on a module outside itself")
+
+    def _buffer_set(self, module: nn.Module, name: str, value: Tensor | None) -> None:
+        old = private.buffer_slots(module).get(name)
+        if value is None or value is old or id(module) not in self.anatomy.names:
+            return
+        if self._call is not None and id(old) in self._state_ids:
+            self.written.add(self._state_ids[id(old)])
+        elif self._call is None and self.value_of(value) is not None:
+            why = f"the buffer {name} is rebound outside any layer. Update it in place, as with {name}.copy_(...)"
+            self.forbid(0, np.inf, why)
+
+    def finish(self, result: Any) -> None:
+        with private.no_torch_function():
+            for tensor in tree.tensors(result):
+                self._seen(tensor, contents=True)
+
+
+def _view(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        return tensor.clone()
+    with torch.enable_grad():
+        return tensor.view_as(tensor)
+
+
+def python_random() -> Any:
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:]

@@ -1,0 +1,436 @@
+"""Runs the user's function as one stage of a pipeline.
+
+Every stage calls the function from its start. A *site* is a layer call, or an operation between
+layers that touches a weight, a value derived from one, or the random generator:
+
+    sites    0     1     2     3     4     5
+           |-- on the tape --|-- this stage --|-- another rank's
+             return a received   run for real,   collect the values that are
+             tensor or a ghost   extend the tape  still needed, and unwind
+
+Everything else, such as masks and position ids, is computed by every stage and never travels. The
+tape holds only shapes and plain results, and is made afresh for each microbatch. So shapes, and even
+the sequence of sites, may differ from one microbatch to the next.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from swaprt import private, tree
+from swaprt.errors import SplitError
+from swaprt.hooks.handle import Handle
+from swaprt.metadata import FLAG_SETTERS, METADATA
+from swaprt.split.absent import Ghost, make_ghost, missing_value
+
+END = "the end"  # the key of the function's return
+
+# How the tape describes one leaf of a site's result.
+NEW, OPERAND, REPEAT, PLAIN, ARGUMENT, HANDLE, OPAQUE = range(7)
+
+HOST_READS = frozenset(
+    [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]
+)
+_RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal normal_ uniform_ random_
+    bernoulli bernoulli_ multinomial poisson binomial exponential_ geometric_ cauchy_ log_normal_ gumbel_softmax
+    dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout rrelu
+    rrelu_ _standard_gamma _sample_dirichlet"""
+RANDOM = frozenset(_RANDOM_NAMES.split())
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_CPU = torch.device("cpu")
+
+
+def value_number(site: int, leaf: int) -> int:
+    return site << 20 | leaf
+
+
+class Value:
+    """A tensor that a site made or wrote. A site that returns it again gives it a further number."""
+
+    __slots__ = ("missing", "numbers", "reference")
+
+    def __init__(self, tensor: Tensor, numbers: Sequence[int], missing: bool = False) -> None:
+        self.reference, self.numbers, self.missing = weakref.ref(tensor), list(numbers), missing
+
+
+@dataclass
+class Route:
+    """What a stage needs to know of the model and the placement."""
+
+    layers: dict[int, str]  # by the module's id
+    states: dict[int, str]  # parameters and written buffers, by the tensor's id
+    local: frozenset[str]  # the names in those two that this rank runs
+    device: torch.device
+    generators: list[torch.Generator]
+    random: frozenset[str] = RANDOM
+
+
+@dataclass
+class Handover:
+    """What passes from one stage to the next."""
+
+    tape: list[Any] = field(default_factory=list)  # by site: (key, structure, leaves, writes)
+    reads: list[Any] = field(default_factory=list)  # what was read on the host from tensors that are no values
+    numbers: Sequence[Sequence[int]] = ()
+    tensors: list[Tensor] = field(default_factory=list)
+    random: Sequence[Tensor] = ()  # the generators' states
+
+
+class Unwind(BaseException):
+    """Ends a stage. It is no `Exception`, so the user's handlers let it pass."""
+
+
+class _Current(threading.local):
+    run: Run | None = None
+
+
+current = _Current()
+
+
+def call_module(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The interceptor of every module that is a layer."""
+    run = current.run
+    if run is None or run.inside or id(module) not in run.route.layers:
+        return call(*args, **kwargs)
+    return run.layer(run.route.layers[id(module)], module, call, args, kwargs)
+
+
+def call_function(cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The interceptor of custom autograd Functions."""
+    run = current.run
+    if run is None or private.is_checkpoint_internal(cls):
+        return apply(*args, **kwargs)
+    return run.function(cls.__name__, apply, args, kwargs)
+
+
+_function_users: list[Handle] = []
+
+
+def intercepting_functions() -> Handle:
+    """Route custom Functions through `call_function` for as long as any such handle is held."""
+
+    def release() -> None:
+        _function_users.remove(handle)
+        if not _function_users:
+            private.release_function_apply()
+
+    private.intercept_function_apply(call_function)
+    handle = Handle(release)
+    _function_users.append(handle)
+    return handle
+
+
+class Run(TorchFunctionMode):
+    off_inside_layers = True  # so that they run at full speed
+
+    def __init__(self, route: Route, given: Handover, needed: Callable[[Run, str], Any] | None = None) -> None:
+        """At a cut, `needed(run, key)` gives a test of value numbers, or None to send all that are in reach."""
+        self.route, self.needed = route, needed
+        self.tape, self.reads = given.tape, given.reads
+        self.replayed, self.count, self.reads_done = len(given.tape), 0, 0
+        self.values: dict[int, Value] = {}
+        self.newest: Value | None = None
+        self.inside = False  # a layer or a single operation
+        self.on_unit: Callable[[str, list[Tensor]], None] | None = None
+        self.handover: Handover | None = None
+        self._random = given.random
+        self._received = {n[0]: (n, t) for n, t in zip(given.numbers, given.tensors, strict=True)}
+        given.tensors = []  # whether a value is still in reach is judged by its references
+        self._applying: tuple[str, list[Tensor], list[Tensor] | None] | None = None
+        self._flags: dict[int, tuple[Tensor, bool]] = {}
+
+    def __call__(self, function: Callable[[], Any], last: bool) -> Any:
+        """Run the stage. Unless it is the `last`, it leaves a `handover` and returns nothing."""
+        outer, current.run = current.run, self
+        self._last = last
+        self._resume_random()
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()), self:
+                result = function()
+            if self.count < self.replayed:
+                raise self._diverged(END)
+            if last:
+                self._check(tree.tensors(result))
+                return result
+            self._cut(END, tree.tensors(result))
+        except Unwind:
+            for tensor, flag in self._flags.values():
+                tensor.requires_grad_(flag)
+        finally:
+            current.run = outer
+        return None
+
+    # The three kinds of site
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.inside or func in METADATA:
+            return func(*args, **kwargs)
+        operands = tree.tensors(kwargs, tree.tensors(args))
+        derived, unit = self._classify(operands)
+        if unit is not None and func in FLAG_SETTERS:
+            self._flags.setdefault(id(args[0]), (args[0], args[0].requires_grad))
+            return func(*args, **kwargs)
+        if self._applying is not None:
+            if unit is not None:
+                self._enter_nested(unit, operands)
+            return func(*args, **kwargs)
+        key = getattr(func, "__name__", "operation")
+        if derived or unit is not None or key in self.route.random:
+            return self._site(unit or key, unit, func, args, kwargs, operands, None)
+        if func not in HOST_READS:
+            return self.plain(func, args, kwargs, operands)
+        if self.reads_done == len(self.reads):  # only the first stage to get here stalls its device
+            self.reads.append(tree.flatten(func(*args)))
+        self.reads_done += 1
+        return tree.unflatten(*self.reads[self.reads_done - 1])
+
+    def layer(self, name: str, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        popped = self.off_inside_layers and private.pop_function_mode_if(self)
+        try:
+            if self.count < self.replayed:
+                return self._replay(name, args, kwargs)
+            operands = tree.tensors(kwargs, tree.tensors(args))
+            if self._applying is None:
+                return self._site(name, name, call, args, kwargs, operands, module)
+            self._enter_nested(name, operands)
+            return self.execute(name, call, args, kwargs, operands, module)
+        finally:
+            if popped:
+                private.push_function_mode(self)
+
+    def function(self, key: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A custom Function is one site, and belongs to the first layer or weight that it uses."""
+        if self.inside or self._applying is not None:
+            return apply(*args, **kwargs)
+        if self.count < self.replayed:
+            return self._replay(key, args, kwargs)
+        operands = tree.tensors(kwargs, tree.tensors(args))
+        with private.no_torch_function():
+            self._applying = key, operands, [generator.get_state() for generator in self.route.generators]
+            self.begin_site(key, args, kwargs, operands)
+            before = self._versions(operands)
+            if (unit := self._classify(operands)[1]) is not None:
+                self._enter_nested(unit, operands)
+            self._check(operands)
+        result = apply(*args, **kwargs)
+        self._applying = None
+        with private.no_torch_function():
+            return self._note(key, result, args, kwargs, operands, before)
+
+    def plain(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        """An operation that is no site."""
+        return func(*args, **kwargs)
+
+    # Running a site
+
+    def value_of(self, tensor: Tensor) -> Value | None:
+        value = self.values.get(id(tensor))
+        return value if value is not None and value.reference() is tensor else None
+
+    def _classify(self, operands: list[Tensor]) -> tuple[bool, str | None]:
+        derived, unit = False, None
+        for tensor in operands:
+            unit = unit or self.route.states.get(id(tensor))
+            derived = derived or type(tensor) is Ghost or self.value_of(tensor) is not None
+        return derived, unit
+
+    def _check(self, operands: list[Tensor]) -> None:
+        for tensor in operands:
+            if (value := self.value_of(tensor)) is not None and value.missing:
+                raise missing_value(self.tape[value.numbers[0] >> 20][0])
+
+    def _versions(self, operands: list[Tensor]) -> list[tuple[int, int]]:
+        """The positions and versions of the operands that a write would turn into values."""
+        return [
+            (position, private.version(tensor))
+            for position, tensor in enumerate(operands)
+            if self.value_of(tensor) is None and id(tensor) not in self.route.states
+        ]
+
+    def _site(
+        self, key: str, unit: str | None, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any
+    ) -> Any:
+        if self.count < self.replayed:
+            return self._replay(key, args, kwargs)
+        with private.no_torch_function():
+            if unit is not None and unit not in self.route.local:
+                self._cut(key, operands)
+            self._check(operands)
+            self.begin_site(key, args, kwargs, operands)
+            if unit is not None and self.on_unit is not None:
+                self.on_unit(unit, operands)
+            before = self._versions(operands)
+            if func == _SET_DATA and before and before[0][0] == 0:
+                before[0] = 0, -1  # a write that the version does not count
+        result = self.execute(key, func, args, kwargs, operands, module)
+        with private.no_torch_function():
+            return self._note(key, result, args, kwargs, operands, before)
+
+    def begin_site(self, key: str, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+        """For subclasses that observe."""
+
+    def execute(self, key: str, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any) -> Any:
+        self.inside = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.inside = False
+
+    def _enter_nested(self, unit: str, operands: list[Tensor]) -> None:
+        assert self._applying is not None
+        key, outer_operands, random = self._applying
+        with private.no_torch_function():
+            if unit not in self.route.local:
+                if random is None:
+                    raise SplitError(
+                        f"{key} runs as a whole, but {unit} in it is on another rank. Place them together."
+                    )
+                self._cut(key, outer_operands, random)  # nothing of it counts yet: the next stage starts it again
+            self._applying = key, outer_operands, None
+            if self.on_unit is not None:
+                self.on_unit(unit, operands)
+
+    def _note(self, key: str, result: Any, args: Any, kwargs: Any, operands: list[Tensor], before: Any) -> Any:
+        """Put a site's result on the tape."""
+        leaves, structure = tree.flatten(result)
+        described: list[Any] = []
+        for position, leaf in enumerate(leaves):
+            if not isinstance(leaf, Tensor):
+                described.append(self._describe_other(key, leaf, args, kwargs))
+                continue
+            number, value = value_number(self.count, position), self.value_of(leaf)
+            operand = next((i for i, tensor in enumerate(operands) if tensor is leaf), None)
+            if operand is not None:
+                described.append((OPERAND, operand))
+            elif value is not None and value.numbers[0] >> 20 == self.count:
+                described.append((REPEAT, value.numbers[0] - value_number(self.count, 0)))
+            else:
+                if value is not None or id(leaf) in self.route.states:  # it needs an identity of its own
+                    leaf = leaves[position] = leaf.view_as(leaf)
+                    result = tree.unflatten(leaves, structure)
+                described.append(self._new(leaf, number))
+                continue
+            if value is not None:
+                value.numbers.append(number)
+        writes = []
+        for position, version in before:
+            if private.version(operands[position]) != version:
+                for is_base, tensor in ((True, private.view_base(operands[position])), (False, operands[position])):
+                    if tensor is not None and self.value_of(tensor) is None:
+                        self._new(tensor, value_number(self.count, len(leaves) + len(writes)))
+                        writes.append((position, is_base))
+        self.tape.append((key, structure, described, writes))
+        self.count += 1
+        return result
+
+    def _new(self, tensor: Tensor, number: int) -> Any:
+        self.values[id(tensor)] = self.newest = Value(tensor, [number])
+        return NEW, list(tensor.shape), tree.dtype_name(tensor.dtype), tensor.requires_grad, tensor.is_cpu
+
+    def _describe_other(self, key: str, leaf: Any, args: Any, kwargs: Any) -> Any:
+        if tree.is_plain(leaf):
+            return PLAIN, leaf
+        if isinstance(leaf, RemovableHandle):
+            return (HANDLE,)
+        position = next((i for i, given in enumerate(tree.flatten((args, kwargs))[0]) if given is leaf), None)
+        return (OPAQUE, type(leaf).__name__) if position is None else (ARGUMENT, position)
+
+    # Replaying a site
+
+    def _replay(self, key: str, args: Any, kwargs: Any) -> Any:
+        taped, structure, described, writes = self.tape[self.count]
+        if taped != key:
+            raise self._diverged(key)
+        number = value_number(self.count, 0)
+        leaves: list[Any] = []
+        with private.no_torch_function():
+            for entry in described:
+                kind = entry[0]
+                if kind == NEW:
+                    if number in self._received:
+                        numbers, leaf = self._received.pop(number)
+                        self.values[id(leaf)] = Value(leaf, numbers)
+                    else:
+                        device = _CPU if entry[4] else self.route.device
+                        leaf = make_ghost(key, number, entry[1], tree.DTYPES[entry[2]], device, entry[3])
+                else:
+                    leaf = self._replay_other(key, entry, leaves, args, kwargs)
+                leaves.append(leaf)
+                number += 1
+            for position, is_base in writes:
+                tensor: Any = tree.tensors((args, kwargs))[position]
+                self._replay_write(private.view_base(tensor) if is_base else tensor, number)  # type: ignore[arg-type]
+                number += 1
+            self.count += 1
+            if self.count == self.replayed:
+                self._resume_random()  # again, in case the replayed code set a seed
+        return leaves[0] if structure is None else tree.unflatten(leaves, structure)
+
+    def _replay_other(self, key: str, entry: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
+        kind = entry[0]
+        if kind == PLAIN:
+            return entry[1]
+        if kind == REPEAT:
+            return leaves[entry[1]]
+        if kind == OPERAND:
+            return tree.tensors((args, kwargs))[entry[1]]
+        if kind == ARGUMENT:
+            return tree.flatten((args, kwargs))[0][entry[1]]
+        if kind == HANDLE:
+            return RemovableHandle(OrderedDict())
+        raise SplitError(f"{key} returned a {entry[1]}, which cannot travel to the next rank. Return tensors.")
+
+    def _replay_write(self, tensor: Tensor, number: int) -> None:
+        if number in self._received:
+            numbers, contents = self._received.pop(number)
+            with torch.set_grad_enabled(contents.requires_grad):
+                tensor.copy_(contents)
+            self.values[id(tensor)] = Value(tensor, numbers)
+        else:
+            self.values[id(tensor)] = Value(tensor, [number], missing=True)
+
+    def _resume_random(self) -> None:
+        for generator, state in zip(self.route.generators, self._random, strict=False):
+            generator.set_state(state)
+
+    def _diverged(self, key: str) -> SplitError:
+        return SplitError(
+            f"This stage reached {key} where an earlier one ran {self.tape[self.count][0]}. Every stage calls the "
+            "loss function, so it must take the same path for the same microbatch: keep the rank, the clock and "
+            "counters outside the model out of its branches."
+        )
+
+    # Ending the stage
+
+    def _cut(self, key: str, operands: list[Tensor], random: list[Tensor] | None = None) -> None:
+        if self._last:
+            raise SplitError(
+                f"The model called {key} after the last stage had begun, later than in the recorded run, and it is on "
+                "another rank. Use `placement` to put the layers that repeat or change order on one rank."
+            )
+        needed = self.needed(self, key) if self.needed is not None else None
+        pending = {id(tensor) for tensor in operands}
+        numbers, tensors = [], []
+        for identity, value in self.values.items():
+            tensor = value.reference()
+            if tensor is None or value.missing:
+                continue
+            if identity in pending or (
+                any(map(needed, value.numbers)) if needed is not None else private.python_references(tensor) > 0
+            ):
+                numbers.append(value.numbers)
+                tensors.append(tensor)
+        random = random or [generator.get_state() for generator in self.route.generators]
+        self.handover = Handover(self.tape, self.reads, numbers, tensors, random)
+        raise Unwind

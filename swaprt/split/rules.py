@@ -1,0 +1,108 @@
+"""From a recorder's facts to a `Record`: what each cut would carry, and which cuts are unsafe."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from swaprt.split.record import NEVER, Record, Visit, digest
+from swaprt.split.recorder import Life, Recorder
+from swaprt.split.replay import END
+
+
+def _last(life: Life) -> int:
+    return max(life.readers, default=life.born)
+
+
+def _unsafe_cuts(recorder: Recorder) -> Iterator[tuple[int, float, str]]:
+    """Ranges of sites, first to last, before which there may be no cut."""
+    yield from recorder.no_cuts
+    for site in range(1, len(recorder.regions)):
+        if recorder.regions[site] is not None and recorder.regions[site] is recorder.regions[site - 1]:
+            yield site, site, "it is inside a checkpointed region, which backward runs again as a whole"
+    sharing = defaultdict(list)
+    for life in recorder.lives.values():
+        if life.block.writers:
+            sharing[life.block].append(life)
+    for block, lives in sharing.items():
+        why = f"{recorder.tape[block.writers[-1]][0]} writes in place to memory that is shared across the cut"
+        if block in recorder.state_blocks:  # a view of a weight would arrive as a copy
+            yield from ((life.born + 1, _last(life), why) for life in lives)
+        latest = 0  # the last use of any older value in the same memory
+        for life in lives:
+            yield life.born + 1, min(_last(life), latest, block.writers[-1]), why
+            latest = max(latest, _last(life))
+
+
+def _price_cuts(recorder: Recorder) -> None:
+    visits = recorder.visits
+    sites = [visit.site for visit in visits]
+    change = [0] * (len(visits) + 1)
+    for life in recorder.lives.values():
+        change[bisect.bisect_right(sites, life.born)] += life.size
+        change[bisect.bisect_right(sites, _last(life))] -= life.size
+    for index, (visit, crossing) in enumerate(zip(visits, itertools.accumulate(change), strict=False)):
+        visit.incoming, visit.replayed = crossing, recorder.replayed_by_visit[index]
+    for first, last, why in _unsafe_cuts(recorder):
+        for visit in visits[bisect.bisect_left(sites, first) : bisect.bisect_right(sites, last)]:
+            visit.no_cut = visit.no_cut or why
+    for before, visit in itertools.pairwise(visits):
+        if visit.site == before.site:
+            visit.no_cut = f"it is inside {recorder.tape[visit.site][0]}, which runs as a whole"
+
+
+def _add_uncalled(recorder: Recorder, layers: list[str]) -> dict[str, str]:
+    """Give the layers and parameters that the run never reached a place, beside their neighbours."""
+    anatomy, visits, uses = recorder.anatomy, recorder.visits, recorder.uses
+    users = {index: unit for unit, indices in reversed(uses.items()) for index in indices}
+    order = {name: (position, 0) for position, name in enumerate(anatomy.named)}
+    for state in anatomy.states:
+        order.setdefault(state.name, (order[state.name.rpartition(".")[0]][0], 1 + state.index))
+    idle = {name: anatomy.states_in(anatomy.named[name]) for name in layers if name not in uses}
+    covered = set(users).union(*idle.values())
+    idle |= {state.name: {state.index} for state in anatomy.parameters if state.index not in covered}
+    follows = {}
+    for name in sorted(idle, key=order.__getitem__):
+        if idle[name] and idle[name] <= users.keys():  # only its weights are used, and they have a place
+            if name in layers:
+                layers.remove(name)
+            continue
+        position = 0
+        if visits:
+            earlier = [unit for unit in uses if order[unit] < order[name]]
+            neighbour = max(earlier, key=order.__getitem__) if earlier else visits[0].unit
+            follows[name] = next((users[index] for index in idle[name] if index in users), neighbour)
+            position = next(i for i, visit in enumerate(visits) if visit.unit == follows[name]) + bool(earlier)
+        after = visits[position] if position < len(visits) else Visit("", recorder.count)
+        visits.insert(position, Visit(name, after.site, incoming=after.incoming, no_cut=after.no_cut))
+        uses[name] = idle[name]
+    return follows
+
+
+def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: set[int], python_random: bool) -> Record:
+    _price_cuts(recorder)
+    follows = _add_uncalled(recorder, layers)
+    states = recorder.anatomy.states
+    placed = set().union(*recorder.uses.values())
+    constant = [s.index for s in states if not s.is_parameter and s.index not in written]
+    kept = [i for block, i in recorder.state_blocks.items() if block.saved and not states[i].is_parameter]
+    return Record(
+        layers=layers,
+        opened=sorted(opened),
+        visits=recorder.visits,
+        uses={unit: sorted(indices) for unit, indices in recorder.uses.items()},
+        follows=follows,
+        written=sorted(recorder.written),
+        kept=[index for index in kept if index in recorder.written],
+        everywhere=[index for index in constant if index in recorder.read_by_glue or index not in placed],
+        keys=[entry[0] for entry in recorder.tape] + [END],
+        last_use={number: _last(life) for life in recorder.lives.values() for number in life.value.numbers},
+        reads=digest(recorder.reads),
+        settled=NEVER if python_random else recorder.settled,
+        random=sorted(recorder.route.random),
+        python_random=python_random,
+        writes_batch=recorder.writes_batch,
+        caches=sorted(recorder.caches),
+    )
