@@ -57,7 +57,9 @@ def _launch(request, module, nproc, wire):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cases.json").write_text(json.dumps(cases))
         command = [*SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "150", __file__, module, wire, folder]
-        done = subprocess.run(command, env=None if wire == "nccl" else CPU, capture_output=True, text=True, timeout=LIMIT)
+        done = subprocess.run(
+            command, env=None if wire == "nccl" else CPU, capture_output=True, text=True, timeout=LIMIT
+        )
         outcomes = {}
         for path in sorted(Path(folder).glob("*.out")):
             for line in path.read_text().splitlines():

@@ -127,7 +127,9 @@ def test_pretrained_distilgpt2(job):
     def optimizer(model):
         return torch.optim.SGD(model.parameters(), lr=1e-3)
 
-    with Twins(distilgpt2, own_loss, batches[0], optimizer, microbatches=2, loss_weight=count, schedule="1f1b") as twins:
+    with Twins(
+        distilgpt2, own_loss, batches[0], optimizer, microbatches=2, loss_weight=count, schedule="1f1b"
+    ) as twins:
         with torch.no_grad():  # the exact mean over tokens, as if there were no microbatches
             twins.close(twins.pipe.evaluate(batches[0]), own_loss(twins.plain, batches[0]), "loss")
         twins.train(*batches)

@@ -56,7 +56,9 @@ class Twins:
         if isinstance(expected, torch.Tensor) and expected.is_floating_point() and expected.numel():
             actual, expected = actual.to_dense().cpu(), expected.to_dense().cpu()
             scale = max(float(expected.detach().abs().max()), 1e-2)
-            assert_close(actual, expected, rtol=self.tolerance, atol=self.tolerance * scale, msg=lambda m: f"{what}: {m}")
+            assert_close(
+                actual, expected, rtol=self.tolerance, atol=self.tolerance * scale, msg=lambda m: f"{what}: {m}"
+            )
         else:
             assert_close(actual, expected, check_device=False, msg=lambda m: f"{what}: {m}")
 

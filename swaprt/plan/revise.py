@@ -44,7 +44,8 @@ def unit_pins(pins: Mapping[str, int], units: Sequence[str]) -> dict[str, int]:
 def layers_to_open(pins: Mapping[str, int], units: Sequence[str]) -> set[str]:
     """The modules that must be opened, so that each pin names whole units."""
     known = set(units)
-    return {outer for name in pins if not known.isdisjoint(ancestors(name)) for outer in ancestors(name)}
+    inside = [name for name in pins if name not in known and not known.isdisjoint(ancestors(name))]
+    return {outer for name in inside for outer in ancestors(name)}
 
 
 def revise(problem: Problem, placement: Placement, policy: Policy, change: Change) -> Decision:

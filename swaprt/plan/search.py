@@ -75,7 +75,8 @@ class _Search:
 
     def _try(self, cuts: list[int]) -> bool:
         edges = [0, *cuts, len(self.groups)]
-        if any(a > b for a, b in itertools.pairwise(edges)):
+        least = self.problem.schedule == "interleaved" and len(self.groups) >= len(self.layout)  # it was asked for
+        if any(b - a < least for a, b in itertools.pairwise(edges)):
             return False
         spread = [
             rank for rank, (a, b) in zip(self.layout, itertools.pairwise(edges), strict=True) for _ in range(a, b)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -122,7 +123,8 @@ class StandIns(TorchFunctionMode):
         return tree.map_tensors(lambda t: t if private.is_fake(t) else self.fake(t), result)
 
     def _run_on_real(self, operator: Any, args: Any, kwargs: Any, forward: bool) -> Any:
-        if not (self.real and forward) and not operator.is_view and not private.operator_name(operator).endswith("_"):
+        allocates = not operator.is_view and not private.operator_name(operator).endswith("_")
+        if allocates and not (self.real and forward) and _bound(args) * 8 > SMALL:
             with contextlib.suppress(Exception), _quiet(), self._mode:
                 result = operator(*args, **kwargs)
                 if sum(t.numel() * t.itemsize for t in tree.tensors(result)) > SMALL:
@@ -149,6 +151,12 @@ class StandIns(TorchFunctionMode):
             self._fetched[key] = whole.to(self.device, copy=True, memory_format=torch.contiguous_format)
         flat = self._fetched[key].view(-1).view(tensor.dtype)
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _bound(args: Any) -> int:
+    """Roughly the most elements that an operator could make from these tensors and sizes."""
+    sizes = (leaf.numel() if isinstance(leaf, Tensor) else leaf for leaf in tree.flatten(args)[0])
+    return math.prod(size for size in sizes if type(size) is int and size > 0)
 
 
 def _zeros(like: Tensor) -> Tensor:

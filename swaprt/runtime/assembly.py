@@ -90,6 +90,8 @@ def assemble(
         signature = split(example, placer.microbatches)[0].signature()
         cleanup.callback(world.agent.tell, "closed", number)
         placer.adopt(placer.record, placer.decision, lambda: (programs.setting(function, placer.training), signature))
+        for program in programs.known.values():
+            programs.check_hooks(program)
         guards, engine = cleanup.enter_context(Guards(world, model, settings)), Engine(placer)
         _split_modules.update(modules := set(map(id, anatomy.modules)))
         cleanup.callback(_split_modules.difference_update, modules)

@@ -65,7 +65,7 @@ class Placer:
 
     def _record_for(self, pins: Mapping[str, int], record: Record) -> Record:
         """A record in which each pin names whole units."""
-        while opening := layers_to_open(pins, record.layers) - {"", *record.opened}:
+        while opening := layers_to_open(pins, list(record.uses)) - {"", *record.opened}:
             for name in sorted(opening):
                 if why := why_sealed(self.anatomy.named[name]):
                     raise PlacementError(f"{name} {why}, so it runs as a whole. Place it instead of its parts.")
@@ -77,8 +77,9 @@ class Placer:
     def first_plan(self, pins: dict[str, int]) -> None:
         settings, size = self.settings, batch_size(self.example)
         self.programs.pinned = set(pins)
+        named = self.anatomy.named
         opened = {
-            outer for name in pins for outer in ancestors(name) if outer and not why_sealed(self.anatomy.named[outer])
+            outer for name in pins.keys() & named for outer in ancestors(name)[:-1] if not why_sealed(named[outer])
         }
         automatic = settings.microbatches == "auto" and not isinstance(self.example, Microbatches)
         if automatic:

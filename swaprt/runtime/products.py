@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swaprt import private
+from swaprt.split.absent import Away
 
 MIN_ELEMENTS = 1 << 15  # below this, the detour through Python costs more than it can save
 
@@ -144,8 +145,8 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
 class _Direct(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1:
-            return NotImplemented  # the other class has a say, and a weight that is away must raise
+        if len(types) > 1 and any(issubclass(other, Away) for other in types):
+            return NotImplemented  # so that it raises
         kwargs = kwargs or {}
         usable = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if usable and func is F.multi_head_attention_forward and private.redispatch is not None:

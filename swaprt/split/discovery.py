@@ -93,7 +93,8 @@ class Discovery:
             )
         return tree.unflatten(*tree.flatten(batch))
 
-    def _record(self, route: replay.Route, standins: StandIns, earlier: Recorder | None) -> tuple[Recorder, bool]:
+    def _record(self, route: replay.Route, standins: StandIns, earlier: Recorder | None) -> Recorder | None:
+        """None if the run taught something that calls for another."""
         meter = Meter(standins, [state.tensor for state in self.anatomy.states])
         recorder = Recorder(self.anatomy, route, meter, earlier)
         batch = self._fresh_batch()
@@ -103,37 +104,35 @@ class Discovery:
             with recorder.watching_attributes():
                 result = self._run(recorder, standins, batch)
             recorder.finish(result)
-            drew = python_random() != seeded
+            recorder.python_random = python_random() != seeded
+            if self._learn(recorder):
+                return None
             loss = result.get("loss") if isinstance(result, dict) else result
-            if earlier is None and not recorder.to_open.keys() - self._sealed.keys():
+            if earlier is None:
                 snapshot = Snapshot(self.anatomy.modules)  # a checkpoint runs its layers again
                 meter.backward([loss] if isinstance(loss, Tensor) else [])
                 snapshot.restore()
-        return recorder, drew
+        return recorder
 
     def _attempt(self) -> Record | None:
-        """A record, or None if the run taught something that calls for another."""
         layers = self.anatomy.layers(self.opened)
         with self._experiment(layers) as (route, standins):
             snapshot = Snapshot(self.anatomy.modules)
             inner = {id(m) for layer in layers.values() for m in layer.modules()}
             start = self._attributes(inner, ())
-            recorder, drew = self._record(route, standins, None)
-            if self._learn(recorder):
+            if (recorder := self._record(route, standins, None)) is None:
                 return None
             resets = [key for key, value in recorder.set_by_glue.items() if self._is_reset(key, value)]
             counters = []
             if snapshot.changes():
                 first = self._attributes(inner, recorder.set_by_glue)
-                again, _ = self._record(route, standins, recorder)
-                recorder.to_open |= again.to_open
-                if self._learn(recorder):
+                if (again := self._record(route, standins, recorder)) is None:
                     return None
                 start |= {key: value for key, value in recorder.set_by_glue.items() if key not in start}
                 counters = self._counters(recorder, again, start, first, self._attributes(inner, recorder.set_by_glue))
         if not self._rehearse(recorder, layers):
             return None
-        record = conclude(recorder, list(layers), self.opened, self.written, drew)
+        record = conclude(recorder, list(layers), self.opened, self.written)
         record.counters, record.resets = counters, resets
         if counters:
             record.settled = NEVER
@@ -226,7 +225,7 @@ class Discovery:
                     f"{name} changes with every call, outside any layer. Keep it in a registered "
                     "buffer that is updated in place, or change it in the training loop",
                 )
-        first.no_cuts += [entry for entry in second.no_cuts if entry[0] == 0]
+        first.no_cuts += [entry for entry in second.no_cuts if entry[0] <= 1 and entry[1] == math.inf]
         if changed and not counters and not (self.real and first.written):
             if first_difference(first.prints, second.prints) is not None:
                 first.forbid(

@@ -70,7 +70,7 @@ class Recorder(Probe):
         self.random_names: set[str] = set()
         self.settled = 0
         self.batch: set[Block] = set()
-        self.writes_batch = False
+        self.writes_batch = self.python_random = False
         self.makers: Any = WeakIdKeyDictionary()  # tensors made inside layers, and the call that made each
         self.state_blocks = {meter.block(s.tensor): s.index for s in anatomy.states}
         self._state_ids = {id(s.tensor): s.index for s in anatomy.states}

@@ -81,7 +81,7 @@ def _add_uncalled(recorder: Recorder, layers: list[str]) -> dict[str, str]:
     return follows
 
 
-def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: set[int], python_random: bool) -> Record:
+def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: set[int]) -> Record:
     _price_cuts(recorder)
     follows = _add_uncalled(recorder, layers)
     states = recorder.anatomy.states
@@ -100,9 +100,9 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
         keys=[entry[0] for entry in recorder.tape] + [END],
         last_use={number: _last(life) for life in recorder.lives.values() for number in life.value.numbers},
         reads=digest(recorder.reads),
-        settled=NEVER if python_random else recorder.settled,
+        settled=NEVER if recorder.python_random else recorder.settled,
         random=sorted(recorder.route.random),
-        python_random=python_random,
+        python_random=recorder.python_random,
         writes_batch=recorder.writes_batch,
         caches=sorted(recorder.caches),
     )

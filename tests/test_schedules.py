@@ -1,0 +1,150 @@
+"""Every schedule and placement on real ranks, replicas, traces, and the wire's rules."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from checking import BrokenRule
+from nets import Lm, Net, mse, next_token, pairs, tokens
+from ranks import on_ranks
+from torch import nn
+from twins import Twins, adamw
+
+import swaprt
+from swaprt.plan.schedule import WEIGHT
+from swaprt.runtime import products
+from swaprt.split.absent import is_away
+
+SCHEDULES = ["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]
+
+
+@on_ranks(2, 3, schedule=SCHEDULES)
+def test_every_schedule(job, schedule):
+    with Twins(lambda: Lm(6, tied=True), next_token, tokens(), adamw, schedule=schedule, microbatches=7) as twins:
+        assert schedule in ("auto", twins.pipe.plan.schedule)
+        assert schedule != "interleaved" or len(twins.pipe.plan.stages) > job.world_size
+        twins.train(tokens(7), tokens(2), tokens(1))
+        ranks = [*range(job.world_size), *reversed(range(job.world_size))]
+        for layout in (ranks, ranks[: job.world_size] * 2):  # a V, and a loop
+            layers = twins.pipe.layers
+            twins.pipe.reassign({name: layout[i * len(layout) // len(layers)] for i, name in enumerate(layers)})
+            twins.train(tokens(9))
+        twins.check_state_dict()
+
+
+@on_ranks(2, wire="gloo", length=[2, 64])
+def test_small_and_large_messages_on_plain_gloo(job, length):
+    with Twins(lambda: Lm(tied=True), next_token, tokens(), placement={"embed": 0, "head": 1}) as twins:
+        twins.at_every_cut(lambda: tokens(length=length))
+        ids = tokens(length=length)["ids"]
+        twins.close(twins.pipe(ids), twins.plain(ids), "output")
+        twins.close(
+            torch.tensor(twins.pipe.predict(ids, lambda m, b: m(b).tolist())), twins.plain(ids), "a long header"
+        )
+
+
+@on_ranks(2)
+def test_all_layer_norms_on_one_rank(job):
+    with Twins(Lm, next_token, tokens(), placement={nn.LayerNorm: 1}) as twins:
+        twins.train(tokens(), tokens(5))
+        assert [twins.pipe.placement[f"blocks.{index}.norm"] for index in range(4)] == [1] * 4
+        assert all(is_away(block.norm.weight) == (job.rank == 0) for block in twins.model.blocks)
+
+
+@on_ranks(2)
+def test_a_layer_too_coarse_to_balance_is_opened(job):
+    class Lopsided(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([Lm(8, width=256), nn.LayerNorm(256)])
+
+        def forward(self, ids):
+            return self.blocks[1](self.blocks[0](ids))
+
+    with Twins(Lopsided, next_token, tokens(8, 32), microbatches=4) as twins:
+        assert {twins.pipe.placement[f"blocks.0.blocks.{index}"] for index in (0, 3, 4, 7)} == {0, 1}
+        twins.train(tokens())
+
+
+class Attending(nn.Module):
+    """Products inside a composite function, with `@`, and one that cannot be split."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(192, 4, batch_first=True)
+        self.plain, self.turned = (nn.Parameter(torch.randn(192, 192) * 0.05) for _ in range(2))
+
+    def forward(self, x):
+        x = x + self.attention(x, x, x)[0].relu_() @ self.plain
+        return x + torch.einsum("bld,ed->ble", x, self.turned)
+
+
+@on_ranks(2)
+def test_weight_gradients_are_deferred_where_they_can_be(job):
+    def build():
+        model = Lm(2, width=192)
+        model.blocks = nn.ModuleList([Attending(), Attending()])
+        return model
+
+    placement = {"embed": 0, "blocks.0": 0, "blocks.1": 1, "head": 1}
+    with Twins(build, next_token, tokens(), schedule="zero-bubble", placement=placement) as twins:
+        applied, apply = set(), products.apply
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(products, "apply", lambda product: (applied.add(id(product[0])), apply(product)))
+            twins.train(tokens(), tokens())
+        block = twins.model.blocks[job.rank]
+        assert id(block.plain) in applied and id(block.turned) not in applied
+        (timetable,) = twins.pipe._engine._timetables.values()
+        assert sum(kind == WEIGHT for kind, _, _ in timetable.actions + timetable.trailing) == 3
+        assert type(block.plain) is nn.Parameter
+
+
+@on_ranks(4, schedule=["1f1b", "zero-bubble"])
+def test_two_replicas_of_two_stages(job, schedule):
+    options = {"replicas": 2, "microbatches": 5, "schedule": schedule, "placement": {"embed": 0, "head": 1}}
+    with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, **options) as twins:
+        twins.train(tokens(), tokens(3), tokens(1))
+        twins.backward(tokens())
+        twins.pipe.reassign({"blocks.0": 1, "blocks.3": 0})  # in the middle of an accumulation
+        twins.backward(tokens())
+        twins.close(twins.pipe.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.1), "norm")
+        twins.update()
+        ids = tokens()["ids"]
+        twins.close(twins.pipe(ids), twins.plain(ids), "output")
+        twins.check_state_dict()
+
+
+@on_ranks(2)
+def test_replicas_alone_keep_unused_gradients_none_and_refuse_running_statistics(job):
+    with Twins(lambda: Net(spare=lambda: nn.Linear(2, 2)), mse, pairs(), replicas=2) as twins:
+        twins.train(pairs(), pairs())
+    with pytest.raises(swaprt.SwaprtError, match="replicas would each see different"):
+        swaprt.Pipeline(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), mse, example=pairs(), replicas=2)
+
+
+@on_ranks(2)
+def test_trace(job):
+    with tempfile.TemporaryDirectory() as folder, Twins(Lm, next_token, tokens(), schedule="1f1b") as twins:
+        twins.pipe.trace(Path(folder, "trace.json"), steps=2)
+        twins.train(tokens(), tokens(), tokens())
+        if job.is_main:
+            events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+            tracks = {(e["pid"], e["args"]["name"]) for e in events if e["name"] == "thread_name"}
+            assert tracks == {(rank, name) for rank in (0, 1) for name in ("compute", "transfer", "swap")}
+            assert sum(e.get("cat") == "compute" for e in events) == 2 * 2 * 3 * 2  # steps, ranks, microbatches, ways
+            starts, ends = ({e["id"]: e for e in events if e["ph"] == phase} for phase in "sf")
+            assert len(starts) == 12 and starts.keys() == ends.keys()
+            assert all(starts[i]["ts"] < ends[i]["ts"] and starts[i]["pid"] != ends[i]["pid"] for i in starts)
+
+
+@on_ranks(2)
+def test_the_checking_wire_catches_what_gloo_forgives(job):
+    wire, peer = job._world.transport.wire, 1 - job.rank
+    with pytest.raises(BrokenRule, match="both receive first"):
+        wire.receive(torch.zeros(4), peer).wait()
+    with pytest.raises(BrokenRule, match="size or dtype"):
+        (wire.send(torch.zeros(3), peer) if job.is_main else wire.receive(torch.zeros(4), peer)).wait()
+    with pytest.raises(BrokenRule, match="contiguous"):
+        wire.send(torch.zeros(2, 3).t(), peer)
