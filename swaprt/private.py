@@ -40,6 +40,15 @@ def pop_function_mode_if(mode: Any) -> bool:
     return top is mode
 
 
+def remove_function_mode(mode: Any) -> None:
+    """Switch `mode` off, wherever it is in the stack."""
+    above = []
+    while (top := pop_function_mode()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        push_function_mode(other)
+
+
 def version(tensor: Tensor) -> int:
     """A count of in-place writes, which views share."""
     return 0 if tensor.is_inference() else tensor._version
@@ -112,6 +121,13 @@ current_node: Callable[[], Any] = torch._C._current_autograd_node
 def node_number(node: Any) -> int:
     """Nodes are numbered as they are made. Backward runs the highest ready number first."""
     return node._sequence_nr()
+
+
+def run_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` without its checks of the arguments."""
+    torch.autograd.graph._engine_run_backward(
+        outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def transforming() -> bool:

@@ -242,5 +242,10 @@ def pack(value: Any) -> bytes:
     return msgpack.packb(value, default=_encode, strict_types=True)
 
 
+def pack_quickly(value: Any) -> bytes:
+    """The same where no leaf is a subclass of a built-in type, or none needs to stay one."""
+    return msgpack.packb(value, default=_encode)
+
+
 def unpack(data: Any) -> Any:
     return msgpack.unpackb(data, ext_hook=_decode, use_list=False, strict_map_key=False)

@@ -177,15 +177,16 @@ class Coordinator:
     def _consider(self, adoption: Adoption, monitor: Monitor) -> None:
         if self._judging or self._orders:
             return
-        may_move = adoption.rebalance and monitor.skewed()
-        if not may_move and not (time.monotonic() > self._judged + RETIME_SECONDS and monitor.drifted()):
+        now = time.monotonic()
+        slow = monitor.slow_rank(now)
+        changed, rested = slow or monitor.changed_layers(), now > self._judged + RETIME_SECONDS
+        may_move = changed and adoption.rebalance
+        if not (may_move and now > self._judged + 1) and not (rested and (changed or monitor.drifted())):
             return
-        times = monitor.times()
+        times = monitor.times(by_rank=slow)
 
         def done(future: Future[Verdict]) -> None:
             self._judging, self._judged = False, time.monotonic()
-            if may_move:
-                monitor.settle()
             verdict = future.result()
             if verdict.decision.plan.fits and adoption.pipeline in self._pipelines:
                 self._order(adoption, 60, Future(), decision=self._numbered(verdict.decision), reason=verdict.reason)

@@ -31,6 +31,9 @@ class _Chain:
         self.user: list[Around] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.user and len(self.runtime) == 1:  # the usual case
+            module: Any = self.module()
+            return self.runtime[0](module, self.compiled or private.plain_call(module), args, kwargs)
         return self.proceed((*self.runtime, *self.user), *args, **kwargs)
 
     def proceed(self, rest: tuple[Around, ...], /, *args: Any, **kwargs: Any) -> Any:

@@ -67,11 +67,7 @@ def use_param_hooks(*hooks: ParamOpHook) -> Handle:
     watcher = _Watcher(hooks)
 
     def leave() -> None:
-        above = []
-        while (mode := private.pop_function_mode()) is not watcher:
-            above.append(mode)
-        for mode in reversed(above):
-            private.push_function_mode(mode)
+        private.remove_function_mode(watcher)
         for mode in outer:
             mode.replaced = False
 

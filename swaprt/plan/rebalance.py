@@ -1,14 +1,15 @@
 """Decides from the timings of real steps when the plan has gone stale, and whether to move layers.
 
-A rank is slow if all its layers slowed down together, forward passes included. Any other change, such
-as a layer that was frozen, belongs to the layer and goes where the layer goes.
+A rank is slow if the forward passes of all its layers slowed down together. Any other change, such as
+a layer that was frozen, belongs to the layer and goes where the layer goes. Other work on a host can
+halve a rank's speed for seconds, so a slowdown of that size counts only once it has lasted.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import fmean, median
 
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Problem, Seconds, Times
@@ -17,16 +18,13 @@ from swaprt.plan.search import make_plan, plan_for
 from swaprt.sizes import format_seconds
 
 WINDOW = 6  # samples of each rank that a judgement rests on
-DRIFT = 0.15  # every one of them must be off by this much, in the same direction
-GAIN = 0.08  # of a step, for a move to be worth it
-SKEW = 1.35  # the ranks' loads must have shifted by this factor against each other, or noise could explain it
+DRIFT = 0.2  # what must have changed in every one of them, as a share of a rank's load
+MILD, MILD_SECONDS = 1.25, 30.0  # a rank this much slower than another, for this long, is slow
+SEVERE = 2.3  # and so is one this much slower for one window
+GAIN = 0.05  # of a step, for a move to be worth it
 HORIZON = 100  # steps in which a move must pay for its pause
 
 Sample = dict[str, Seconds]
-
-
-def _total(sample: Sample) -> float:
-    return sum(forward + backward for forward, backward, _ in sample.values())
 
 
 @dataclass
@@ -36,54 +34,84 @@ class Verdict:
 
 
 class Monitor:
-    """The recent samples under one placement."""
+    """Compares the recent samples with the times that the plan was made from."""
 
     def __init__(self, problem: Problem, plan: Plan) -> None:
-        self.problem, self.plan = problem, plan
-        self._expected = problem.times()
-        self._adopted = self._expected  # as of the last move
+        self.plan, self._expected = plan, problem.times()
         self._samples: dict[int, deque[Sample]] = {rank: deque(maxlen=WINDOW) for rank in set(plan.placement.values())}
+        self._skewed_since: float | None = None
 
     def retime(self, problem: Problem, plan: Plan) -> None:
-        self.problem, self.plan, self._expected = problem, plan, problem.times()
+        """A new plan has the same placement, so the samples still hold."""
+        self.plan, self._expected = plan, problem.times()
 
     def add(self, rank: int, sample: Sample) -> None:
-        sample = {unit: seconds for unit, seconds in sample.items() if self.plan.placement.get(unit) == rank}
-        if sample:
-            self._samples[rank].append(sample)
+        if own := {unit: seconds for unit, seconds in sample.items() if self.plan.placement.get(unit) == rank}:
+            self._samples[rank].append(own)
 
-    def _ratios(self, rank: int, expected: Times) -> list[float]:
-        scale = expected.speeds[rank]
-        return [scale * _total(s) / max(_total({u: expected.units[u] for u in s}), 1e-9) for s in self._samples[rank]]
+    def _ratio(self, rank: int, sample: Sample, parts: int) -> float:
+        """Measured over expected, for the layer in the middle: of forward, or with `parts=2` of both passes."""
+        weights = {unit: sum(self._expected.units[unit][:parts]) for unit in sample}
+        passed = 0.0
+        for ratio, weight in sorted((sum(sample[u][:parts]) / w, w) for u, w in weights.items() if w > 0):
+            if (passed := passed + weight) >= sum(weights.values()) / 2:
+                return max(ratio * self._expected.speeds[rank], 1e-3)
+        return 1.0
 
-    def _full(self) -> list[int]:
-        return [rank for rank, samples in self._samples.items() if len(samples) == WINDOW]
+    def _slowdown(self, rank: int, sample: Sample) -> float:
+        """How much the rank itself has slowed down. Backward counts only as far as forward bears it out."""
+        return median([1.0, self._ratio(rank, sample, 1), self._ratio(rank, sample, 2)])
+
+    def _cost_change(self, rank: int, sample: Sample) -> float:
+        """How much the rank's load has changed, apart from that."""
+        measured = sum(forward + backward for forward, backward, _ in sample.values()) * self._expected.speeds[rank]
+        expected = sum(sum(self._expected.units[unit][:2]) for unit in sample)
+        return measured / self._slowdown(rank, sample) / max(expected, 1e-9)
+
+    def _full(self) -> dict[int, deque[Sample]]:
+        return {rank: samples for rank, samples in self._samples.items() if len(samples) == WINDOW}
+
+    def slow_rank(self, now: float) -> bool:
+        slowdowns = [[self._slowdown(rank, s) for s in samples] for rank, samples in self._full().items()]
+        if not slowdowns:
+            return False
+        fastest = min(map(median, slowdowns))
+        if max(map(median, slowdowns)) < MILD * fastest:
+            self._skewed_since = None
+        elif self._skewed_since is None:
+            self._skewed_since = now
+        lasting = self._skewed_since is not None and now - self._skewed_since > MILD_SECONDS
+        return lasting or max(map(min, slowdowns)) > SEVERE * fastest
+
+    def changed_layers(self) -> bool:
+        changes = [[self._cost_change(rank, s) for s in samples] for rank, samples in self._full().items()]
+        return any(min(change) > 1 + DRIFT or max(change) < 1 - DRIFT for change in changes)
 
     def drifted(self) -> bool:
-        ratios = [self._ratios(rank, self._expected) for rank in self._full()]
-        return any(min(r) > 1 + DRIFT or max(r) < 1 - DRIFT for r in ratios)
+        """Whether all ranks have sped up or slowed down alike, as when the batches grow."""
+        slowdowns = [self._slowdown(rank, s) for rank, samples in self._full().items() for s in samples]
+        return bool(slowdowns) and (min(slowdowns) > 1 + DRIFT / 2 or max(slowdowns) < 1 - DRIFT / 2)
 
-    def skewed(self) -> bool:
-        """Whether some rank has fallen behind another in every recent sample, since layers last moved."""
-        ratios = [self._ratios(rank, self._adopted) for rank in self._full()]
-        return bool(ratios) and max(map(min, ratios)) > SKEW * min(map(median, ratios))
-
-    def settle(self) -> None:
-        """Take the present loads as the ones to compare with."""
-        self._adopted = self.times()
-
-    def times(self) -> Times:
-        units, speeds = dict(self._expected.units), list(self._expected.speeds)
+    def times(self, by_rank: bool = True) -> Times:
+        """Unless `by_rank`, differences between the ranks' slowdowns are taken for noise."""
+        units, slowdowns = dict(self._expected.units), {}
         for rank, samples in self._samples.items():
-            if len(samples) < 3:
-                continue
-            seen = {unit: [s[unit] for s in samples if unit in s] for sample in samples for unit in sample}
-            now = {unit: [median(part) for part in zip(*values, strict=True)] for unit, values in seen.items()}
-            timed = [unit for unit in now if units[unit][0] > 0]
-            if timed and abs(median(now[u][0] * speeds[rank] / units[u][0] for u in timed) - 1) > DRIFT:
-                speeds[rank] = 1 / max(median(sum(now[u][:2]) / sum(units[u][:2]) for u in timed), 1e-3)
-            for unit, (forward, backward, deferrable) in now.items():
-                units[unit] = forward * speeds[rank], backward * speeds[rank], deferrable * speeds[rank]
+            if len(samples) >= WINDOW // 2:
+                factors = [self._slowdown(rank, sample) for sample in samples]
+                slowdowns[rank], speed = median(factors), self._expected.speeds[rank]
+                for unit in {unit for sample in samples for unit in sample}:
+                    seen = [
+                        [part * speed / f for part in s[unit]]
+                        for s, f in zip(samples, factors, strict=True)
+                        if unit in s
+                    ]
+                    forward, backward, deferrable = map(median, zip(*seen, strict=True))
+                    if abs(forward + backward - sum(units[unit][:2])) > DRIFT * sum(units[unit][:2]):
+                        units[unit] = forward, backward, deferrable
+        common = fmean(slowdowns.values()) if slowdowns else 1.0
+        speeds = [
+            s / (slowdowns.get(rank, common) if by_rank else common) for rank, s in enumerate(self._expected.speeds)
+        ]
         return Times(units, speeds)
 
 
@@ -97,7 +125,7 @@ def judge(problem: Problem, plan: Plan, times: Times, may_move: bool) -> Verdict
     if not best.fits or gain < GAIN * current.seconds or gain * HORIZON < pause:
         return Verdict(decision(timed, current), "")
     slowest, fastest = min(times.speeds), max(times.speeds)
-    if fastest > SKEW * slowest:
+    if fastest > MILD * slowest:
         cause = f"rank {times.speeds.index(slowest)} runs {fastest / slowest:.1f} times slower than the fastest"
     else:
         cause = "the layers' costs have changed"

@@ -18,7 +18,8 @@ from swaprt.split.record import Record, Visit
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
 STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
-NOISE = 0.25  # layers with equal counts whose times differ by less are taken to be equal
+PASSING = 1.8  # a rank that is slower than usual by less than this factor is taken to be so only for now
+NOISE = 0.35  # layers with equal counts whose times differ by less are taken to be equal
 
 
 @dataclass
@@ -102,24 +103,41 @@ def choose_microbatches(record: Record, recorded_size: int, size: int, stages: i
 
 
 def calibrated(record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]], speeds: list[float]) -> Times:
-    """Times from each rank's samples of a trial. Equal layers get equal times, so that noise moves no cut."""
+    """Times from each rank's samples of a trial.
+
+    A trial is short, and a busy host can slow one rank for all of it. Layers with equal counts on
+    different ranks show that, and get equal times, so that noise moves no cut.
+    """
     units: dict[str, Seconds] = {}
-    for speed, own in zip(speeds, samples, strict=True):
+    homes: dict[str, int] = {}
+    for rank, (speed, own) in enumerate(zip(speeds, samples, strict=True)):
         for unit in {unit for sample in own for unit in sample}:
-            columns = zip(*(sample[unit] for sample in own if unit in sample), strict=True)
-            forward, backward, deferrable = (statistics.median_low(column) * speed for column in columns)
-            units[unit] = forward, backward, deferrable
+            units[unit], homes[unit] = _scaled(_median([s[unit] for s in own if unit in s]), speed), rank
     counts = defaultdict(list)
     for visit in record.visits:
         counts[visit.unit] += [visit.work.forward.flops, visit.work.backward.flops, visit.work.forward.operators // 8]
     kinds = defaultdict(list)
-    for unit in units.keys() & counts.keys():
+    for unit in sorted(units.keys() & counts.keys()):
         kinds[tuple(counts[unit])].append(unit)
+    spent, typical = [0.0] * len(speeds), [0.0] * len(speeds)
     for alike in kinds.values():
-        forward, backward, deferrable = (
-            statistics.median(column) for column in zip(*(units[u] for u in alike), strict=True)
-        )
-        for unit in alike:
-            if abs(sum(units[unit][:2]) - forward - backward) <= NOISE * (forward + backward):
-                units[unit] = forward, backward, deferrable
+        middle = statistics.median(sum(units[unit][:2]) for unit in alike)
+        for unit in alike if len({homes[unit] for unit in alike}) > 1 else ():
+            spent[homes[unit]] += sum(units[unit][:2])
+            typical[homes[unit]] += middle
+    for unit, rank in homes.items():
+        if typical[rank] / PASSING < spent[rank] < typical[rank] * PASSING:
+            units[unit] = _scaled(units[unit], typical[rank] / spent[rank])
+    for alike in kinds.values():
+        usual = _median([units[unit] for unit in alike])
+        units |= {unit: usual for unit in alike if abs(sum(units[unit][:2]) / (sum(usual[:2]) or 1) - 1) <= NOISE}
     return Times(units, speeds)
+
+
+def _median(samples: list[Seconds]) -> Seconds:
+    forward, backward, deferrable = (statistics.median(column) for column in zip(*samples, strict=True))
+    return forward, backward, deferrable
+
+
+def _scaled(seconds: Seconds, factor: float) -> Seconds:
+    return seconds[0] * factor, seconds[1] * factor, seconds[2] * factor

@@ -171,7 +171,7 @@ class Execution:
         record, route = task.programs[number].record, task.programs[number].route
         randomness.start_stream(device, (*task.stream, number), record.python_random)
         last = stage == self._last
-        fresh = [] if last else [randomness.to_bytes(generator.get_state()) for generator in device.generators]
+        fresh = [] if last else [generator.get_state() for generator in device.generators]
         run = Run(route, handover, record.needed)
         if microbatch in task.timed:
             lap = flight.lap = Lap(device)
@@ -199,11 +199,8 @@ class Execution:
         assert out is not None
         needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
         flight.outputs = [out.tensors[index] for index in needy]
-        states = [randomness.to_bytes(state) for state in out.random]
-        self._outgoing[stage, microbatch] = (
-            [out.tape, out.reads, out.numbers, needy, states * (states != fresh)],
-            out.tensors,
-        )
+        states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
+        self._outgoing[stage, microbatch] = ([out.tape, out.reads, out.numbers, needy, states], out.tensors)
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A batch's tensor on the device, in memory that the function may write to."""

@@ -18,6 +18,8 @@ Layout = tuple[str, Sequence[int], Sequence[int], bool, int]  # dtype, shape, st
 
 def dense(tensor: Tensor) -> tuple[Tensor, Layout]:
     """`tensor` without gaps or overlaps in memory, and how to rebuild it."""
+    if tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_complex() and not tensor.is_neg():
+        return tensor, (tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, 0)
     tensor, sparse = tensor.detach(), 0
     if tensor.layout is not torch.strided:
         tensor, sparse = tensor.to_dense(), tensor.sparse_dim()
@@ -27,7 +29,7 @@ def dense(tensor: Tensor) -> tuple[Tensor, Layout]:
         order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         if not tensor.permute(order).is_contiguous():
             tensor = tensor.clone()  # keeps the order of the dimensions
-    return tensor, (tree.dtype_name(tensor.dtype), list(tensor.shape), tensor.stride(), tensor.is_cpu, sparse)
+    return tensor, (tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, sparse)
 
 
 def size_of(layout: Layout) -> int:
@@ -36,7 +38,7 @@ def size_of(layout: Layout) -> int:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The memory of a tensor that `dense` returned."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def empty(layout: Layout, device: Any) -> Tensor:
@@ -70,7 +72,7 @@ def take_apart(value: Any, owner: str) -> tuple[Any, list[Tensor]]:
                 described.append(layout)
             plain.append((True, positions[id(leaf)]))
         elif tree.is_plain(leaf):
-            plain.append((False, leaf))
+            plain.append((False, tree.pack(leaf)))
         else:
             raise UsageError(
                 f"{owner} holds a {type(leaf).__name__}, which cannot travel. Use tensors and plain values."
@@ -80,4 +82,4 @@ def take_apart(value: Any, owner: str) -> tuple[Any, list[Tensor]]:
 
 def put_together(described: Any, tensors: Sequence[Tensor]) -> Any:
     structure, plain, _ = described
-    return tree.unflatten([tensors[leaf] if is_tensor else leaf for is_tensor, leaf in plain], structure)
+    return tree.unflatten([tensors[leaf] if is_tensor else tree.unpack(leaf) for is_tensor, leaf in plain], structure)

@@ -176,6 +176,6 @@ def backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor], sink: Calla
     global _sink
     _sink = sink
     try:
-        torch.autograd.backward(outputs, gradients)
+        private.run_backward(tuple(outputs), tuple(gradients))
     finally:
         _sink = None

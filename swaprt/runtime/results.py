@@ -29,10 +29,10 @@ class Losses:
         self._values: dict[Any, list[tuple[Tensor, float]]] = {}  # under None, a loss that came without a dict
 
     def finish(self, microbatch: int, result: Any) -> tuple[Tensor, Tensor] | None:
-        share = self._shares[microbatch]
-        if isinstance(result, Mapping) and "loss" not in result:
+        share, named = self._shares[microbatch], type(result) is not Tensor and isinstance(result, Mapping)
+        if named and "loss" not in result:
             raise UsageError(f'The loss function returned a dict without "loss". Its keys are {list(result)}.')
-        for key, value in result.items() if isinstance(result, Mapping) else [(None, result)]:
+        for key, value in result.items() if named else [(None, result)]:
             if isinstance(value, int | float):
                 value = torch.full((), value, device=self._device.torch, dtype=torch.float32)
             if not isinstance(value, Tensor) or value.numel() != 1:
@@ -43,8 +43,8 @@ class Losses:
                 )
             entries = self._values.setdefault(key, [])
             if share:  # a microbatch without labels has a loss of NaN, and counts for nothing
-                entries.append((value.detach().reshape(()), share))
-        loss = result["loss"] if isinstance(result, Mapping) else result
+                entries.append((value.detach().reshape(()) if value.dim() else value.detach(), share))
+        loss = result["loss"] if named else result
         if not (self._training and share and isinstance(loss, Tensor) and loss.requires_grad):
             return None
         if self._scaler is not None:

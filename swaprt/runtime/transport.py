@@ -42,8 +42,12 @@ class _Headers:
 
     def send(self, data: bytes) -> list[tuple[Work, Tensor]]:
         whole = torch.frombuffer(bytearray(_LENGTH.pack(len(data)) + data), dtype=torch.uint8)
-        parts = [whole] if len(whole) <= FRAME else [whole[:FRAME], whole[FRAME:]]
-        return [(self._transport.host.send([part], self._peer, self._tag + i), part) for i, part in enumerate(parts)]
+        send = self._transport.host.send
+        if _LENGTH.size + len(data) <= FRAME:
+            return [(send([whole], self._peer, self._tag), whole)]
+        return [
+            (send([part], self._peer, self._tag + i), part) for i, part in enumerate((whole[:FRAME], whole[FRAME:]))
+        ]
 
     def post(self, ahead: int) -> None:
         """gloo moves nothing until the receive is posted."""
@@ -122,9 +126,7 @@ class Transport:
 
     def announce(self, peer: int, count: int) -> None:
         """Say that `count` messages will come, so that their headers can arrive while this rank computes."""
-        self._messages[peer].announced += count
-        with self.blaming(peer):
-            self._messages[peer].post(32)
+        self._messages[peer].announced += count  # they are posted while this rank waits for the first
 
     def send(
         self, peer: int, data: Any, tensors: Sequence[Tensor | None] = (), sizes: Sequence[int] | None = None
@@ -136,7 +138,7 @@ class Transport:
         inline = None
         if sum(sizes) <= self.inline:
             inline = [b"" if t is None else ctypes.string_at(t.data_ptr(), t.nbytes) for t, _ in packed]
-        header = tree.pack([data, [layout for _, layout in packed], inline])
+        header = tree.pack_quickly([data, [layout for _, layout in packed], inline])
         try:
             works = self._messages[peer].send(header)
             for (tensor, _), size in zip(packed, sizes, strict=True) if inline is None else ():
@@ -159,6 +161,8 @@ class Transport:
         self._unread[peer].append(incoming)
         if sizes is None:
             self._read_header(incoming)
+            if incoming.header[2] is not None:
+                return incoming
             sizes = [0 if layout is None else layouts.size_of(layout) for layout in incoming.header[1]]
         if sum(sizes) > self.inline:
             with self.blaming(peer), self.device.beside_compute():

@@ -5,9 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from swaprt import tree
 from swaprt.plan.problem import Work
 from swaprt.split.replay import Run
 
@@ -60,5 +58,5 @@ class Record:
         return lambda number: self.last_use.get(number, cut) >= cut
 
 
-def digest(reads: list[Any]) -> int:
-    return zlib.crc32(tree.pack(reads)) if reads else 0
+def digest(reads: list[bytes]) -> int:
+    return zlib.crc32(b"".join(reads))

@@ -143,7 +143,7 @@ class Run(TorchFunctionMode):
         self.inside = False  # a layer or a single operation
         self.on_unit: Callable[[str, list[Tensor]], None] | None = None
         self.handover: Handover | None = None
-        self._random = given.random
+        self._random, self._on, self._any_missing = given.random, True, False
         self._received = {n[0]: (n, t) for n, t in zip(given.numbers, given.tensors, strict=True)}
         given.tensors = []  # whether a value is still in reach is judged by its references
         self._applying: tuple[str, list[Tensor], list[Tensor] | None] | None = None
@@ -152,11 +152,16 @@ class Run(TorchFunctionMode):
     def __call__(self, function: Callable[[], Any], last: bool) -> Any:
         """Run the stage. Unless it is the `last`, it leaves a `handover` and returns nothing."""
         outer, current.run = current.run, self
-        self._last = last
+        self._last = self._unwatched = last
         self._resume_random()
+        gradients = torch.is_grad_enabled()
         try:
-            with torch.set_grad_enabled(torch.is_grad_enabled()), self:
+            private.push_function_mode(self)
+            try:
                 result = function()
+            finally:
+                if self._on:
+                    private.remove_function_mode(self)
             if self.count < self.replayed:
                 raise self._diverged(END)
             if last:
@@ -168,6 +173,8 @@ class Run(TorchFunctionMode):
                 tensor.requires_grad_(flag)
         finally:
             current.run = outer
+            if torch.is_grad_enabled() != gradients:
+                torch.set_grad_enabled(gradients)
         return None
 
     # The three kinds of site
@@ -191,16 +198,19 @@ class Run(TorchFunctionMode):
         if func not in HOST_READS:
             return self.plain(func, args, kwargs, operands)
         if self.reads_done == len(self.reads):  # only the first stage to get here stalls its device
-            self.reads.append(tree.flatten(func(*args)))
+            self.reads.append(tree.pack(tree.flatten(func(*args))))
         self.reads_done += 1
-        return tree.unflatten(*self.reads[self.reads_done - 1])
+        return tree.unflatten(*tree.unpack(self.reads[self.reads_done - 1]))
 
     def layer(self, name: str, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.count < self.replayed:
+            return self._replay(name, args, kwargs)
         popped = self.off_inside_layers and private.pop_function_mode_if(self)
+        if popped and self._unwatched and self.on_unit is None and self._applying is None:
+            self.inside, self._on = True, False  # nothing follows that needs a tape, so the rest is plain PyTorch
+            return call(*args, **kwargs)
         try:
-            if self.count < self.replayed:
-                return self._replay(name, args, kwargs)
-            operands = tree.tensors(kwargs, tree.tensors(args))
+            operands = tree.tensors(kwargs, tree.tensors(args)) if kwargs else tree.tensors(args)
             if self._applying is None:
                 return self._site(name, name, call, args, kwargs, operands, module)
             self._enter_nested(name, operands)
@@ -263,16 +273,19 @@ class Run(TorchFunctionMode):
     ) -> Any:
         if self.count < self.replayed:
             return self._replay(key, args, kwargs)
+        before = []
         with private.no_torch_function():
             if unit is not None and unit not in self.route.local:
                 self._cut(key, operands)
-            self._check(operands)
+            if self._any_missing:
+                self._check(operands)
             self.begin_site(key, args, kwargs, operands)
             if unit is not None and self.on_unit is not None:
                 self.on_unit(unit, operands)
-            before = self._versions(operands)
-            if func == _SET_DATA and before and before[0][0] == 0:
-                before[0] = 0, -1  # a write that the version does not count
+            if module is None or not self.off_inside_layers:  # the recording opens a layer that writes
+                before = self._versions(operands)
+                if func == _SET_DATA and before and before[0][0] == 0:
+                    before[0] = 0, -1  # a write that the version does not count
         result = self.execute(key, func, args, kwargs, operands, module)
         with private.no_torch_function():
             return self._note(key, result, args, kwargs, operands, before)
@@ -303,6 +316,16 @@ class Run(TorchFunctionMode):
 
     def _note(self, key: str, result: Any, args: Any, kwargs: Any, operands: list[Tensor], before: Any) -> Any:
         """Put a site's result on the tape."""
+        if (
+            type(result) is Tensor
+            and not before
+            and id(result) not in self.values
+            and id(result) not in self.route.states
+        ):
+            if id(result) not in map(id, operands):  # the usual case: one new tensor
+                self.tape.append((key, None, (self._new(result, self.count << 20),), ()))
+                self.count += 1
+                return result
         leaves, structure = tree.flatten(result)
         described: list[Any] = []
         for position, leaf in enumerate(leaves):
@@ -336,11 +359,11 @@ class Run(TorchFunctionMode):
 
     def _new(self, tensor: Tensor, number: int) -> Any:
         self.values[id(tensor)] = self.newest = Value(tensor, [number])
-        return NEW, list(tensor.shape), tree.dtype_name(tensor.dtype), tensor.requires_grad, tensor.is_cpu
+        return NEW, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.requires_grad, tensor.is_cpu
 
     def _describe_other(self, key: str, leaf: Any, args: Any, kwargs: Any) -> Any:
         if tree.is_plain(leaf):
-            return PLAIN, leaf
+            return PLAIN, tree.pack(leaf)
         if isinstance(leaf, RemovableHandle):
             return (HANDLE,)
         position = next((i for i, given in enumerate(tree.flatten((args, kwargs))[0]) if given is leaf), None)
@@ -380,7 +403,7 @@ class Run(TorchFunctionMode):
     def _replay_other(self, key: str, entry: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
         kind = entry[0]
         if kind == PLAIN:
-            return entry[1]
+            return tree.unpack(entry[1])
         if kind == REPEAT:
             return leaves[entry[1]]
         if kind == OPERAND:
@@ -399,6 +422,7 @@ class Run(TorchFunctionMode):
             self.values[id(tensor)] = Value(tensor, numbers)
         else:
             self.values[id(tensor)] = Value(tensor, [number], missing=True)
+            self._any_missing, self._unwatched = True, False
 
     def _resume_random(self) -> None:
         for generator, state in zip(self.route.generators, self._random, strict=False):

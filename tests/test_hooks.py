@@ -1,0 +1,180 @@
+"""`swaprt.hooks`, with no distributed job."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import Net, mse, pairs
+from torch import nn
+from torch.testing import assert_close
+
+from swaprt.hooks import ParamOpHook, on_gradients, on_optimizer_step, on_phases, use_param_hooks
+
+PHASES = "forward_begin", "forward_end", "backward_begin", "backward_end"
+
+
+def logging(log, label=""):
+    return {phase: lambda _, index, phase=phase: log.append(f"{label}{phase} {index}") for phase in PHASES}
+
+
+def test_interleaved_passes_keep_their_own_indices():
+    net, other, log = Net(), Net(), []
+    with on_phases(net, **logging(log)) as handle, on_phases(other, **logging(log, "other ")):
+        losses = [mse(net, pairs()), mse(other, pairs()), mse(net, pairs())]
+        assert log[:2] + log[4:] == ["forward_begin 0", "forward_end 0", "forward_begin 1", "forward_end 1"]
+        handle.reset()
+        losses.append(mse(net, pairs()))
+        log.clear()
+        losses[0].backward()
+        sum(losses[1:]).backward()
+    order = [("", 0), ("", 0), ("", 1), ("other ", 0)]
+    assert log == [f"{label}backward_{edge} {index}" for label, index in order for edge in ("begin", "end")]
+
+
+def test_backward_of_a_layer_ends_with_its_gradients_ready_and_before_the_layer_below():
+    net, seen = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4), nn.ReLU(inplace=True)), []
+
+    def note(module, _):
+        seen.append([layer.weight.grad is not None for layer in net[::2]])
+
+    for layer in net[::2]:
+        on_phases(layer, backward_begin=note, backward_end=note)
+    net(torch.randn(2, 3, 4)).sum().backward()
+    assert seen == [[False, False], [False, True], [False, True], [True, True]]
+
+
+def test_optimizer_hooks():
+    weights = [nn.Parameter(torch.ones(())) for _ in range(2)]
+    optimizers, seen = [torch.optim.SGD([weight], lr=1.0) for weight in weights], []
+    sum(weights).backward()
+    with on_optimizer_step(optimizers, lambda o: seen.append((o, o.param_groups[0]["params"][0].item())) or 5):
+        for optimizer in optimizers:
+            optimizer.step()
+    optimizers[0].step()
+    assert seen == [(optimizer, 1.0) for optimizer in optimizers]
+
+
+class Noting(ParamOpHook):
+    def __init__(self, model):
+        self.names, self.log = {id(p): name for name, p in model.named_parameters()}, []
+        for phase in ("pre_forward", "post_forward", "pre_backward", "post_backward"):
+            setattr(self, phase, lambda params, phase=phase: self.note(phase, params))
+
+    def note(self, phase, params):
+        assert all(p.abs().sum() > 0 for p in params)  # a hook's own operations are not observed
+        self.log.append((phase, *(self.names[id(p)] for p in params)))
+
+
+def test_parameter_hooks_follow_each_operation_also_outside_its_module():
+    layer = nn.Linear(4, 4)
+    hook = Noting(layer)
+    with use_param_hooks(hook):
+        loss = F.linear(layer(torch.randn(2, 4)).relu_(), layer.weight).sum() * layer.weight.shape[0]
+    loss.backward()
+    operations = [("weight", "bias"), ("weight",)]
+    forward = [(f"{edge}_forward", *names) for names in operations for edge in ("pre", "post")]
+    assert hook.log == forward + [
+        (f"{edge}_backward", *names) for names in operations[::-1] for edge in ("pre", "post")
+    ]
+
+
+def test_inner_parameter_hooks_replace_outer_ones():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    outer, inner = Noting(layer), Noting(layer)
+    with use_param_hooks(outer):
+        with use_param_hooks(inner):
+            layer(x)
+            with use_param_hooks():
+                layer(x)
+        layer(x), layer(x)
+    layer(x)
+    assert (len(outer.log), len(inner.log)) == (4, 2)
+
+
+class Nested(nn.Module):
+    def forward(self, x, ids, *, extra, label):
+        x.mul_(2)
+        return {"a": x * extra["scale"], "more": [x + ids, label, ids]}
+
+
+def test_gradient_hooks_on_nested_values_and_in_place_operations():
+    module, seen = Nested(), {}
+    leaf, scale = torch.ones(2, requires_grad=True), torch.full((2,), 3.0, requires_grad=True)
+
+    def outputs(_, gradients):
+        seen["outputs"] = copy.deepcopy(gradients)
+        return gradients | {"a": gradients["a"] * 10}
+
+    def inputs(_, gradients):
+        seen["inputs"] = args, kwargs = gradients
+        return args, kwargs | {"extra": {"scale": torch.zeros(2)}}
+
+    with on_gradients(module, outputs=outputs, inputs=inputs):
+        x = leaf * 1
+        out = module(x, torch.arange(2), extra={"scale": scale}, label="text")
+        assert x.tolist() == [2, 2] and out["more"][1] == "text"
+        out["a"].mul_(5).sum().backward()
+    assert_close(seen["outputs"], {"a": torch.full((2,), 5.0), "more": [None, None, None]})
+    assert_close(
+        seen["inputs"], ((torch.full((2,), 300.0), None), {"extra": {"scale": torch.full((2,), 100.0)}, "label": None})
+    )
+    assert leaf.grad.tolist() == [300, 300] and scale.grad.tolist() == [0, 0]
+
+
+def test_input_hook_when_no_input_needs_a_gradient():
+    layer, seen = nn.Linear(2, 2), []
+    with on_gradients(layer, inputs=lambda _, gradients: seen.append(gradients)):
+        layer(torch.ones(2)).sum().backward()
+    assert seen == [((None,), {})]
+
+
+def test_removal_leaves_nothing():
+    net, log = Net(), []
+    before = dict(vars(net))
+    handles = [on_phases(net, **logging(log)), on_gradients(net, outputs=lambda *_: log.append("late"))]
+    loss = mse(net, pairs())
+    for handle in handles * 2:
+        handle.remove()
+    log.clear()
+    loss.backward()
+    assert not log and vars(net) == before
+    reference = weakref.ref(net)
+    del net, loss, before
+    assert reference() is None
+
+
+def test_copies_work_and_say_that_hooks_stay_behind():
+    net, log, file = Net(), [], io.BytesIO()
+    with on_phases(net.first, **logging(log)):
+        with pytest.warns(UserWarning, match="not copied or saved"):
+            twin = copy.deepcopy(net)
+        with pytest.warns(UserWarning, match="not copied or saved"):
+            torch.save(net, file)
+        x = pairs()[0]
+        assert_close(twin(x), net(x))
+    assert len(log) == 2 and b"swaprt." not in file.getvalue()
+    with on_phases(twin.first, **logging(log)):
+        twin(x)
+    assert len(log) == 4
+
+
+def test_memory_is_flat():
+    layer, x = nn.Sequential(nn.Linear(2, 2), nn.Identity(), nn.Linear(2, 2)), torch.ones(2, requires_grad=True)
+    for module in (layer, *layer):
+        on_phases(module, **dict.fromkeys(PHASES, lambda *_: None))
+        on_gradients(module, outputs=lambda *_: None, inputs=lambda *_: None)
+
+    def objects_after(steps):
+        for step in range(steps):
+            with use_param_hooks(ParamOpHook()):
+                loss = layer(x).sum()
+            if step % 2:
+                loss.backward()
+        gc.collect()
+        return len(gc.get_objects())
+
+    assert objects_after(10) + 50 > objects_after(1000)
