@@ -73,7 +73,7 @@ class Hosts:
         self._store: Any = None
         self._worker_store: Any = None
         self._news: dict[str, Any] = {}
-        self.node, self.bind, self.key = options.node_rank or 0, "127.0.0.1", None
+        self.node, self.bind, self.key = options.node_rank or 0, "127.0.0.1", ""
         self.environment = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _interface("127.0.0.1"))
         if self._several:
             self._meet()
@@ -132,7 +132,8 @@ class Hosts:
             or self._store.add(f"claim/{self.node}", 1) > 1
         ):
             raise UsageError(
-                f"Job {job['name']} has {job['nnodes']} hosts and no place for this one as host {self.node}. Check --nnodes and --node-rank."
+                f"Job {job['name']} has {job['nnodes']} hosts and no place for this one as host "
+                f"{self.node}. Check --nnodes and --node-rank."
             )
         self.environment = {} if named_self else dict.fromkeys(self.environment, _interface(address))
 

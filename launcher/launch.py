@@ -65,7 +65,8 @@ class _Launcher:
             if generation < options.max_restarts:
                 count -= own is not None and own.killed and count > (options.min_nproc or count)
                 _say(
-                    f"starting again with {count} process{'es' * (count > 1)} ({generation + 1} of {options.max_restarts})."
+                    f"starting again with {count} process{'es' * (count > 1)} "
+                    f"({generation + 1} of {options.max_restarts})."
                 )
         return failure.status if failure is not None else 0
 
@@ -79,9 +80,8 @@ class _Launcher:
             if options.nnodes > 1:
                 hosts.publish("coordinator", self.coordinator.address.endpoint.rpartition(":")[2])
             return
-        address = registry.Address(
-            options.name, f"tcp://{options.master_addr}:{hosts.fetch('coordinator')}", hosts.key or ""
-        )
+        port = hosts.fetch("coordinator")
+        address = registry.Address(options.name, f"tcp://{options.master_addr}:{port}", hosts.key)
         known = registry.running().get(options.name)
         if known is None or known.key != address.key:  # hosts may share a file system
             stack.callback(registry.Registration(address).close)

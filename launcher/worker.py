@@ -70,7 +70,7 @@ def _die_with(launcher: int, folder: str) -> None:
     def watch() -> None:
         while os.getppid() == launcher:
             time.sleep(0.5)
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(Path(folder).parent, ignore_errors=True)  # it has a folder for each generation
         os.killpg(0, signal.SIGKILL)  # each worker leads a process group, with its data loaders in it
 
     threading.Thread(target=watch, name="swaprt-watchdog", daemon=True).start()

@@ -91,7 +91,8 @@ class Workers:
         )
         for number, handler in handlers.items():  # elastic puts in its own, which raise
             signal.signal(number, handler)
-        self._processes = {seats.first + i: handler.proc for i, handler in self._context.subprocess_handlers.items()}
+        started = vars(self._context)["subprocess_handlers"]
+        self._processes = {seats.first + i: handler.proc for i, handler in started.items()}
 
     def finished(self) -> bool:
         return all(process.poll() is not None for process in self._processes.values())

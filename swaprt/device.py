@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
+_MMAP_THRESHOLD = -3
 HEADROOM = 0.1  # of free memory, left for fragmentation, library workspaces and the user's own tensors
 
 
@@ -47,6 +49,18 @@ class Device:
     def hand_to_compute(self, tensor: Tensor) -> None:
         """Note that compute will use `tensor`, which was allocated in `beside_compute`."""
 
+    def copying(self, after: Any, tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Copies of `tensor` in this context run beside compute, once that has reached the mark `after`."""
+        return contextlib.nullcontext()
+
+    def compute_after(self, mark: Any) -> None:
+        """Make later compute wait for a mark that was taken while `copying`."""
+
+    def return_freed_memory(self) -> None:
+        """From now on, freed tensors go back to the system. glibc would keep those of up to 32 MiB."""
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 18)
+
     def upload(self, tensor: Tensor) -> Tensor:
         """`tensor` on this device, without stalling the host."""
         return tensor.to(self.torch)
@@ -70,7 +84,7 @@ class CudaDevice(Device):
         super().__init__(device)
         torch.cuda.init()
         self.generators.append(torch.cuda.default_generators[device.index])
-        self._side = torch.cuda.Stream(device)
+        self._side, self._copies = torch.cuda.Stream(device), torch.cuda.Stream(device)
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -96,6 +110,19 @@ class CudaDevice(Device):
 
     def hand_to_compute(self, tensor: Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream(self.torch))
+
+    @contextlib.contextmanager
+    def copying(self, after: Any, tensor: Tensor) -> Iterator[None]:
+        self._copies.wait_event(after)
+        tensor.record_stream(self._copies)
+        with torch.cuda.stream(self._copies):
+            yield
+
+    def compute_after(self, mark: Any) -> None:
+        torch.cuda.current_stream(self.torch).wait_event(mark)
+
+    def return_freed_memory(self) -> None:
+        """The caching allocator reuses it."""
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad:

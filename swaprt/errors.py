@@ -37,6 +37,14 @@ class PeerError(SwaprtError):
     secondhand = True
 
 
+class SwapError(SwaprtError):
+    """The swap folder cannot take what does not fit in memory."""
+
+
+class CheckpointError(SwaprtError):
+    """A checkpoint, an export or a weights file cannot be written, or cannot be used."""
+
+
 class ControlError(SwaprtError):
     """A job's coordinator cannot be found, or refused a request."""
 

@@ -35,6 +35,11 @@ class Job:
         if self.is_main:
             builtins.print(*args, **{"flush": True, **kwargs})
 
+    def any(self, flag: object) -> bool:
+        """Whether `flag` is true on any rank. Signals reach ranks at different steps, so agree on them with this."""
+        with self._world.call("job.any()", note=lambda: bool(flag)) as flags:
+            return builtins.any(flags)
+
 
 _job: Job | None = None
 

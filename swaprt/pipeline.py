@@ -7,11 +7,15 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swaprt.checkpoint.export import export
+from swaprt.checkpoint.loading import load
+from swaprt.checkpoint.saving import Saving
 from swaprt.control.client import check_trace, write_trace
 from swaprt.control.messages import Move
 from swaprt.errors import OutOfStepError, UsageError
@@ -44,8 +48,10 @@ class Pipeline:
         schedule: str = "auto",
         placement: Mapping[Any, int] | None = None,
         memory_budget: int | str | None = None,
+        swap_dir: str | os.PathLike[str] | Literal[False] | None = None,
         rebalance: bool = True,
         replicas: int = 1,
+        weights: str | os.PathLike[str] | None = None,
     ) -> None:
         self._world = init()._world
         settings = Settings(
@@ -63,10 +69,13 @@ class Pipeline:
             memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
             rebalance=bool(rebalance),
             replicas=replicas,
+            swap_dir=swap_dir,
+            weights=weights,
         )
         with contextlib.ExitStack() as cleanup:
             engine, self._guards = assemble(self._world, model, example, settings, cleanup)
             self._cleanup = cleanup.pop_all()
+        self._saving: Saving | None = None
         self._open: Engine | None = engine
         if self._world.rank == 0:
             print(self.plan, file=sys.stdout, flush=True)
@@ -157,13 +166,47 @@ class Pipeline:
             state = anatomy.model.state_dict(keep_vars=True)
             return OrderedDict((key, copies.get(id(value), value)) for key, value in state.items())
 
+    def save(self, folder: str | os.PathLike[str], extra: Any = None, *, background: bool = False) -> None:
+        """Write a checkpoint, which replaces the one in `folder` only once it is whole.
+
+        With `background`, this returns when the state is copied, and `wait` says how the writing went.
+        """
+        self.wait()
+        with self._call("save"):
+            self._saving = Saving(self._engine, Path(folder), extra, background)
+        if not background:
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for a save that runs in the background, and raise if it failed."""
+        if self._saving is not None:
+            saving, self._saving = self._saving, None
+            with self._call("save"):
+                saving.finish()
+
+    def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> Any:
+        """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none."""
+        self.wait()
+        with self._call("load"):
+            return load(self._engine, Path(folder), missing_ok)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`."""
+        with self._call("export"), self._guards.lifted():
+            export(self._engine.residence, Path(folder))
+
     def close(self) -> None:
         """Remove every hook and free all buffers. The weights stay on their ranks."""
-        self._cleanup.close()
-        self._open = None
+        try:
+            self.wait()
+        finally:
+            self._cleanup.close()
+            self._open = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is not None:
+            self._saving = None  # the other ranks may not be coming
         self.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,11 +19,10 @@ __all__ = ["TorchDispatchMode"]
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 no_autocast = torch._C._DisableAutocast
-no_dispatch_modes = _disable_current_modes
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
-make_storageless: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+make_storageless: Any = Tensor._make_wrapper_subclass
 redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # not in torch 2.11
 VERSION_GETTER: Any = Tensor._version.__get__  # type: ignore[attr-defined]
 BASE_GETTER: Any = Tensor._base.__get__  # type: ignore[union-attr]
@@ -76,6 +76,20 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
+def clear_storage(tensor: Tensor) -> None:
+    tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
 def _references(tensor: Tensor) -> int:
     return sys.getrefcount(tensor)
 
@@ -97,7 +111,7 @@ def python_references(tensor: Tensor) -> int:
 
     A weak reference cannot tell: it stays alive while autograd keeps the tensor for backward.
     """
-    return sys.getrefcount(tensor) - (_SHARED if tensor._use_count() > 1 else _ALONE)
+    return sys.getrefcount(tensor) - (_SHARED if tensor._use_count() > 1 else _ALONE)  # type: ignore[attr-defined]
 
 
 def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
@@ -172,7 +186,7 @@ def intercept_function_apply(around: Callable[..., Any]) -> None:
 
 
 def release_function_apply() -> None:
-    del torch.autograd.function._SingleLevelFunction.apply
+    del torch.autograd.function._SingleLevelFunction.apply  # type: ignore[attr-defined]
 
 
 # Operators and fake tensors
@@ -239,6 +253,13 @@ def backward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
     return [table for table in (module._backward_hooks, module._backward_pre_hooks) if table]
 
 
+def initializers(module: nn.Module, ancestors: list[nn.Module]) -> list[Callable[[], Any]]:
+    """What gives a module its first values: its own method, then the one of the nearest model around it."""
+    own = [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
+    model: Any = next((m for m in (module, *ancestors) if hasattr(type(m), "_init_weights")), None)
+    return own if model is None else [*own, lambda: model._init_weights(module)]
+
+
 def hook_counts(modules: list[nn.Module]) -> int:
     return sum(
         len(m._forward_hooks) + len(m._forward_pre_hooks) + len(m._backward_hooks) + len(m._backward_pre_hooks)
@@ -259,7 +280,24 @@ def emptied(tables: list[dict[Any, Any]]) -> Iterator[None]:
             table.update(hooks)
 
 
-# Gradient scaling
+# Optimizers and gradient scaling
+
+
+def replace_step(optimizer: Any, around: Callable[..., Any]) -> Callable[[], None]:
+    """Send the optimizer's step to `around(bare_step, closure)`, inside its hooks. Returns what undoes this."""
+    bare = type(optimizer).step
+    while getattr(bare, "hooked", False):
+        bare = bare.__wrapped__
+
+    def step(self: Any, closure: Any = None) -> Any:
+        self._opt_called = True  # learning-rate schedulers look for this, and for the mark below
+        return around(bare, closure)
+
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+    hooked._wrapped_by_lr_sched = True
+    slots, previous = vars(optimizer), vars(optimizer).get("step")
+    slots["step"] = types.MethodType(hooked, optimizer)
+    return lambda: slots.pop("step") if previous is None else slots.update(step=previous)
 
 
 def share_overflow(scaler: Any, combine: Callable[[Tensor], Tensor]) -> Callable[[], None]:

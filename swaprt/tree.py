@@ -152,24 +152,21 @@ def tensors(value: Any, found: list[Tensor] | None = None) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with `change` applied once to each distinct tensor. Containers with no change are kept."""
-    done: dict[int, Any] = {}
+    return _map(change, value, {})
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            if id(item) not in done:
-                done[id(item)] = change(item)
-            return done[id(item)]
-        children, structure = flatten(item, stop=lambda inner: inner is not item)
-        if structure is None:
-            return item
-        changed = [visit(child) for child in children]
-        same = all(new is old for new, old in zip(changed, children, strict=True))
-        return item if same else unflatten(changed, structure)
 
-    try:
-        return visit(value)
-    finally:
-        done.clear()  # `visit` refers to itself, and the cycle must not keep tensors alive
+def _map(change: Callable[[Tensor], Any], value: Any, done: dict[int, Any]) -> Any:
+    if isinstance(value, Tensor):
+        if id(value) not in done:
+            done[id(value)] = change(value)
+        return done[id(value)]
+    children, structure = flatten(value, stop=lambda inner: inner is not value)
+    if structure is None:
+        return value
+    changed = [_map(change, child, done) for child in children]
+    return (
+        value if all(new is old for new, old in zip(changed, children, strict=True)) else unflatten(changed, structure)
+    )
 
 
 def is_plain(value: Any) -> bool:

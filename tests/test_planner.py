@@ -234,5 +234,8 @@ def test_sizes():
 
 
 def test_planning_and_control_never_import_torch():
-    code = "import sys, swaprt_launcher.cli, swaprt_launcher.status, swaprt.control.coordinator; print('torch' in sys.modules)"
+    code = (
+        "import sys, swaprt_launcher.cli, swaprt_launcher.status, "
+        "swaprt.control.coordinator; print('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout == "False\n"

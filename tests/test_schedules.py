@@ -10,6 +10,7 @@ from checking import BrokenRule
 from nets import Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from twins import Twins, adamw
 
 import swaprt
@@ -99,6 +100,19 @@ def test_weight_gradients_are_deferred_where_they_can_be(job):
         (timetable,) = twins.pipe._engine._timetables.values()
         assert sum(kind == WEIGHT for kind, _, _ in timetable.actions + timetable.trailing) == 3
         assert type(block.plain) is nn.Parameter
+
+
+@on_ranks(2, reentrant=[False, True])
+def test_deferred_weight_gradients_under_checkpointing(job, reentrant):
+    class Checkpointed(Lm):
+        def forward(self, ids):
+            x = self.embed(ids)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return self.head(x)
+
+    with Twins(Checkpointed, next_token, tokens(), schedule="zero-bubble") as twins:
+        twins.at_every_cut(tokens)
 
 
 @on_ranks(4, schedule=["1f1b", "zero-bubble"])

@@ -21,7 +21,7 @@ _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 class Channel:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         try:
             public, secret = address.keys
         except (ValueError, zmq.ZMQError):
@@ -35,7 +35,7 @@ class Channel:
             (zmq.MAXMSGSIZE, MAX_BYTES + 1024),
         ):
             self._socket.setsockopt(option, value)
-        self._events = self._socket.get_monitor_socket(_GONE | _REFUSED)
+        self._events: zmq.Socket[bytes] = self._socket.get_monitor_socket(_GONE | _REFUSED)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._events, zmq.POLLIN)
@@ -54,7 +54,7 @@ class Channel:
                     self._socket.send(data)
                 except zmq.Again:
                     failures += 1
-            ready = dict(self._poller.poll(1 + 1000 * (min(deadline, resend) - now)))
+            ready = dict(self._poller.poll(1 + int(1000 * (min(deadline, resend) - now))))
             if self._socket in ready:
                 reply = decode(self._socket.recv(), Reply)
                 if reply.id == request.id and reply.error:

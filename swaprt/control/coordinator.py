@@ -175,7 +175,7 @@ class Coordinator:
         self._planner.submit(work).add_done_callback(lambda future: self._server.call_soon(lambda: done(future)))
 
     def _consider(self, adoption: Adoption, monitor: Monitor) -> None:
-        if self._judging or self._orders:
+        if self._judging or self._orders or adoption.decision.plan.swaps:  # then the samples include the swapping
             return
         now = time.monotonic()
         slow = monitor.slow_rank(now)
@@ -208,7 +208,8 @@ class Coordinator:
 
     def _reassign(self, request: Reassign) -> Future[Any]:
         adoption, monitor = self._current()
-        problem, plan = adoption.problem.timed(monitor.times()), adoption.decision.plan
+        problem, plan = adoption.problem, adoption.decision.plan
+        problem = problem if plan.swaps else problem.timed(monitor.times())
         change = replace(request.change, pins=expand(request.change.pins, adoption.names, len(problem.ranks)))
         if opening := layers_to_open(change.pins, problem.units()):
             if request.dry_run:

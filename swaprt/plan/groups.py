@@ -25,7 +25,8 @@ def check_rank(key: object, rank: object, ranks: int) -> int:
 
 def expand(pins: Mapping[str, int], names: Sequence[str], ranks: int) -> dict[str, int]:
     """Turn names and globs into names. An exact name beats a glob, and a later glob an earlier one."""
-    known, exact, matched = set(names), {}, {}
+    known, exact = set(names), {}
+    matched: dict[str, int] = {}
     for key, rank in pins.items():
         check_rank(key, rank, ranks)
         if key in known:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from swaprt.plan.pricing import Placement, Price, runs
 from swaprt.plan.problem import Problem
+from swaprt.plan.relief import Relief
 from swaprt.plan.schedule import Policy
 from swaprt.sizes import format_bytes, format_seconds
 from swaprt.tables import printable, table
@@ -29,6 +30,7 @@ class RankPlan:
     peak_bytes: int
     budget: int
     picture: str
+    relief: Relief | None = None  # what it swaps or recomputes
 
 
 @dataclass(repr=False)
@@ -45,11 +47,16 @@ class Plan:
     bubble: float  # the share of the step for which ranks wait
     measured: bool
     reasons: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     number: int = 0
 
     @property
     def seconds(self) -> float:
         return self.step_seconds + self.update_seconds
+
+    @property
+    def swaps(self) -> bool:
+        return any(rank.relief is not None for rank in self.ranks)
 
     @property
     def fits(self) -> bool:
@@ -66,10 +73,14 @@ class Plan:
             rows.append([rank.rank, layers or "(none)", count, f"{rank.busy:.0%}", *sizes])
         copies = f" over {self.replicas} replicas" if self.replicas > 1 else ""
         return (
-            f"Plan: {self.schedule}, {self.microbatches} microbatch{'es' * (self.microbatches > 1)}{copies}, "
-            f"{format_seconds(self.step_seconds)} a step ({'from timings' if self.measured else 'from counts'}), "
-            f"bubble {self.bubble:.0%}\n"
-        ) + table(["rank", "layers", "count", "busy", "resident", "peak", "budget"], rows, left=(0, 1))
+            (
+                f"Plan: {self.schedule}, {self.microbatches} microbatch{'es' * (self.microbatches > 1)}{copies}, "
+                f"{format_seconds(self.step_seconds)} a step ({'from timings' if self.measured else 'from counts'}), "
+                f"bubble {self.bubble:.0%}\n"
+            )
+            + table(["rank", "layers", "count", "busy", "resident", "peak", "budget"], rows, left=(0, 1))
+            + "".join(f"\n{printable(note)}" for note in self.notes)
+        )
 
     def explain(self) -> str:
         """The table, then the stages, a picture of the schedule, and what else was considered."""
@@ -88,7 +99,21 @@ def span(layers: Sequence[str]) -> str:
     return layers[0] if len(layers) == 1 else f"{layers[0]} … {layers[-1]}"
 
 
-def describe(problem: Problem, placement: Placement, price: Price, reasons: list[str]) -> Plan:
+def _note(rank: int, relief: Relief) -> str:
+    parts = [f"swaps the activations of {len(relief.swap)} layers"] * bool(relief.swap)
+    parts += [f"recomputes {len(relief.recompute)} layers"] * bool(relief.recompute)
+    parts += [
+        f"keeps {format_bytes(relief.capacity)} of its weights, gradients and optimizer state resident"
+    ] * relief.paged
+    return (
+        f"Rank {rank} {' and '.join(parts) or 'cannot swap anything'}: up to "
+        f"{format_bytes(relief.swapped_bytes)} is swapped out."
+    )
+
+
+def describe(
+    problem: Problem, placement: Placement, price: Price, relief: dict[int, Relief], reasons: list[str]
+) -> Plan:
     timeline = price.timeline
     ranks = []
     for index, rank in enumerate(problem.ranks):
@@ -97,7 +122,11 @@ def describe(problem: Problem, placement: Placement, price: Price, reasons: list
             first, last = (round(t / timeline.seconds * PICTURE_WIDTH) for t in (start, end))
             cells[first:last] = ("fbw" if microbatch % 2 else "FBW")[kind] * (last - first)
         busy = timeline.busy.get(index, 0.0) / price.step
-        ranks.append(RankPlan(index, busy, price.resident[index], price.peak[index], rank.budget, "".join(cells)))
+        ranks.append(
+            RankPlan(
+                index, busy, price.resident[index], price.peak[index], rank.budget, "".join(cells), relief.get(index)
+            )
+        )
     stages = [
         StagePlan(rank, [call.unit for call in calls], stage.forward + stage.backward * problem.training)
         for (rank, calls), stage in zip(runs(problem, placement), price.stages, strict=True)
@@ -115,4 +144,5 @@ def describe(problem: Problem, placement: Placement, price: Price, reasons: list
         bubble=max(0.0, 1 - sum(timeline.busy.values()) / len(timeline.busy) / timeline.seconds),
         measured=problem.measured,
         reasons=reasons,
+        notes=[_note(rank, own) for rank, own in relief.items()] + problem.notes * bool(relief),
     )

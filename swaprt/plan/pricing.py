@@ -78,6 +78,7 @@ class Price:
     step: float  # seconds in `Pipeline.step`
     update: float  # seconds in the optimizer
     resident: list[int]  # by rank: weights, gradients and optimizer state
+    update_temp: list[int]
     peak: list[int]
     lacking: int  # bytes over budget, on the worst rank
 
@@ -107,7 +108,9 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
         timeline = simulate(stages, actions, policy.split)
         peak = [resident[r] + problem.everywhere + max(timeline.peak.get(r, 0), update_temp[r]) for r in ranks]
         lacking = max(0, *(peak[r] - problem.ranks[r].budget for r in ranks))
-        return Price(policy, stages, timeline, timeline.seconds + max(summing), update, resident, peak, lacking)
+        return Price(
+            policy, stages, timeline, timeline.seconds + max(summing), update, resident, update_temp, peak, lacking
+        )
 
     best = run(policy)
     if not best.lacking or not problem.training:

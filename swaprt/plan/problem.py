@@ -76,6 +76,7 @@ class Weight:
     gradient: int = 0
     state: int = 0  # in the optimizer
     written: bool = False  # by the forward pass, so it must have one home
+    pageable: bool = False  # it can be swapped out, with its gradient and state
     direct: bool = False  # its gradient is added in place, with no temporary
 
 
@@ -94,6 +95,7 @@ class Call:
     backward_temp: int = 0
     incoming: int = 0  # what would cross a cut just before it
     no_cut: str = ""  # why there may be no such cut
+    recomputable: bool = False
 
 
 Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward
@@ -126,6 +128,9 @@ class Problem:
     everywhere: int = 0  # bytes on every rank: the batch, and buffers that glue reads
     update_seconds: float = 0.0  # of the optimizer's step, for each byte of gradient
     update_temp: tuple[float, float] = (0.0, 0.0)  # its temporaries, as multiples of the largest gradient and of all
+    swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped
+    swap_overlap: float = 0.0  # the share of a copy that compute can hide
+    notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
     measured: bool = False  # times come from a clock, not from counts
 
     def link(self, one: int, other: int) -> Link:

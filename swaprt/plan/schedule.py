@@ -43,11 +43,12 @@ class Policy:
     window: int = 1 << 30  # at most this many in flight in a stage: the memory cap
     forward_first: bool = False
     patience: float = 0.1  # how much of a weight action's length to wait for other work instead
+    whole: bool = False  # never split backward
 
     @property
     def split(self) -> bool:
         """Whether weight gradients are actions of their own."""
-        return self.name == "zero-bubble"
+        return self.name == "zero-bubble" and not self.whole
 
 
 def preset(name: str, ranks: int) -> Policy:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from swaprt.errors import PlacementError, TooFewLayersError
 from swaprt.plan.groups import Group, bonds, check_placement, make_groups
@@ -19,6 +19,7 @@ from swaprt.plan.partition import Segment, partition
 from swaprt.plan.plan import Plan, describe, span
 from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem
+from swaprt.plan.relief import Relief, relieve, unlimited
 from swaprt.plan.schedule import Policy, preset
 from swaprt.sizes import format_bytes, format_seconds
 
@@ -32,6 +33,7 @@ class Candidate:
     label: str
     placement: dict[str, int]
     price: Price
+    relief: dict[int, Relief] = field(default_factory=dict)
 
 
 class _Search:
@@ -201,20 +203,40 @@ def _candidates(problem: Problem) -> list[Candidate]:
     return found
 
 
-def make_plan(problem: Problem) -> Plan:
-    """The best plan found. If none fits, the one that comes closest: see `check_fits`."""
-    candidates = [_tune(problem, candidate) for candidate in _candidates(problem)]
+def _best(candidates: list[Candidate]) -> Candidate:
     best = candidates[0]
     for candidate in candidates[1:]:
         if _beats(candidate.price, best.price):
             best = candidate
+    return best
+
+
+def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
+    """The placement that needs least memory and the one that is fastest, each with the swapping that makes it fit."""
+    fastest = _candidates(unlimited(problem))[0]
+    found: list[Candidate] = []
+    for start in [tightest] if fastest.placement == tightest.placement else [tightest, fastest]:
+        for window in (Policy.window, 1):
+            priced, relief = relieve(problem, start.placement, replace(_presets(problem)[0], window=window))
+            if relief and (not found or window > 1 or found[-1].price.lacking or len(priced.stages) > 1):
+                found.append(Candidate(f"{start.label}, swapping", start.placement, priced, relief))
+    return found
+
+
+def make_plan(problem: Problem) -> Plan:
+    """The best plan found. If none fits, the one that comes closest: see `check_fits`."""
+    candidates = [_tune(problem, candidate) for candidate in _candidates(problem)]
+    best = _best(candidates)
+    if problem.swap_bandwidth and (best.price.lacking or best.price.policy.window < len(best.price.stages)):
+        candidates += _swapping(problem, best)
+        best = _best(candidates)
     reasons = [
         f"{c.price.policy.name}, {c.label}: "
         + (f"{format_bytes(c.price.lacking)} over budget" if c.price.lacking else format_seconds(c.price.cost[1]))
         + " (chosen)" * (c is best)
         for c in candidates
     ]
-    return describe(problem, best.placement, best.price, list(dict.fromkeys(reasons)))
+    return describe(problem, best.placement, best.price, best.relief, list(dict.fromkeys(reasons)))
 
 
 def plan_for(problem: Problem, placement: Placement) -> Plan:
@@ -230,11 +252,13 @@ def check_fits(problem: Problem, plan: Plan) -> None:
     names = ", ".join(
         span([c.unit for c in calls]) for rank, calls in runs(problem, plan.placement) if rank == worst.rank
     )
+    least = "all that can be swapped out" if problem.swap_bandwidth else "one microbatch in flight"
     remedies = ["use more ranks"] if not problem.pins else ["place fewer layers on it"]
-    if worst.resident_bytes < worst.budget:
+    if worst.resident_bytes < worst.budget or plan.swaps:
         remedies.append(f"raise microbatches from {problem.microbatches * problem.replicas}")
     raise PlacementError(
         f"Rank {worst.rank} needs {format_bytes(worst.peak_bytes, round_up=True)} for {names or 'the batch'}, but its "
-        f"budget is {format_bytes(worst.budget)}: it lacks {format_bytes(worst.peak_bytes - worst.budget, round_up=True)}, "
-        f"even with one microbatch in flight. Raise memory_budget to {worst.peak_bytes} bytes, or {', or '.join(remedies)}."
+        f"budget is {format_bytes(worst.budget)}: it lacks "
+        f"{format_bytes(worst.peak_bytes - worst.budget, round_up=True)}, "
+        f"even with {least}. Raise memory_budget to {worst.peak_bytes} bytes, or {', or '.join(remedies)}."
     )

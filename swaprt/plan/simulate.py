@@ -84,11 +84,11 @@ def simulate(stages: Sequence[Stage], actions: Mapping[int, Sequence[Action]], s
     if stuck or any(queues.values()):
         raise DeadlockError(f"This schedule cannot finish. Ranks wait at (kind, stage, microbatch) {stuck}.")
     busy = {rank: sum(end - start for start, end, _ in spans[rank]) for rank in actions}
-    peak = {rank: _peak(stages, [action for _, _, action in spans[rank]], split) for rank in actions}
+    peak = {rank: peak_bytes(stages, [action for _, _, action in spans[rank]], split) for rank in actions}
     return Timeline(max(clock.values()), busy, peak, spans)
 
 
-def _peak(stages: Sequence[Stage], compute: Sequence[Action], split: bool) -> int:
+def peak_bytes(stages: Sequence[Stage], compute: Sequence[Action], split: bool) -> int:
     live = peak = 0
     for kind, s, _ in compute:
         stage = stages[s]

@@ -149,7 +149,7 @@ class Meter(private.TorchDispatchMode):
                 self._live += block.size
         self._peak = max(self._peak, self._live)
         formula = flops.formula(operator)
-        if formula is None:
+        if formula is None and operands:
             self.uncounted[str(operator.overloadpacket)] += 1
         count = formula(args, result) if formula else 0
         moved = 0 if operator.is_view else sum(map(_size, outputs))

@@ -22,6 +22,7 @@ class Traits:
     state: float = 2.0  # bytes for each byte of weight
     seconds: float = 0.0  # of a step, for each byte of weight
     separable: bool | None = None  # whether each parameter's update depends on that parameter alone
+    streamable: bool = False  # it is torch's own and separable, so it can be stepped one parameter at a time
     whole_group: bool = False  # its temporaries cover all parameters at once, not one at a time
 
 
@@ -36,7 +37,7 @@ def _copy(optimizer: Optimizer, weights: list[Tensor]) -> Optimizer:
     options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
     if isinstance(group.get("lr"), float):
         group["lr"] = group["lr"] or 1e-3  # a warm-up may start at zero
-    return type(optimizer)([{**group, "params": weights}], **options)  # type: ignore[call-arg]
+    return type(optimizer)([{**group, "params": weights}], **options)
 
 
 def _weight(side: int, seed: int, device: torch.device, scale: float = 1.0) -> Tensor:
@@ -52,7 +53,7 @@ def _after_steps(optimizer: Optimizer, weights: list[Tensor]) -> Tensor:
     for step in range(4):
         copy.step()
         for weight in weights[1:]:
-            weight.grad = weight.grad * (step + 2)  # type: ignore[operator]
+            weight.grad = torch.full_like(weight, 100.0 * (step + 2))
     return weights[0].detach()
 
 
@@ -69,6 +70,7 @@ def study(optimizer: Optimizer, device: Device) -> Traits:
                 in_company = _after_steps(optimizer, [_weight(8, 0, on), _weight(8, 1, on, scale=100.0)])
                 start = _weight(8, 0, on).detach()
                 traits.separable = bool((in_company - alone).norm() <= 0.02 * (alone - start).norm())
+            traits.streamable = bool(traits.separable) and type(optimizer).__module__.startswith("torch.optim.")
             weight = _weight(2048 if device.asynchronous else 512, 0, on)
             copy = _copy(optimizer, [weight])
             traits.seconds = best_time(device, copy.step, repeats=3) / weight.nbytes

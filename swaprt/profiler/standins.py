@@ -161,7 +161,7 @@ def _bound(args: Any) -> int:
 
 def _zeros(like: Tensor) -> Tensor:
     made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-    made.untyped_storage().fill_(0)
+    private.clear_storage(made)
     return made
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from swaprt import tree
+from swaprt.checkpoint.source import Source
 from swaprt.errors import OutOfStepError, UsageError
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Rank
@@ -18,9 +21,11 @@ from swaprt.profiler import hardware, optimizers
 from swaprt.runtime.costs import Costs
 from swaprt.runtime.engine import Engine
 from swaprt.runtime.guards import Guards
+from swaprt.runtime.memory import Memory
 from swaprt.runtime.microbatches import Microbatches, split
 from swaprt.runtime.placer import Placer
 from swaprt.runtime.programs import Programs
+from swaprt.runtime.randomness import draw_seed
 from swaprt.runtime.residence import Residence
 from swaprt.runtime.settings import Settings, inseparable, resolve
 from swaprt.runtime.world import World
@@ -62,14 +67,22 @@ def assemble(
     number, size = next(world.pipeline_numbers), len(preview.hosts) if preview else world.size
     anatomy: Anatomy
     pins: dict[str, int]
+    source: Source
+    memory: Memory
 
     def check() -> Any:
-        nonlocal anatomy, pins
+        nonlocal anatomy, pins, source, memory
         settings.check(model, size)
         anatomy = Anatomy(model)
         if _split_modules.intersection(map(id, anatomy.modules)):
             raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
         pins = resolve(settings.placement, anatomy, size // settings.replicas)
+        if size > settings.replicas:
+            _refuse_shared_memory(anatomy)
+        source = Source(anatomy, None if preview else settings.weights, draw_seed())
+        memory = Memory(world, anatomy, settings.swap_dir)
+        if not preview:
+            source.fill_buffers()
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         return zlib.crc32(
             repr((shapes, sorted(pins.items()), settings.microbatches, settings.schedule, settings.replicas)).encode()
@@ -81,23 +94,34 @@ def assemble(
                 "The ranks built different models, or gave Pipeline different arguments. They must all agree."
             )
         function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
-        programs = Programs(Residence(world, anatomy, settings.optimizers))
+        source.seed = world.from_main(draw_seed)
+        programs = Programs(Residence(world, anatomy, settings.optimizers, source, memory))
+        cleanup.callback(memory.close)
         cleanup.callback(programs.close)
         placer = Placer(number, programs, _costs(world, anatomy, settings, example), function, example)
+        memory.streamable = [o for o, t in zip(settings.optimizers, placer.costs.traits, strict=True) if t.streamable]
         placer.first_plan(pins)
         if preview is not None:
             preview.show(placer.plan)
         signature = split(example, placer.microbatches)[0].signature()
         cleanup.callback(world.agent.tell, "closed", number)
         placer.adopt(placer.record, placer.decision, lambda: (programs.setting(function, placer.training), signature))
-        for program in programs.known.values():
-            programs.check_hooks(program)
+        programs.check_hooks(*programs.known.values())
         guards, engine = cleanup.enter_context(Guards(world, model, settings)), Engine(placer)
         _split_modules.update(modules := set(map(id, anatomy.modules)))
         cleanup.callback(_split_modules.difference_update, modules)
-        if placer.stages > 1:
+        if placer.stages > 1 or placer.plan.swaps:
             engine.calibrate()
     return engine, guards
+
+
+def _refuse_shared_memory(anatomy: Anatomy) -> None:
+    for one, other in anatomy.overlapping():
+        if one.tensor.requires_grad or other.tensor.requires_grad:
+            raise UsageError(
+                f"{one.name} and {other.name} are two tensors in the same memory, and would drift apart on different "
+                "ranks. Tie them by using one Parameter in both places."
+            )
 
 
 def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> Costs:
@@ -122,4 +146,9 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> 
     stages = len(hosts) // settings.replicas
     ranks = [Rank(min(budgets[r::stages]), min(machines.speeds[r::stages]), hosts[r]) for r in range(stages)]
     batch = list(example) if isinstance(example, Microbatches) else example
-    return Costs(anatomy, settings, machines, ranks, traits, sum(t.numel() * t.itemsize for t in tree.tensors(batch)))
+    batch_bytes = sum(t.numel() * t.itemsize for t in tree.tensors(batch))
+    # Until the swap tier is measured. Copies hide behind compute on a GPU, and on a CPU if cores are to spare.
+    bandwidth = 0.0 if settings.swap_dir is False else 1.2e10 if machines.rates.overlapped else 1e9
+    spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
+    overlap = world.from_main(lambda: 0.95 if machines.rates.overlapped else 0.8 if spare else 0.0)
+    return Costs(anatomy, settings, machines, ranks, traits, batch_bytes, bandwidth, overlap)

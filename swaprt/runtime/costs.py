@@ -14,6 +14,7 @@ from swaprt.runtime import products
 from swaprt.runtime.settings import Settings
 from swaprt.split.anatomy import Anatomy
 from swaprt.split.record import Record, Visit
+from swaprt.swap.activations import SMALLEST
 
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
 STAGE_OPERATORS = 25
@@ -30,6 +31,8 @@ class Costs:
     ranks: list[Rank]
     traits: list[Traits]
     batch_bytes: int
+    swap_bandwidth: float
+    swap_overlap: float
 
     def problem(self, record: Record, microbatches: int, training: bool, written: set[int]) -> Problem:
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
@@ -39,18 +42,31 @@ class Costs:
             for group in optimizer.param_groups
             for parameter in group["params"]
         }
-        weights = []
+        whole = [o for o, traits in zip(settings.optimizers, self.traits, strict=True) if not traits.streamable]
+        fixed = {id(parameter) for o in whole for group in o.param_groups for parameter in group["params"]}
+        compiled, weights = self.anatomy.compiled_states(), []
         for state in states:
             tensor = state.tensor
             size = tensor.numel() * tensor.itemsize
             gradient = size * (training and tensor.requires_grad)
             optimizer_state = int(gradient * per_byte.get(id(tensor), 0))
+            pageable = state.is_parameter and size >= SMALLEST and id(tensor) not in fixed
+            pageable = pageable and state.index not in written and state.index not in compiled
             weights.append(
-                Weight(state.name, size, gradient, optimizer_state, state.index in written, products.qualifies(tensor))
+                Weight(
+                    state.name,
+                    size,
+                    gradient,
+                    optimizer_state,
+                    state.index in written,
+                    pageable,
+                    products.qualifies(tensor),
+                )
             )
+        recomputable = set(record.recomputable)
         stateful = [traits for traits in self.traits if traits.state > 0.5]
         return Problem(
-            calls=[self._call(visit, operator) for visit in record.visits],
+            calls=[self._call(visit, operator, visit.unit in recomputable) for visit in record.visits],
             ranks=self.ranks,
             microbatches=-(-microbatches // settings.replicas),
             weights=weights,
@@ -63,11 +79,18 @@ class Costs:
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,
             everywhere=self.batch_bytes + sum(weights[index].size for index in record.everywhere),
+            swap_bandwidth=self.swap_bandwidth,
+            swap_overlap=self.swap_overlap,
+            notes=[
+                f"{type(o).__name__} is not known to treat each parameter alone, so its "
+                "weights and state stay resident."
+                for o in whole
+            ],
             update_seconds=max((traits.seconds for traits in self.traits), default=0.0),
             update_temp=(0.0, 1.0) if any(t.whole_group for t in stateful) else (2.0 if stateful else 0.0, 0.0),
         )
 
-    def _call(self, visit: Visit, operator: float) -> Call:
+    def _call(self, visit: Visit, operator: float, recomputable: bool) -> Call:
         work, rates = visit.work, self.hardware.rates
         deferred = [(flops, size) for elements, flops, size in work.products if elements >= products.MIN_ELEMENTS]
         held = sum(size for _, size in deferred)
@@ -84,6 +107,7 @@ class Costs:
             backward_temp=work.backward_temp,
             incoming=visit.incoming,
             no_cut=visit.no_cut,
+            recomputable=recomputable,
         )
 
 
@@ -113,7 +137,7 @@ def calibrated(record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]
     for rank, (speed, own) in enumerate(zip(speeds, samples, strict=True)):
         for unit in {unit for sample in own for unit in sample}:
             units[unit], homes[unit] = _scaled(_median([s[unit] for s in own if unit in s]), speed), rank
-    counts = defaultdict(list)
+    counts: dict[str, list[int]] = defaultdict(list)
     for visit in record.visits:
         counts[visit.unit] += [visit.work.forward.flops, visit.work.backward.flops, visit.work.forward.operators // 8]
     kinds = defaultdict(list)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from swaprt.control.messages import Order, Outcome
 from swaprt.errors import OutOfStepError, PlacementError, RemoteValueError, SwaprtError, UsageError
+from swaprt.plan.problem import Times
 from swaprt.plan.revise import Change
 from swaprt.runtime import microbatches, products, randomness, stopwatch
 from swaprt.runtime.carried import Carried
@@ -27,13 +27,13 @@ from swaprt.runtime.microbatches import Piece
 from swaprt.runtime.placer import Placer
 from swaprt.runtime.programs import Function, Program
 from swaprt.runtime.results import Losses, Outputs, join
+from swaprt.runtime.telemetry import Telemetry
 from swaprt.runtime.timetable import Timetable, common_stages, make_timetable
 from swaprt.runtime.trace import Trace
 from swaprt.runtime.world import raise_together, report
 from swaprt.split.record import NEVER
 from swaprt.split.snapshot import untouched
 
-SAMPLE_SECONDS = 0.05  # layers are timed at most this often
 TRIAL_MICROBATCHES = 4  # the first only warms up
 DRAIN_SECONDS = 5.0
 
@@ -58,8 +58,7 @@ class Engine:
         self._digest = microbatches.Digests(self.world.device)
         self._timetables: dict[Any, Timetable] = {}
         self._warned = False
-        self._laps: list[stopwatch.Lap] = []
-        self._sampled = self._stepped = 0.0
+        self._telemetry = Telemetry(self.world)
 
     # The calls
 
@@ -83,6 +82,11 @@ class Engine:
     def calibrate(self) -> None:
         """Time the layers where they now are, in a trial that leaves no trace, and plan again."""
         placer, world = self.placer, self.world
+        if placer.plan.swaps:  # a trial would time the swapping too, so only the swap tier is measured
+            bandwidths = world.together(self.residence.memory.bandwidth)
+            placer.costs.swap_bandwidth = min(bandwidth for bandwidth in bandwidths if bandwidth)
+            placer.recalibrate(Times())
+            return
         count = TRIAL_MICROBATCHES * self.settings.replicas
         pieces = microbatches.split(placer.example, placer.microbatches)[:1] * count
         program = next(iter(self.programs.known.values()))
@@ -136,6 +140,8 @@ class Engine:
             if notes[0][2] is not None:
                 self._obey(msgspec.convert(notes[0][2], Order))
             self._compare(name, [digests for digests, _, _ in notes])
+            if function is self.placer.function and training == self.placer.training:
+                self.placer.fit(batch, call.pieces)
             fresh: dict[int, Program] = {}
             for index, numbers in enumerate(zip(*(numbers for _, numbers, _ in notes), strict=True)):
                 program = self.programs.known.get(numbers[0]) if len(set(numbers)) == 1 else None
@@ -154,7 +160,8 @@ class Engine:
         for rank, own in enumerate(digests):
             if own != digests[0] and own[0] != digests[0][0]:
                 raise OutOfStepError(
-                    f"Ranks 0 and {rank} got different batches in {name}, at step {self.steps}. Every rank must iterate "
+                    f"Ranks 0 and {rank} got different batches in {name}, at step "
+                    f"{self.steps}. Every rank must iterate "
                     "over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() before "
                     "anything that draws random numbers."
                 )
@@ -206,11 +213,8 @@ class Engine:
     # During
 
     def _complete(self, call: Call, make_collector: Callable[[], Any]) -> tuple[Any, list[Any], list[Tensor]]:
-        collector, start = make_collector(), time.perf_counter()
-        self._report_sample()
-        timed = ()
-        if call.training == self.placer.training and start > self._sampled + SAMPLE_SECONDS and not self._laps:
-            timed, self._sampled = (len(self._share(call)) // 2,), start  # type: ignore[assignment]
+        collector, planned = make_collector(), call.training == self.placer.training
+        timed = (len(self._share(call)) // 2,) if planned and self._telemetry.begin_step() else ()
         repeatable = not any(p.record.written or p.record.counters for p in call.programs) and (
             not call.training or all(state.tensor.grad is None for state in self.residence.local_parameters())
         )
@@ -226,26 +230,17 @@ class Engine:
             for state in self.residence.local_parameters() if call.training else ():
                 state.tensor.grad = None
             return self._complete(call, make_collector)
-        if timed:
-            self._laps, self._laps_plan = execution.laps.get(timed[0], []), self.placer.plan.number
         if self.trace is not None and execution.spans is not None:
             trace, self.trace = self.trace, None
             if not trace.add(self.steps, execution.timetable, execution.task.first, execution.spans):
                 self.trace = trace
         self.steps, self.calls = (self.steps + 1, 0) if call.training else (self.steps, self.calls + 1)
-        if call.training == self.placer.training:
-            state, elapsed = self.world.state, time.perf_counter() - (self._stepped or start)
-            state.step, self._stepped = self.steps if call.training else self.calls, time.perf_counter()
-            state.step_seconds = 0.7 * state.step_seconds + 0.3 * elapsed if state.step_seconds else elapsed
-            state.batch_size, self._count = sum(piece.size for piece in call.pieces), len(self._share(call))
-            self._report_sample()
+        if planned:
+            laps, size = [lap for own in execution.laps.values() for lap in own], sum(p.size for p in call.pieces)
+            self._telemetry.end_step(
+                self.steps or self.calls, size, len(self._share(call)), laps, self.placer.plan.number
+            )
         return collector, notes, sums
-
-    def _report_sample(self) -> None:
-        if self._laps and all(self.world.device.reached(lap.last_mark) for lap in self._laps):
-            sample, self._laps, state = stopwatch.total(self._laps), [], self.world.state
-            self.world.agent.add_sample(self._laps_plan, sample)
-            state.busy = min(1.0, sum(f + b for f, b, _ in sample.values()) * self._count / (state.step_seconds or 1))
 
     def _share(self, call: Call) -> range:
         """This replica's microbatches."""
@@ -274,17 +269,24 @@ class Engine:
         stream = self.seed, self.steps, 0 if call.training else self.calls + 1
         task = Task(self.anatomy.model, call.function, call.pieces, call.programs, share.start, stream, finish, timed)
         carried = Carried(self.anatomy, call.programs, lambda index: world.rank in self.residence.homes[index])
-        execution = Execution(world, self._timetable(call, len(share)), task, carried)
+        memory, timetable = self.residence.memory, self._timetable(call, len(share))
+        execution = Execution(world, timetable, task, carried, memory.swapper)
         execution.spans = None if trace is None else []
         sums = Sums(self.residence) if call.training else None
         direct = {id(w): w for program in distinct for w in program.direct} if call.training else {}
         with contextlib.ExitStack() as stack:
             execution.on_error = lambda error: stack.callback(_exit_unless_cancelled(error).cancel)  # type: ignore[assignment]
-            execution.attempt(lambda: [self.programs.check_hooks(program) for program in distinct])
+            execution.attempt(self.programs.check_hooks, *distinct)
             with (
                 torch.set_grad_enabled(call.training),
                 randomness.preserved(world.device, any(program.record.python_random for program in distinct)),
                 carried.during_call(),
+                memory.during_call(
+                    timetable.actions,
+                    distinct[0].units,
+                    distinct[0].record.uses,
+                    None if trace is None else trace.swaps,
+                ),
             ):
                 if sums is not None:
                     sums.begin()

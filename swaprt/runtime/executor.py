@@ -6,6 +6,7 @@ its peers to do the same. All ranks reach the end of their lists, and then raise
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -27,8 +28,11 @@ from swaprt.runtime.timetable import Timetable
 from swaprt.runtime.transport import Incoming
 from swaprt.runtime.world import World
 from swaprt.split.replay import Handover, Run
+from swaprt.swap.swapper import Swapper
 
 NAMES = "forward", "backward", "weight gradients", "send", "receive", "send gradients", "receive gradients"
+
+_NOTHING = contextlib.nullcontext()
 
 Key = tuple[int, int]  # stage, microbatch
 
@@ -77,8 +81,11 @@ class _Entry(torch.autograd.Function):
 
 
 class Execution:
-    def __init__(self, world: World, timetable: Timetable, task: Task, carried: Carried) -> None:
+    def __init__(
+        self, world: World, timetable: Timetable, task: Task, carried: Carried, swapper: Swapper | None
+    ) -> None:
         self.world, self.timetable, self.task, self.carried = world, timetable, task, carried
+        self.swapper = swapper
         self.error: Exception | None = None
         self.laps: dict[int, list[Lap]] = {}
         self.spans: list[tuple[Action, Any, Any]] | None = None  # set it to a list to trace
@@ -119,7 +126,13 @@ class Execution:
         )
         state.progress += 1
         self._started = device.mark() if self.spans is not None else None
+        if self.swapper is not None:
+            self.attempt(self.swapper.begin, action)
         self._handlers[kind](stage, microbatch)
+        if self.swapper is not None and not self._failed:
+            started = self._started
+            self.attempt(self.swapper.end, action)
+            self._started = started
         if self.spans is not None:
             self.spans.append((action, self._started, device.mark()))
 
@@ -182,9 +195,14 @@ class Execution:
         )
         self.carried.before_stage(number)
         try:
-            result = run(lambda: task.function(task.model, batch), last)
+            with (
+                _NOTHING
+                if self.swapper is None
+                else self.swapper.forward((stage, microbatch), run, record.recomputable)
+            ):
+                result = run(lambda: task.function(task.model, batch), last)
         finally:
-            run.on_unit = None
+            run.on_unit = run.call_layer = None
             torch.clear_autocast_cache()  # or microbatches would share the graph of a weight's cast
             if not last:
                 self.carried.after_stage(number, finished=False)
@@ -237,6 +255,8 @@ class Execution:
             if later:
                 deferred.append((product[0], work))  # type: ignore[union-attr]
             else:
+                if self.swapper is not None:
+                    self.swapper.before_product(product[0])
                 work()
 
         if lap is not None:

@@ -90,16 +90,26 @@ def _fill_buckets(states: list[State]) -> Iterator[list[State]]:
     yield share
 
 
+def _values(gradient: Any) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
 def clip_by_norm(residence: Residence, max_norm: float, order: float) -> Tensor:
     """Each weight's norm comes from its first holder, and they combine in the model's order."""
     if not max_norm >= 0:
         raise UsageError(f"max_norm is {max_norm!r}. Give a number that is not negative.")
     world, device = residence.world, residence.world.device
+
+    def shares(states: list[State]) -> list[list[State]]:
+        """Gradients that may be swapped out are taken one at a time."""
+        return [[state] for state in states] if residence.memory.swapper is not None else [states]
+
     with torch.no_grad():
         held = [state for state in residence.local_parameters() if state.tensor.grad is not None]
         counted = [state for state in held if min(residence.homes[state.index]) == world.rank]
-        gradients: list[Any] = [state.tensor.grad for state in counted]
-        norms = private.norms([g.coalesce().values() if g.is_sparse else g for g in gradients], order)
+        norms = []
+        for share in shares(counted):
+            norms += private.norms([_values(state.tensor.grad) for state in share], order)
         numbers = torch.stack(norms).double() if norms else None
         notes, vectors = world.transport.exchange_numbers([state.index for state in counted], numbers)
         indices = [index for note in notes for index in note]
@@ -108,6 +118,6 @@ def clip_by_norm(residence: Residence, max_norm: float, order: float) -> Tensor:
         ordered = torch.cat(vectors)[device.upload(torch.tensor(indices, device="cpu").argsort())]
         wide = any(state.tensor.dtype is torch.float64 for state in residence.anatomy.parameters)
         total = torch.linalg.vector_norm(ordered, order).to(torch.float64 if wide else torch.float32)
-        if held and max_norm < math.inf:
-            torch.nn.utils.clip_grads_with_norm_([state.tensor for state in held], max_norm, total)
+        for share in shares(held) if max_norm < math.inf else ():
+            torch.nn.utils.clip_grads_with_norm_([state.tensor for state in share], max_norm, total)
         return total

@@ -32,7 +32,10 @@ class Guards(Handle):
         self.add(
             model.register_state_dict_pre_hook(self._refuse(f"{state}pipe.state_dict() or pipe.export(folder).")).remove
         )
-        load = "model.load_state_dict() would reach only this rank's weights. Call it before you build the Pipeline, or use pipe.load."
+        load = (
+            "model.load_state_dict() would reach only this rank's weights. Call it before you "
+            "build the Pipeline, or use pipe.load."
+        )
         self.add(model.register_load_state_dict_pre_hook(self._refuse(load)).remove)
         for optimizer in settings.optimizers:
             partial = self._refuse(
@@ -60,7 +63,8 @@ class Guards(Handle):
         if replay.current.run is None and not private.in_backward():
             raise UsageError(
                 "This model is split across ranks, so neither it nor its generate() can be called directly. On every "
-                "rank, call pipe(...) for its output, pipe.predict(batch, fn), pipe.evaluate(batch) or pipe.step(batch)."
+                "rank, call pipe(...) for its output, pipe.predict(batch, fn), "
+                "pipe.evaluate(batch) or pipe.step(batch)."
             )
         return call(*args, **kwargs)
 

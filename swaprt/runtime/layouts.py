@@ -18,7 +18,13 @@ Layout = tuple[str, Sequence[int], Sequence[int], bool, int]  # dtype, shape, st
 
 def dense(tensor: Tensor) -> tuple[Tensor, Layout]:
     """`tensor` without gaps or overlaps in memory, and how to rebuild it."""
-    if tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_complex() and not tensor.is_neg():
+    if (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_complex()
+        and not tensor.is_neg()
+    ):
         return tensor, (tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, 0)
     tensor, sparse = tensor.detach(), 0
     if tensor.layout is not torch.strided:
@@ -62,7 +68,9 @@ def take_apart(value: Any, owner: str) -> tuple[Any, list[Tensor]]:
     """Plain data that describes `value`, and its distinct tensors in dense form."""
     leaves, structure = tree.flatten(value)
     positions: dict[int, int] = {}
-    tensors, described, plain = [], [], []
+    tensors: list[Tensor] = []
+    described: list[Layout] = []
+    plain: list[tuple[bool, Any]] = []
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             if id(leaf) not in positions:

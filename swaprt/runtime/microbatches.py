@@ -154,18 +154,18 @@ class Digests:
     def __call__(self, batch: Any) -> int:
         if self._late:
             self._device.wait_for(self._copied)
-        samples, self._late, plain = self._late, [], []
+        samples, self._late = self._late, []
+        plain: list[Any] = []
         for leaf in tree.flatten(list(batch) if isinstance(batch, Microbatches) else batch)[0]:
             if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
                 plain.append(leaf.shape)
-                sample = leaf.detach().reshape(-1)
-                if len(sample) > SAMPLED:
-                    sample = sample[:: len(sample) // SAMPLED | 1]
-                sample = sample.clone(memory_format=torch.contiguous_format).view(torch.uint8) if len(sample) else None
-                if sample is not None and sample.is_cpu:
-                    samples.append(sample)
-                elif sample is not None:
-                    self._late.append(self._device.host_buffer(len(sample)).copy_(sample, non_blocking=True))
+                if leaf.numel():
+                    sample = leaf.detach().reshape(-1)[:: leaf.numel() // SAMPLED | 1]
+                    sample = sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+                    if sample.is_cpu:
+                        samples.append(sample)
+                    else:
+                        self._late.append(self._device.host_buffer(len(sample)).copy_(sample, non_blocking=True))
             elif isinstance(leaf, bool | int | float | str | np.ndarray):
                 plain.append(leaf)
         if self._late:

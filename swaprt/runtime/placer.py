@@ -10,16 +10,17 @@ from typing import Any
 
 import msgspec
 
+from swaprt import tree
 from swaprt.control.messages import Adoption, Move, PlanRequest
-from swaprt.errors import PlacementError, TooFewLayersError, UsageError
+from swaprt.errors import PlacementError, SwaprtError, TooFewLayersError, UsageError
 from swaprt.plan.groups import inherited
 from swaprt.plan.plan import Plan
 from swaprt.plan.pricing import holders
-from swaprt.plan.problem import Problem, Times, ancestors
+from swaprt.plan.problem import Problem, Times, Weight, ancestors
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import check_fits
 from swaprt.runtime.costs import Costs, choose_microbatches
-from swaprt.runtime.microbatches import Microbatches, batch_size, split
+from swaprt.runtime.microbatches import Microbatches, Piece, batch_size, split
 from swaprt.runtime.programs import Function, Program, Programs
 from swaprt.runtime.residence import Homes
 from swaprt.runtime.settings import all_names
@@ -44,6 +45,7 @@ class Placer:
         self.standby: dict[int, set[int]] = {}  # by state: ranks that keep it although they do not use it
         self.version = 0  # grows whenever a program's stages may have changed
         self.microbatches = 1
+        self._planned: tuple[Record | None, int] = None, 0  # the elements of the microbatch in that record
         self.record: Record
         self.decision: Decision
 
@@ -94,7 +96,7 @@ class Placer:
             if -(-size // self.microbatches) != recorded:
                 record = self._record(set(record.opened), self.microbatches)
         record, decision = self._plan_with_enough_layers(record, pins)
-        while automatic and not decision.plan.fits and self.microbatches < size:
+        while automatic and _short_of_activations(decision.plan) and self.microbatches < size:
             self.microbatches = min(size, 2 * self.microbatches)
             record, decision = self._plan_with_enough_layers(self._record(set(record.opened), self.microbatches), pins)
         self.record, self.decision = self._open_for_balance(record, decision, pins)
@@ -190,7 +192,8 @@ class Placer:
     def settle(self, moved: Any = ()) -> int:
         """Bind every program to the placement, and bring each weight to the ranks that need it."""
         programs, placement = self.programs, self.plan.placement
-        needs = holders(self._problem(self.record, {}, Times()), placement)
+        problem = self._problem(self.record, {}, Times())
+        needs = holders(problem, placement)
         owners = {index: min(ranks) for index, ranks in needs.items()}
         everywhere = set(self.record.everywhere)
         for program in programs.known.values():
@@ -212,7 +215,12 @@ class Placer:
             ranks = ranks or {min(present, default=0) % self.stages}
             homes.append(frozenset(base + rank for base in range(0, self.world.size, self.stages) for rank in ranks))
         if self.version:
-            self._check_room(homes)
+            self._check_room(homes, problem.weights)
+        if self.plan.swaps or programs.residence.memory.swapper is not None:
+            relief = self.plan.ranks[self.world.rank % self.stages].relief
+            self.world.together(
+                lambda: programs.residence.memory.prepare(relief, [w.pageable for w in problem.weights])
+            )
         self.version += 1
         size = programs.residence.move(homes, moved)
         self.world.transport.warm(
@@ -227,13 +235,12 @@ class Placer:
         problem = self.costs.problem(program.record, self.microbatches, program.training, self.programs.written)
         return problem.timed(self.decision.times)
 
-    def _check_room(self, homes: Homes) -> None:
+    def _check_room(self, homes: Homes, weights: list[Weight]) -> None:
         """While layers move, a rank holds both those that arrive and those that leave."""
-        weights = self._problem(self.record, {}, Times()).weights
         for rank, limits in enumerate(self.costs.ranks):
             pairs = list(zip(weights, self.programs.residence.homes, homes, strict=True))
             held = sum(w.size + w.gradient + w.state for w, old, new in pairs if rank in old | new)
-            if held > limits.budget and any(rank in new - old for _, old, new in pairs):
+            if held > limits.budget and not self.plan.swaps and any(rank in new - old for _, old, new in pairs):
                 raise PlacementError(
                     f"Rank {rank} would hold {format_bytes(held)} while the layers move, and its budget is "
                     f"{format_bytes(limits.budget)}. Move layers off it first, or raise memory_budget."
@@ -258,28 +265,66 @@ class Placer:
                     pass  # there is no room to move, so the first placement stays
         self.adopt(self.record, decision)
 
+    def fit(self, batch: Any, pieces: list[Piece]) -> None:
+        """Plan again if these microbatches could outgrow the plan. Attention grows with the square of a length."""
+        if self._planned[0] is not self.record:
+            self._planned = self.record, _elements(split(self.example, self.microbatches)[:1])
+        growth = _elements(pieces) / self._planned[1]
+        if growth > 1.02 and any(
+            rank.relief or (rank.peak_bytes - rank.resident_bytes) * growth**2 > rank.budget - rank.resident_bytes
+            for rank in self.plan.ranks
+        ):
+            largest = max(pieces, key=lambda piece: _elements([piece]))
+            self.replan(
+                Microbatches([largest.build()]) if isinstance(batch, Microbatches) else batch, self.microbatches
+            )
+
+    def replan(self, example: Any, microbatches: int) -> None:
+        """For other sizes, with the layers where they are."""
+        old = self.example, self.microbatches
+        self.example, self.microbatches = example, microbatches
+        try:
+            self._revise(self._record(self.programs.opened, microbatches), Change(), Times())
+        except SwaprtError:
+            self.example, self.microbatches = old
+            raise
+
+    def _revise(self, record: Record, change: Change, times: Times) -> int:
+        problem = replace(self._problem(record, self.decision.pins, times), drained=self.decision.drained)
+        placement, rank = {}, 0
+        for unit in problem.units():
+            rank = placement[unit] = rank if (old := inherited(unit, self.plan.placement)) is None else old
+        return self.adopt(record, self._ask(PlanRequest(self.number, problem, placement, change, self.plan.policy)))
+
     def change(self, change: Change, ready: Decision | None = None) -> Move:
         """Carry out `change`, for which the coordinator may have a decision `ready`."""
-        start, before, record = time.perf_counter(), self.plan, self.record
+        start, before = time.perf_counter(), self.plan
         if ready is None:
             self.programs.pinned |= set(change.pins)
-            record = self._record_for(change.pins, record)
-            problem = replace(
-                self._problem(record, self.decision.pins, self.decision.times), drained=self.decision.drained
-            )
-            placement, rank = {}, 0
-            for unit in problem.units():
-                rank = placement[unit] = rank if (old := inherited(unit, before.placement)) is None else old
-            ready = self._ask(PlanRequest(self.number, problem, placement, change, before.policy))
-        size = self.adopt(record, ready)
+            size = self._revise(self._record_for(change.pins, self.record), change, self.decision.times)
+        else:
+            size = self.adopt(self.record, ready)
         old_ranks = {unit: inherited(unit, before.placement) for unit in self.plan.placement}
         moved = {
             u: (old, self.plan.placement[u])
             for u, old in old_ranks.items()
             if old is not None and old != self.plan.placement[u]
         }
-        seconds = ready.seconds_before or before.seconds
+        seconds = self.decision.seconds_before or before.seconds
         return Move(moved, size, time.perf_counter() - start, seconds, self.plan.seconds, self.plan.placement)
+
+    def changed_attributes(self) -> dict[str, Any]:
+        """The counters and flags that runs change and that this rank has the true values of, by module."""
+        rank = self.world.rank
+        changed: dict[str, Any] = {}
+        records = [self.record, *(program.record for program in self.programs.known.values())]
+        for record in records:
+            for name in set(record.layers) - set(record.recomputable) - set(record.follows):
+                if inherited(name, self.plan.placement) == rank:
+                    changed[name] = self.programs.residence.attributes(name, record.assigned)
+            for module, attribute, _ in record.counters if rank == 0 else ():
+                changed.setdefault(module, {})["", attribute] = getattr(self.anatomy.named[module], attribute)
+        return {name: attributes for name, attributes in changed.items() if attributes}
 
     def keep_ready(self, pins: Mapping[str, int]) -> None:
         """Copy the weights of the pinned units to those ranks, and keep them there and where they are now."""
@@ -297,6 +342,14 @@ class Placer:
         except PlacementError:
             self.standby = old
             raise
+
+
+def _short_of_activations(plan: Plan) -> bool:
+    return not plan.fits or any(rank.relief and (rank.relief.swap or rank.relief.recompute) for rank in plan.ranks)
+
+
+def _elements(pieces: list[Piece]) -> int:
+    return max(sum(t.numel() for t in tree.tensors(piece.leaves)) for piece in pieces) or 1
 
 
 def _worst(plan: Plan) -> int:

@@ -25,6 +25,7 @@ MIN_ELEMENTS = 1 << 15  # below this, the detour through Python costs more than 
 
 Product = tuple[Tensor, Callable[[Tensor, Tensor, Tensor], None], Tensor, Tensor]  # weight, how to add, factors
 
+_routed: set[int] = set()
 _sink: Callable[[Product], None] | None = None  # a global, because autograd runs a GPU's nodes on its own thread
 
 
@@ -68,10 +69,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None, None
+        x, cast = ctx.saved_tensors  # a checkpoint recomputes here, and must be routed as it was in forward
         with private.no_subclass_function():
-            x, cast = ctx.saved_tensors
             differentiable = torch.is_grad_enabled()
-            if differentiable:
+            if differentiable and not cast.requires_grad:
                 cast = ctx.weight.to(x.dtype)
             rows, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, x.shape[-1])
             for_x = (rows @ (cast if ctx.flipped else cast.t())).view(x.shape) if ctx.needs_input_grad[0] else None
@@ -105,12 +106,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> Any:
-    if (
-        type(weight) is not _Direct
-        or not weight.requires_grad
-        or type(x) is not Tensor
-        or x.layout is not torch.strided
-    ):
+    if id(weight) not in _routed or not weight.requires_grad or type(x) is not Tensor or x.layout is not torch.strided:
         return NotImplemented
     if x.is_nested or not x.numel() or (bias is not None and bias.dim() != 1):
         return NotImplemented
@@ -125,7 +121,9 @@ def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> A
 
 def _embedding(indices: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **options: Any) -> Any:
     plain = max_norm is None and not options.get("scale_grad_by_freq") and not options.get("sparse")
-    if not plain or not weight.requires_grad or weight.itemsize < 4:  # rows must not be summed in half precision
+    if (
+        not plain or id(weight) not in _routed or not weight.requires_grad or weight.itemsize < 4
+    ):  # rows must not be summed in half precision
         return NotImplemented
     return _Lookup.apply(indices, weight, padding_idx)
 
@@ -142,7 +140,7 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
 }
 
 
-class _Direct(nn.Parameter):
+class Routed(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1 and any(issubclass(other, Away) for other in types):
@@ -161,12 +159,16 @@ class _Direct(nn.Parameter):
 @contextlib.contextmanager
 def routing(weights: Sequence[Tensor]) -> Iterator[None]:
     """Route the products of `weights`. One with gradient hooks is left to autograd, which runs them."""
-    routed = [w for w in weights if type(w) is nn.Parameter and w.requires_grad and not private.has_gradient_hooks(w)]
+    with private.no_torch_function():
+        eligible = [w for w in weights if w.requires_grad and not private.has_gradient_hooks(w)]
+    routed = [weight for weight in eligible if type(weight) is nn.Parameter]
     for weight in routed:
-        weight.__class__ = _Direct
+        weight.__class__ = Routed
+    _routed.update(id(weight) for weight in eligible if isinstance(weight, Routed))
     try:
         yield
     finally:
+        _routed.clear()
         for weight in routed:
             weight.__class__ = nn.Parameter
 

@@ -46,6 +46,7 @@ class Program:
     # Set by `Programs.bind`:
     route: replay.Route = field(init=False)
     stages: list[Stage] = field(default_factory=list)
+    units: list[list[str]] = field(default_factory=list)  # by stage
     needs: dict[int, set[int]] = field(default_factory=dict)  # by state: the ranks that use it
     direct: list[Tensor] = field(default_factory=list)  # weights whose products are routed
     eager: set[int] = field(default_factory=set)  # ids of those that must not be deferred
@@ -131,7 +132,8 @@ class Programs:
             world.state.progress += 1
             state = states.get(id(tensor))
             if state is None or not homes[state.index]:
-                return contents(tensor)
+                stored = None if state is None else self.residence.source.read(state, tensor)
+                return contents(tensor) if stored is None else stored
             if 0 in homes[state.index]:
                 return self.residence.contents(state, tensor)
             world.transport.send(min(homes[state.index]), state.index)
@@ -175,7 +177,8 @@ class Programs:
                 for index in indices:
                     if index in self.written and owners.get(index, ranks[unit]) != ranks[unit]:
                         raise PlacementError(
-                            f"{unit} on rank {ranks[unit]} uses {anatomy.states[index].name}, which rank {owners[index]} "
+                            f"{unit} on rank {ranks[unit]} uses {anatomy.states[index].name}, "
+                            f"which rank {owners[index]} "
                             "updates as the model runs. Place them on one rank."
                         )
         except PlacementError as error:
@@ -200,13 +203,13 @@ class Programs:
             generators=self.world.device.generators,
             random=frozenset(record.random),
         )
+        program.units = [[v.unit for v in run] for _, run in itertools.groupby(record.visits, lambda v: ranks[v.unit])]
         users: dict[int, list[tuple[int, str]]] = {}  # by state: the stages and units that use it
-        for stage, (_, visits) in enumerate(itertools.groupby(record.visits, lambda visit: ranks[visit.unit])):
-            for unit in dict.fromkeys(visit.unit for visit in visits):
+        for stage, units in enumerate(program.units):
+            for unit in dict.fromkeys(units):
                 for index in record.uses[unit]:
                     users.setdefault(index, []).append((stage, unit))
-        compiled = [m for m in anatomy.modules if calls.is_compiled(m)]
-        excluded = set().union(*map(anatomy.states_in, compiled))
+        excluded = anatomy.compiled_states()
         local = [s for s in anatomy.parameters if own in program.needs.get(s.index, ()) and s.index not in excluded]
         program.direct = [state.tensor for state in local if products.qualifies(state.tensor)]
         # Where autograd adds to the same gradient in the same backward pass, the order of the two must not vary.
@@ -217,10 +220,11 @@ class Programs:
             s.index for s in anatomy.parameters if len({stage for stage, _ in users.get(s.index, ())}) > 1
         ]
 
-    def check_hooks(self, program: Program) -> None:
-        for state in map(self.anatomy.states.__getitem__, program.spread if program.training else ()):
+    def check_hooks(self, *programs: Program) -> None:
+        for state in [self.anatomy.states[i] for program in programs if program.training for i in program.spread]:
             if private.has_gradient_hooks(state.tensor):
                 raise SplitError(
-                    f"{state.name} has a gradient hook and is used by several stages, so the hook would see only a part "
+                    f"{state.name} has a gradient hook and is used by several stages, so "
+                    "the hook would see only a part "
                     "of its gradient. Change the gradient after pipe.step instead."
                 )

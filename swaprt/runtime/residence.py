@@ -6,7 +6,7 @@ agree that this worked before a byte travels. Nothing is freed or replaced until
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swaprt import private, tree
+from swaprt.checkpoint.source import Source
 from swaprt.errors import PlacementError
 from swaprt.runtime import layouts
+from swaprt.runtime.memory import Memory
 from swaprt.runtime.world import World
 from swaprt.split import absent
 from swaprt.split.anatomy import Anatomy, State
 from swaprt.split.probe import checksum
+from swaprt.swap.pager import cell_of
 
 Homes = list[frozenset[int]]  # by state: ranks of the job
 Parcel = tuple[int, int, str, Any]  # from, to, "state" or "layer", and its index or name
@@ -33,10 +36,13 @@ def _fingerprint(tensor: Tensor) -> Any:
 
 
 class Residence:
-    def __init__(self, world: World, anatomy: Anatomy, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, world: World, anatomy: Anatomy, optimizers: Sequence[Optimizer], source: Source, memory: Memory
+    ) -> None:
         self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
+        self.source, self.memory = source, memory
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
-        prints = world.transport.exchange([_fingerprint(state.tensor) for state in anatomy.states])
+        prints = world.transport.exchange([None if source.has(s) else _fingerprint(s.tensor) for s in anatomy.states])
         self.homes: Homes = []
         for copies in zip(*prints, strict=True):
             first = next((copy for copy in copies if copy is not None), None)
@@ -47,36 +53,52 @@ class Residence:
 
     def contents(self, state: State, tensor: Tensor | None = None) -> Tensor:
         """The values of a state that this rank holds. During a recording, pass its own `tensor`."""
-        return (state.tensor if tensor is None else tensor).detach()
+        tensor = state.tensor if tensor is None else tensor
+        if (cell := cell_of(tensor)) is not None:
+            cell.data.pager.fetch(cell.data, changing=False)
+        with private.no_torch_function():
+            return tensor.detach()
 
     def move(self, homes: Homes, layers: Sequence[tuple[int, int, str]] = ()) -> int:
-        """Every rank calls this. `layers` (from, to, name) take their plain attributes along. Returns the bytes moved."""
+        """Every rank calls this. Returns the bytes moved. `layers` (from, to, name) take their attributes along."""
         parcels: list[Parcel] = [(source, target, "layer", name) for source, target, name in layers]
         for index, (old, new) in enumerate(zip(self.homes, homes, strict=True)):
             parcels += [
                 (min(old, key=lambda r: abs(r - rank)), rank, "state", index) for rank in sorted(new - old) if old
             ]
         arrived, size = self._carry(parcels) if parcels else ({}, 0)
-        device = self.world.device.torch
+        rank, device = self.world.rank, self.world.device.torch
+        old_homes, self.homes = self.homes, homes
         for state, ranks in zip(self.anatomy.states, homes, strict=True):
-            if self.world.rank not in ranks:
+            if rank not in ranks:
+                self.memory.release(state.tensor)
                 absent.send_away(state.tensor, state.name, " and ".join(map(str, sorted(ranks))), device)
                 for optimizer in self.optimizers:
                     optimizer.state.pop(state.tensor, None)
-            elif ("state", state.index) in arrived:
-                self._install(state, *arrived["state", state.index])
-            elif state.tensor.device != device and not state.tensor.is_meta:
-                self._install(
-                    state, *tree.map_tensors(lambda t: t.to(device) if t.dim() else t, self._pack_state(state))
-                )
-        for (kind, name), attributes in arrived.items():
-            if kind == "layer":
-                for (path, attribute), value in attributes.items():
-                    module = self.anatomy.named[name].get_submodule(path)
-                    if isinstance(value, Tensor) or repr(vars(module).get(attribute)) != repr(value):
-                        vars(module)[attribute] = value
-        self.homes = homes
+
+        def take_in() -> None:
+            for state in self.memory.admitting([s for s in self.anatomy.states if rank in homes[s.index]]):
+                if ("state", state.index) in arrived:
+                    self.install(state, *arrived.pop(("state", state.index)))
+                elif not old_homes[state.index] or state.tensor.device != device:
+                    data, gradient, entries = self._pack_state(state)
+                    data = data if old_homes[state.index] else self.source.make(state)
+                    entries = [None if any(t.is_meta for t in tree.tensors(entry)) else entry for entry in entries]
+                    self.install(
+                        state, data, gradient, tree.map_tensors(lambda t: t.to(device) if t.dim() else t, entries)
+                    )
+                self.world.state.progress += 1
+            for (_, name), attributes in arrived.items():
+                self.set_attributes(name, attributes)
+
+        self.world.together(take_in)
         return size
+
+    def set_attributes(self, layer: str, attributes: Mapping[tuple[str, str], Any]) -> None:
+        for (path, attribute), value in attributes.items():
+            slots = vars(self.anatomy.named[layer].get_submodule(path))
+            if isinstance(value, Tensor) or repr(slots.get(attribute)) != repr(value):
+                slots[attribute] = value
 
     def _pack_state(self, state: State) -> Any:
         tensor = state.tensor
@@ -86,24 +108,27 @@ class Residence:
             [o.state.get(tensor) for o in self.optimizers],
         )
 
-    def _install(self, state: State, data: Tensor, gradient: Tensor | None, optimizer_states: Sequence[Any]) -> None:
+    def install(self, state: State, data: Tensor, gradient: Tensor | None, optimizer_states: Sequence[Any]) -> None:
         tensor, device = state.tensor, self.world.device.torch
+        self.memory.release(tensor)
         if state.is_parameter and not absent.is_away(tensor):
             tensor.grad = None
         absent.bring_back(tensor, data.to(device))
         if gradient is not None:
             tensor.grad = gradient.to(device)
-        for optimizer, entry in zip(self.optimizers, optimizer_states, strict=True):
+        for optimizer, entry in zip(self.optimizers, optimizer_states, strict=False):
+            optimizer.state.pop(tensor, None)
             if entry is not None:
                 optimizer.state[tensor] = entry
 
-    def _pack_layer(self, name: str) -> dict[tuple[str, str], Any]:
+    def attributes(self, name: str, only: Collection[str] | None = None) -> dict[tuple[str, str], Any]:
         """Counters, flags and caches that a layer keeps outside its buffers."""
         return {
             (path, attribute): value
             for path, module in self.anatomy.named[name].named_modules()
             for attribute, value in vars(module).items()
             if attribute not in private.MODULE_BOOKKEEPING and _is_layer_state(attribute, value)
+            if only is None or attribute in only
         }
 
     def _carry(self, parcels: list[Parcel]) -> tuple[dict[tuple[str, Any], Any], int]:
@@ -115,7 +140,7 @@ class Residence:
             described = {}
             for number, (source, _, kind, key) in enumerate(parcels):
                 if source == world.rank:
-                    value = self._pack_state(self.anatomy.states[key]) if kind == "state" else self._pack_layer(key)
+                    value = self._pack_state(self.anatomy.states[key]) if kind == "state" else self.attributes(key)
                     described[number], buffers[number] = layouts.take_apart(
                         value, str(key if kind == "layer" else self.anatomy.states[key].name)
                     )

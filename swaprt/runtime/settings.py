@@ -31,6 +31,8 @@ class Settings:
     memory_budget: int | None
     rebalance: bool
     replicas: int
+    swap_dir: Any
+    weights: Any
 
     def check(self, model: nn.Module, world_size: int) -> None:
         if not isinstance(model, nn.Module):

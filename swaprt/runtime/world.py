@@ -114,7 +114,7 @@ class World:
         return [result for result, _ in notes]
 
     def from_main(self, work: Callable[[], T]) -> T:
-        return self.together(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type, return-value]
+        return self.together(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 def _abort(diagnosis: str) -> None:

@@ -67,7 +67,7 @@ class Away(Tensor):
             "pipe.evaluate, pipe.predict or pipe(...), and read its weights with pipe.state_dict()."
         )
 
-    @property  # type: ignore[misc]
+    @property
     def grad(self) -> None:
         """None, so that optimizers skip it. Clipping by norm would skip it too, and be wrong in silence."""
         caller = sys._getframe(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -65,6 +66,22 @@ class Anatomy:
 
     def states_in(self, module: nn.Module) -> set[int]:
         return {index for inner in module.modules() for index in self._own.get(id(inner), ())}
+
+    def overlapping(self) -> list[tuple[State, State]]:
+        """Pairs of distinct parameters or buffers that share memory."""
+        with private.no_torch_function():
+            real = [s for s in self.states if not s.tensor.is_meta and s.tensor.layout is torch.strided]
+            real = sorted(
+                (s for s in real if s.tensor.numel() and s.tensor.is_contiguous()), key=lambda s: s.tensor.data_ptr()
+            )
+            return [
+                (a, b)
+                for a, b in itertools.pairwise(real)
+                if a.tensor.data_ptr() + a.tensor.nbytes > b.tensor.data_ptr()
+            ]
+
+    def compiled_states(self) -> set[int]:
+        return set().union(*(self.states_in(module) for module in self.modules if calls.is_compiled(module)))
 
     def layers(self, opened: Collection[str]) -> dict[str, nn.Module]:
         """The modules that are called as a whole, in order of definition.

@@ -62,7 +62,7 @@ class Probe(Run):
         if "empty" in getattr(func, "__name__", "") and isinstance(result, Tensor):
             with private.no_dispatch_modes():
                 if not private.is_fake(result):
-                    result.untyped_storage().fill_(0)  # or its checksum would be noise
+                    private.clear_storage(result)  # or its checksum would be noise
         return result
 
     def probe(self, function: Callable[[], Any]) -> Any:

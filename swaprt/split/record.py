@@ -34,6 +34,8 @@ class Record:
     visits: list[Visit]
     uses: dict[str, list[int]]  # by unit: indices of parameters and buffers
     follows: dict[str, str]  # a unit that was never called, and the one that it stays with
+    recomputable: list[str]
+    assigned: list[str]  # the names of the attributes that layers set on themselves
     written: list[int]
     kept: list[int]  # written buffers that backward also reads
     everywhere: list[int]  # read-only buffers that glue reads

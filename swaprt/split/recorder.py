@@ -42,6 +42,7 @@ class Call:
     site: int
     modules: set[int]
     given: set[int]  # ids of the tensors in its arguments
+    blocks: set[Block]  # their memory
     derived: set[int]  # ids of those of its tensors whose contents come from a value
 
 
@@ -65,6 +66,8 @@ class Recorder(Probe):
         self.replayed_by_visit: Counter[int] = Counter()
         self.calls: Counter[str] = Counter()
         self.dependent: set[str] = set()  # layers whose results depend on values, weights or chance
+        self.impure: set[str] = set()  # layers that could not simply be run again
+        self.assigned: set[str] = set()
         self.set_by_glue: dict[tuple[str, str], Any] = {}
         self.caches: set[str] = set()
         self.random_names: set[str] = set()
@@ -176,6 +179,8 @@ class Recorder(Probe):
 
     def _written(self, tensor: Tensor) -> None:
         block, call = self.meter.block(tensor), self._call
+        if call is not None and (not block.fresh or block in call.blocks):
+            self.impure.add(call.name)
         if block in self.state_blocks:
             self.written.add(self.state_blocks[block])
         elif block in self.batch:
@@ -211,8 +216,9 @@ class Recorder(Probe):
         result = super()._note(key, result, args, kwargs, operands, before)
         self._in_site = False
         self.replayed_by_visit[max(len(self.visits) - 1, 0)] += 1
-        for tensor in [*tree.tensors(result), *operands, *map(private.view_base, operands)]:
-            if tensor is not None and (value := self.value_of(tensor)) is not None and value not in self.lives:
+        bases = [base for base in map(private.view_base, operands) if base is not None]
+        for tensor in [*tree.tensors(result), *operands, *bases]:
+            if (value := self.value_of(tensor)) is not None and value not in self.lives:
                 self.lives[value] = Life(value, self.meter.block(tensor), tensor.numel() * tensor.itemsize, site)
         for entry in self.tape[-1][2]:
             if entry[0] == OPAQUE and key in self.calls:
@@ -238,8 +244,9 @@ class Recorder(Probe):
             return super().execute(key, func, args, kwargs, operands, module)
         self.calls[key] += 1
         self.uses[key] |= self.anatomy.states_in(module)
-        call = Call(key, self.count, {id(m) for m in module.modules()}, {id(t) for t in operands}, set())
         with private.no_torch_function():
+            modules, blocks = {id(m) for m in module.modules()}, set(map(self.meter.block, operands))
+            call = Call(key, self.count, modules, {id(t) for t in operands}, blocks, set())
             # The layer gets aliases, and its caller gets aliases of its results. Whatever else crosses
             # its boundary is then recognised by identity.
             aliases: dict[int, tuple[Tensor, Tensor]] = {}
@@ -305,6 +312,7 @@ class Recorder(Probe):
             self.open(call.name, "draws from Python's or NumPy's random generator")
         for item, contents in zip(objects, before[0], strict=True):
             if self._contents(item) != contents:
+                self.impure.add(call.name)
                 # An object that the layer stores its tensors in is a cache: it matters only if they are read.
                 if not any(isinstance(leaf, Tensor) and self.makers.get(leaf) is call for _, leaf in reachable(item)):
                     self.open(call.name, f"changes a {type(item).__name__} that it shares with other code")
@@ -328,6 +336,9 @@ class Recorder(Probe):
 
     def _attribute_set(self, module: nn.Module, name: str, value: Any) -> None:
         path, call = self.anatomy.names.get(id(module)), self._call
+        if call is not None:
+            self.impure.add(call.name)
+            self.assigned.add(name)
         if path is not None and call is None:
             self.set_by_glue.setdefault((path, name), vars(module).get(name))
         elif path is not None and call is not None and id(module) not in call.modules:

@@ -142,6 +142,7 @@ class Run(TorchFunctionMode):
         self.newest: Value | None = None
         self.inside = False  # a layer or a single operation
         self.on_unit: Callable[[str, list[Tensor]], None] | None = None
+        self.call_layer: Callable[[str, Any, Any, Any], Any] | None = None
         self.handover: Handover | None = None
         self._random, self._on, self._any_missing = given.random, True, False
         self._received = {n[0]: (n, t) for n, t in zip(given.numbers, given.tensors, strict=True)}
@@ -296,6 +297,8 @@ class Run(TorchFunctionMode):
     def execute(self, key: str, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any) -> Any:
         self.inside = True
         try:
+            if module is not None and self.call_layer is not None:
+                return self.call_layer(key, func, args, kwargs)
             return func(*args, **kwargs)
         finally:
             self.inside = False
@@ -346,7 +349,7 @@ class Run(TorchFunctionMode):
                 continue
             if value is not None:
                 value.numbers.append(number)
-        writes = []
+        writes: list[tuple[int, bool]] = []
         for position, version in before:
             if private.version(operands[position]) != version:
                 for is_base, tensor in ((True, private.view_base(operands[position])), (False, operands[position])):

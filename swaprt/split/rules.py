@@ -94,6 +94,8 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
         visits=recorder.visits,
         uses={unit: sorted(indices) for unit, indices in recorder.uses.items()},
         follows=follows,
+        recomputable=[name for name in recorder.calls if name not in recorder.impure],
+        assigned=sorted(recorder.assigned),
         written=sorted(recorder.written),
         kept=[index for index in kept if index in recorder.written],
         everywhere=[index for index in constant if index in recorder.read_by_glue or index not in placed],

@@ -1,0 +1,91 @@
+"""The plan's step time and peak memory beside the measured ones, on two CPU ranks.
+
+python benchmarks/predictions.py
+
+Memory is the bytes of tensors: those alive between steps, plus the highest total that torch's own
+profiler sees allocated during one.
+"""
+
+import json
+import statistics
+import tempfile
+
+import torch
+import transformers
+from common import launch, print_table, quiet_pipeline, time_step, with_update
+
+from swaprt import tree
+from swaprt.split.absent import is_away
+
+
+def text():
+    ids = torch.randint(1000, 20000, (8, 64))
+    return {"input_ids": ids, "labels": ids}
+
+
+def pictures():
+    return {"pixel_values": torch.randn(8, 3, 224, 224), "labels": torch.randint(1000, (8,))}
+
+
+MODELS = {
+    "distilbert/distilgpt2": (transformers.AutoModelForCausalLM, text),
+    "google-bert/bert-base-uncased": (transformers.AutoModelForMaskedLM, text),
+    "microsoft/resnet-50": (transformers.AutoModelForImageClassification, pictures),
+}
+
+
+def peak_bytes(step, resting):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profiler.export_chrome_trace(file.name)
+        with open(file.name) as written:
+            events = sorted(
+                (e for e in json.load(written)["traceEvents"] if e.get("name") == "[memory]"), key=lambda e: e["ts"]
+            )
+    live = peak = 0
+    for event in events:
+        live += event["args"]["Bytes"]
+        peak = max(peak, live)
+    return peak + sum(tensor.nbytes for tensor in resting)
+
+
+def compare(job, name):
+    kind, make_batch = MODELS[name]
+    model, batch = kind.from_pretrained(name).train(), make_batch()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    with quiet_pipeline(
+        model, lambda m, b: m(**b).loss, example=batch, optimizer=optimizer, microbatches=4, rebalance=False
+    ) as pipe:
+        first, times = pipe.plan.step_seconds, []
+        for _ in range(12):
+            times.append(time_step(lambda: pipe.step(batch)))
+            optimizer.step()
+            optimizer.zero_grad()
+        plan, measured = pipe.plan, statistics.median(times[-6:])
+        resting = [t for t in (*model.parameters(), *model.buffers()) if not is_away(t)]
+        resting += tree.tensors([batch, list(optimizer.state.values())])
+        peaks = job._world.transport.exchange(peak_bytes(with_update(lambda: pipe.step(batch), optimizer), resting))
+    memory = [
+        f"{peak / 2**20:.0f} MiB ({rank.peak_bytes / peak - 1:+.0%})"
+        for peak, rank in zip(peaks, plan.ranks, strict=True)
+    ]
+    return [
+        name,
+        f"{measured:.2f} s",
+        f"{first / measured - 1:+.0%}",
+        f"{plan.step_seconds / measured - 1:+.0%}",
+        *memory,
+    ]
+
+
+def main():
+    job = launch(2, CUDA_VISIBLE_DEVICES="")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    header = ["model", "step", "first plan's error", "after 12 steps", "peak, rank 0 (error)", "peak, rank 1 (error)"]
+    print_table(header, [compare(job, name) for name in MODELS])
+
+
+if __name__ == "__main__":
+    main()

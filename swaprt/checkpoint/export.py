@@ -1,0 +1,66 @@
+"""Writes the weights alone, in the layout that Hugging Face libraries read. Each rank writes its own."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from swaprt.checkpoint import shards
+from swaprt.checkpoint.source import INDEX, SINGLE
+from swaprt.errors import CheckpointError
+from swaprt.runtime.residence import Residence
+
+_EARLIER = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def export(residence: Residence, folder: Path) -> None:
+    world, model = residence.world, residence.anatomy.model
+    draft = folder / f".export-{world.from_main(lambda: secrets.token_hex(4))}"
+    writers = {id(state.tensor): min(residence.homes[state.index]) for state in residence.anatomy.states}
+
+    def write() -> Any:
+        entries = model.state_dict(keep_vars=True).items()
+        own = [(key, t) for key, t in entries if isinstance(t, Tensor) and writers.get(id(t), 0) == world.rank]
+        tensors, written = ((key, shards.on_host(tensor)) for key, tensor in own), []
+        with shards.writing(folder):
+            draft.mkdir(parents=True, exist_ok=True)
+            for path, shard in shards.write_shards(
+                tensors, lambda n: draft / f"{world.rank}-{n}", shards.shard_bytes(residence)
+            ):
+                written.append((path.name, list(shard), sum(tensor.nbytes for tensor in shard.values())))
+                world.state.progress += 1
+        return written
+
+    def publish(files: list[Any]) -> None:
+        if not all((draft / name).exists() for name, _, _ in files):
+            raise CheckpointError(f"Some ranks' files are not in {folder}. All hosts must share that folder.")
+        count = len(files)
+        names = [SINGLE] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        with shards.writing(folder):
+            for (temporary, _, _), name in zip(files, names, strict=True):
+                (draft / temporary).rename(draft / name)
+            if count > 1:
+                weight_map = {key: name for (_, keys, _), name in zip(files, names, strict=True) for key in keys}
+                metadata = {"total_size": sum(size for _, _, size in files)}
+                (draft / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=1))
+            for description in (getattr(model, name, None) for name in ("config", "generation_config")):
+                if hasattr(description, "save_pretrained"):
+                    description.save_pretrained(draft)  # type: ignore[union-attr]
+            for path in folder.iterdir():
+                if _EARLIER.fullmatch(path.name):  # a reader could mix them up with the new ones
+                    path.unlink()
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == INDEX):
+                path.replace(folder / path.name)
+
+    try:
+        files = [file for share in world.together(write) for file in share]
+        world.from_main(lambda: publish(files))
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,176 @@
+"""The checkpoint format: a JSON manifest that names tensors in safetensors files. See docs/checkpoints.md."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import math
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from swaprt import tree
+from swaprt.errors import CheckpointError
+
+FORMAT, VERSION = "swaprt-checkpoint", 1
+MANIFEST = "manifest.json"
+
+
+@dataclass
+class Stored:
+    file: str  # relative to the checkpoint's folder
+    dtype: str
+    shape: list[int]
+    crc32: int
+
+
+@dataclass
+class SavedOptimizer:
+    kind: str
+    groups: list[Any]  # encoded, with the parameters by name
+
+
+@dataclass
+class Part:
+    """What one rank wrote. Values are encoded."""
+
+    files: dict[str, int]  # their sizes
+    tensors: dict[str, Stored]
+    states: dict[str, Any]  # by name: {"value", "gradient", "optimizers"}
+    attributes: dict[str, Any]  # by module name
+
+
+@dataclass
+class Manifest(Part):
+    step: int
+    calls: int
+    seed: int
+    microbatches: int
+    optimizers: list[SavedOptimizer]
+    scaler: Any
+    random: Any
+    extra: Any
+
+
+def encode(value: Any, keep: Callable[[str, Tensor], None], key: str) -> Any:
+    """`value` as JSON. Each tensor goes to `keep`, under `key` and its path."""
+    if isinstance(value, Tensor):
+        keep(key, value)
+        return {"$tensor": key}
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return {"$array": [value.dtype.str, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, list | tuple | set):
+        items = [encode(item, keep, f"{key}/{index}") for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple" if isinstance(value, tuple) else "$set": items}
+    if isinstance(value, dict):
+        if not isinstance(value, Counter) and all(type(k) is str and "$" not in k and "/" not in k for k in value):
+            return {name: encode(item, keep, f"{key}/{name}") for name, item in value.items()}
+        return {
+            "$counter" if isinstance(value, Counter) else "$dict": encode([list(p) for p in value.items()], keep, key)
+        }
+    raise CheckpointError(
+        f"{key} is a {type(value).__name__}, which a checkpoint cannot hold. Save "
+        "numbers, text, tensors, and lists and "
+        "dicts of them, such as an object's state_dict()."
+    )
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "$array": lambda a: np.frombuffer(base64.b64decode(a[2]), a[0]).reshape(a[1]).copy(),
+    "$float": float,
+    "$bytes": base64.b64decode,
+    "$tuple": tuple,
+    "$set": set,
+    "$dict": dict,
+    "$counter": lambda pairs: Counter(dict(pairs)),
+}
+
+
+def decode(value: Any, fetch: Callable[[str], Any]) -> Any:
+    if isinstance(value, list):
+        return [decode(item, fetch) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$tensor" in value:
+        return fetch(value["$tensor"])
+    decoded = {key: decode(item, fetch) for key, item in value.items()}
+    tag = next(iter(decoded), "")
+    return _DECODERS[tag](decoded[tag]) if tag in _DECODERS else decoded
+
+
+def describe(file: str, tensor: Tensor) -> Stored:
+    """`tensor` is contiguous, on the host."""
+    data = tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
+    return Stored(file, tree.dtype_name(tensor.dtype), list(tensor.shape), zlib.crc32(data))
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str, scratch: Path) -> None:
+    """Afterwards `path` has its old contents or the new ones, whenever the process dies."""
+    scratch.write_text(text)
+    sync(scratch)
+    scratch.replace(path)
+    sync(path.parent)
+
+
+def write_manifest(folder: Path, manifest: Manifest, scratch: Path) -> None:
+    content = msgspec.to_builtins(manifest)
+    document = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
+    write_whole(folder / MANIFEST, json.dumps(document), scratch)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(
+            f"There is no checkpoint in {folder}: it has no {MANIFEST}. For exported weights, use weights=."
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise CheckpointError(f"{path} is truncated or altered: it is not JSON. Restore it from a copy.") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT or type(document.get("version")) is not int:
+        raise CheckpointError(f"{path} is not a swaprt checkpoint's manifest. Choose another folder.")
+    if document["version"] > VERSION:
+        raise CheckpointError(
+            f"{folder} is in format {document['version']}, which is newer than this "
+            f"release's, {VERSION}. Upgrade swaprt."
+        )
+    try:
+        manifest = msgspec.convert(document.get("content"), Manifest)
+    except msgspec.ValidationError:
+        manifest = None
+    if manifest is None or _digest(document["content"]) != document.get("sha256"):
+        raise CheckpointError(f"{path} was altered: its checksum does not match. Restore it from a copy.")
+    return manifest

@@ -1,0 +1,46 @@
+"""What a rank tells the coordinator about its steps: their pace, and now and then its layers' times."""
+
+from __future__ import annotations
+
+import time
+
+from swaprt.runtime.stopwatch import Lap, total
+from swaprt.runtime.world import World
+
+SAMPLE_SECONDS = 0.05  # layers are timed at most this often
+
+
+class Telemetry:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._laps: list[Lap] = []  # on a GPU, they can be read only once it has caught up
+        self._plan = self._microbatches = 0
+        self._began = self._sampled = self._ended = 0.0
+
+    def begin_step(self) -> bool:
+        """Whether to time the layers in this step."""
+        self._report()
+        self._began = time.perf_counter()
+        if self._laps or self._began < self._sampled + SAMPLE_SECONDS:
+            return False
+        self._sampled = self._began
+        return True
+
+    def end_step(self, step: int, batch_size: int, microbatches: int, laps: list[Lap], plan: int) -> None:
+        state, now = self._world.state, time.perf_counter()
+        elapsed, self._ended = now - (self._ended or self._began), now
+        state.step, state.batch_size = step, batch_size
+        state.step_seconds = 0.7 * state.step_seconds + 0.3 * elapsed if state.step_seconds else elapsed
+        if laps:
+            self._laps, self._plan, self._microbatches = laps, plan, microbatches
+        elif self._sampled == self._began:  # this rank has no layers
+            state.busy = 0.0
+        self._report()
+
+    def _report(self) -> None:
+        world = self._world
+        if self._laps and all(world.device.reached(lap.last_mark) for lap in self._laps):
+            sample, self._laps = total(self._laps), []
+            world.agent.add_sample(self._plan, sample)
+            working = self._microbatches * sum(forward + backward for forward, backward, _ in sample.values())
+            world.state.busy = min(1.0, working / world.state.step_seconds)

@@ -1,0 +1,1 @@
+"""Memory tiers, and the swapping of activations, weights, gradients and optimizer state."""

@@ -1,0 +1,165 @@
+"""Moves bytes out of the device's memory and back, beside compute.
+
+    out:  the copy stream waits for the producer, and the source is held until the copy is done
+    in:   the target is allocated on the compute stream, the copy stream waits for that, compute waits for the copy
+
+Copies to the pinned pool are all on one stream, so an extent can be reused as soon as it is freed.
+Copies to disk are all on one thread, to the same effect.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private
+from swaprt.device import Device
+from swaprt.swap.tiers import Disk, Extents
+
+
+class Ticket:
+    """Bytes in a lower tier. Their place is freed with the ticket."""
+
+    def __init__(self, store: Store, source: Tensor, pooled: bool, offset: int) -> None:
+        self.store, self.size, self.pooled, self.offset = store, source.numel(), pooled, offset
+        self.source: Tensor | None = source  # until it is safely out
+        self.loading: tuple[Tensor, Any] | None = None
+
+    def __del__(self) -> None:
+        self.store.freed.append((self.pooled, self.offset, self.size))  # any thread may get here
+
+
+class Store:
+    def __init__(self, device: Device, folder: Path, pool_bytes: int, window: int) -> None:
+        """At most `window` bytes wait to go out, besides the newest ticket's."""
+        self.device, self.disk, self.window = device, Disk(folder), window
+        self.freed: deque[tuple[bool, int, int]] = deque()
+        self.events: list[tuple[str, float, float]] | None = None  # set it to a list to trace
+        self.held = self.most_held = self.leaving_bytes = 0
+        self._pool, self._pool_extents = device.host_buffer(pool_bytes), Extents(pool_bytes)
+        self._thread = ThreadPoolExecutor(1, "swaprt-swap")
+        self._leaving: deque[tuple[Ticket, Any]] = deque()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.device.synchronize()
+        self._leaving.clear()
+        self.disk.close()
+
+    def collect(self) -> int:
+        """The bytes that are swapped out."""
+        while self.freed:
+            pooled, offset, size = self.freed.popleft()
+            (self._pool_extents if pooled else self.disk.extents).give(offset, size)
+            self.held -= size
+        return self.held
+
+    def put(self, source: Tensor) -> Ticket:
+        """`source` is flat bytes, and must not change until the ticket is used or dropped."""
+        self.drain(self.window - source.numel())
+        self.collect()
+        offset = self._pool_extents.take(source.numel())
+        ticket = Ticket(
+            self, source, offset is not None, self.disk.extents.take(source.numel()) or 0 if offset is None else offset
+        )
+        self._leaving.append((ticket, self._copy(ticket, source, out=True)))
+        self.held += ticket.size
+        self.most_held = max(self.most_held, self.held)
+        self.leaving_bytes += ticket.size
+        return ticket
+
+    def drain(self, limit: int = 0) -> None:
+        """Let go of the sources that are out, and wait until at most `limit` bytes are not.
+
+        If a write failed this raises, and the ticket keeps its source.
+        """
+        while self._leaving:
+            ticket, done = self._leaving[0]
+            if self.leaving_bytes <= limit and not (
+                done.done() if isinstance(done, Future) else self.device.reached(done)
+            ):
+                return
+            self._leaving.popleft()
+            self.leaving_bytes -= ticket.size
+            done.result() if isinstance(done, Future) else self.device.wait_for(done)
+            ticket.source = None
+
+    def prefetch(self, ticket: Ticket) -> None:
+        if ticket.loading is None:
+            if ticket.source is not None:
+                ticket.loading = ticket.source, None
+            else:
+                target = torch.empty(ticket.size, dtype=torch.uint8, device=self.device.torch)
+                ticket.loading = target, self._copy(ticket, target, out=False)
+
+    def get(self, ticket: Ticket) -> Tensor:
+        """The bytes, ready for the compute stream. The ticket stays good."""
+        self.prefetch(ticket)
+        assert ticket.loading is not None
+        (target, done), ticket.loading = ticket.loading, None
+        if isinstance(done, Future):
+            done.result()
+        elif done is not None:
+            self.device.compute_after(done)
+        return target
+
+    def _copy(self, ticket: Ticket, data: Tensor, out: bool) -> Any:
+        """Start a copy. Returns a `Future` for the disk, and a mark of the device for the pool."""
+        ready = self.device.mark()
+        if not ticket.pooled:
+            return self._thread.submit(self._through_disk, [data], ticket.offset, ready, out)
+        start, place = time.time(), self._pool[ticket.offset : ticket.offset + ticket.size]
+        with self.device.copying(ready, data):
+            place.copy_(data, non_blocking=True) if out else data.copy_(place, non_blocking=True)
+            self._note(out, start)
+            return self.device.mark()
+
+    def _through_disk(self, holder: list[Tensor], offset: int, ready: Any, out: bool) -> None:
+        data, start = holder.pop(), time.time()  # so that the finished task does not keep it alive
+        with (
+            private.no_torch_function(),
+            self.device.copying(ready, data) if data.is_cuda else contextlib.nullcontext(),
+        ):
+            staged = data.cpu() if out or data.is_cpu else torch.empty(data.shape, dtype=data.dtype, device="cpu")
+            self.disk.transfer(staged, offset, out)
+            if staged is not data and not out:
+                data.copy_(staged)
+        self._note(out, start)
+
+    def _note(self, out: bool, start: float) -> None:
+        if self.events is not None:
+            self.events.append(("swap out" if out else "swap in", start, time.time()))
+
+    def bandwidth(self) -> float:
+        """Bytes a second, by a short round trip."""
+        data, times = torch.ones(2 << 20, dtype=torch.uint8, device=self.device.torch), []
+        for _ in range(3):
+            start = time.perf_counter()
+            ticket = self.put(data)
+            self.drain()
+            self.get(ticket)
+            self.device.synchronize()
+            times.append(time.perf_counter() - start)
+            del ticket
+        return 2 * data.numel() / min(times)
+
+
+def storage_bytes(tensor: Tensor) -> Tensor:
+    """All of the storage under `tensor`."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def view_of(data: Tensor, where: tuple[Any, ...]) -> Tensor:
+    """The view with this `geometry` of the storage under `data`."""
+    return torch.empty(0, dtype=where[0], device=data.device).set_(data.untyped_storage(), *where[1:])

@@ -1,0 +1,148 @@
+"""Carries out one rank's share of a plan's swapping. When nothing is to be swapped, there is no `Swapper`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
+
+from swaprt import private
+from swaprt.device import Device, host_free_bytes
+from swaprt.hooks.handle import Handle
+from swaprt.plan.relief import Relief
+from swaprt.plan.schedule import BACKWARD, FORWARD, Action
+from swaprt.split.replay import Run
+from swaprt.swap import streaming
+from swaprt.swap.activations import SMALLEST, Stash, Usage
+from swaprt.swap.pager import Pager, Slot
+from swaprt.swap.store import Store
+
+
+class Swapper:
+    def __init__(self, device: Device, folder: Path, relief: Relief, sharing: int) -> None:
+        # Ranks on a host share half of its free memory for their pinned pools. A CPU has no such tier.
+        pool = min(relief.swapped_bytes * 9 // 8, host_free_bytes() // (2 * sharing)) if device.asynchronous else 0
+        self.store = Store(device, folder, 1 << pool.bit_length() >> 1, relief.window)  # torch pins powers of two
+        self.pager, self.usage, self.relief = Pager(self.store), Usage(), relief
+        self._optimizers: Sequence[Optimizer] = ()
+        self._streams = Handle()
+        self._stashes: dict[tuple[int, int], Stash] = {}
+        self._resident_weights: set[int] = set()
+        self._positions: dict[Action, int] = {}
+        self._next_backward: dict[Action, tuple[int, int]] = {}
+        self._uses: dict[str, list[Slot]] = {}
+        device.return_freed_memory()
+
+    def configure(self, relief: Relief, streamable: Sequence[Optimizer]) -> None:
+        self.relief, self.store.window = relief, relief.window
+        self.pager.capacity, self.usage.allowed = relief.capacity, relief.activation_bytes
+        self._streams.remove()
+        self._optimizers = streamable if relief.paged else ()
+        self._streams = Handle(*(streaming.stream(o, self.pager, SMALLEST).remove for o in self._optimizers))
+
+    def page(self, parameter: Tensor) -> None:
+        cell = self.pager.manage(parameter)
+        for optimizer in self._optimizers:
+            streaming.track_state(self.pager, optimizer, cell, SMALLEST)
+        self.pager.make_room()
+
+    def close(self, to_host: bool) -> None:
+        """Everything that is swapped out comes back first: to the device, or `to_host` if it would not fit there."""
+        self._streams.remove()
+        self.pager.capacity = 1 << 62
+        self.pager.expect(())
+        for cell in list(self.pager.cells.values()):
+            parameter = cell.data.parameter
+            self.pager.release(parameter, keep=True)
+            if to_host:
+                gradient, parameter.grad, parameter.data = parameter.grad, None, parameter.data.cpu()
+                parameter.grad = None if gradient is None else gradient.cpu()
+                for slot in cell.states.values():
+                    slot.state[slot.key] = slot.state[slot.key].cpu()
+        self.store.close()
+
+    @contextlib.contextmanager
+    def during_call(
+        self,
+        actions: Sequence[Action],
+        units: Sequence[Sequence[str]],
+        uses: dict[str, list[Tensor]],
+        weights: Collection[Tensor],
+    ) -> Iterator[None]:
+        """`units` is by stage, `uses` by unit, and `weights` has all of this rank's."""
+        pager = self.pager
+        cells = {unit: [pager.cells[id(t)] for t in tensors if id(t) in pager.cells] for unit, tensors in uses.items()}
+        self._uses = {unit: [cell.data for cell in own] for unit, own in cells.items()}
+        order: list[Slot] = []
+        compute = [action for action in actions if action[0] in (FORWARD, BACKWARD)]
+        self._positions = {}
+        for action in compute if pager.cells else ():
+            self._positions[action] = len(order)
+            own = [cell for unit in (units[action[1]] if action[1] < len(units) else ()) for cell in cells[unit]]
+            order += (
+                [c.data for c in own] if action[0] == FORWARD else [s for c in own[::-1] for s in (c.data, c.gradient)]
+            )
+        pager.expect(order)
+        self._next_backward = {a: b[1:] for a, b in itertools.pairwise(compute) if b[0] == BACKWARD}
+        with private.no_torch_function():
+            self._resident_weights = {private.storage_id(t) for t in weights if id(t) not in pager.cells}
+        pager.capacity, pager.computing = self.relief.capacity, True
+        try:
+            if torch.is_grad_enabled():
+                pager.watch_gradients()
+            yield
+        finally:
+            pager.computing, pager.pinned = False, ()
+            self._stashes.clear()
+
+    def begin(self, action: Action) -> None:
+        if action in self._positions:
+            self.pager.seek(self._positions[action])
+        if action[0] == BACKWARD and (stash := self._stashes.pop(action[1:], None)) is not None:
+            stash.prefetch()
+
+    def end(self, action: Action) -> None:
+        """The next backward's first tensors can load while this rank waits for its gradients."""
+        self.store.drain(self.store.window)
+        if (stash := self._stashes.get(self._next_backward.get(action, (-1, -1)))) is not None:
+            stash.prefetch()
+
+    @contextlib.contextmanager
+    def forward(self, key: tuple[int, int], run: Run, recomputable: Collection[str]) -> Iterator[None]:
+        stash = self._stashes[key] = Stash(self.pager, self.usage, self._resident_weights)
+        observe, current = run.on_unit, ""
+
+        def on_unit(unit: str, operands: list[Tensor]) -> None:
+            nonlocal current
+            stash.end_unit(current in self.relief.swap)
+            current, self.pager.pinned = unit, self._uses.get(unit, ())
+            for slot in self.pager.pinned:  # now, for code that reaches them without asking their class
+                self.pager.fetch(slot, changing=False)
+            if observe is not None:
+                observe(unit, operands)
+
+        def call_layer(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if name not in self.relief.recompute or name not in recomputable or not torch.is_grad_enabled():
+                return call(*args, **kwargs)
+            # The anchor makes the checkpoint keep the device's random state, whatever the arguments are.
+            return checkpoint(lambda _, *args: call(*args, **kwargs), anchor, *args, use_reentrant=False)
+
+        anchor = torch.empty(0, device=self.store.device.torch)
+        run.on_unit, run.call_layer = on_unit, call_layer
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(stash.pack, stash.unpack):
+                yield
+            stash.end_unit(current in self.relief.swap)
+        finally:
+            self.pager.pinned = ()
+
+    def before_product(self, weight: Tensor) -> None:
+        if (cell := self.pager.cells.get(id(weight))) is not None:
+            self.pager.fetch(cell.gradient, changing=True)

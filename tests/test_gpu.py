@@ -1,0 +1,80 @@
+"""The CUDA path. These tests skip on a machine with too few GPUs."""
+
+import pytest
+import torch
+from nets import Lm, next_token, tokens
+from ranks import on_ranks
+from twins import Twins, adamw
+
+import swaprt
+from swaprt.device import open_device
+from swaprt.swap.store import Store
+
+pytestmark = pytest.mark.gpu
+DELAY = 200_000_000  # cycles, about 0.1 s
+
+
+@on_ranks(1, 2, wire="nccl", schedule=["1f1b", "zero-bubble", "interleaved"])
+def test_a_batch_on_the_cpu_gives_the_numbers_of_one_process(job, schedule):
+    with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, tolerance=1e-3, schedule=schedule) as twins:
+        assert job.device.type == "cuda" and all(p.device == job.device for p in twins.model.parameters())
+        twins.train(tokens(), tokens(5, 9))
+        twins.pipe.reassign({"blocks.0": job.world_size - 1, "blocks.3": 0})
+        twins.train(tokens())
+        twins.check_state_dict()
+
+
+@on_ranks(1, 2, wire="nccl")
+def test_a_step_never_waits_for_the_device(job):
+    with swaprt.Pipeline(Lm(tied=True), next_token, example=tokens(), microbatches=4, rebalance=False) as pipe:
+        pipe.step(tokens())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            losses = [pipe.step(tokens()) for _ in range(3)]
+            norm = pipe.clip_grad_norm_(1.0)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack([*losses, norm]).isfinite().all()
+
+
+@on_ranks(1, wire="nccl", length=[2, 128])
+def test_swapping_with_a_slow_copy_stream(job, length):
+    device = job._world.device
+    copying = device.copying
+
+    def slowly(after, tensor):
+        with copying(after, tensor):
+            torch.cuda._sleep(DELAY // 50)
+        return copying(after, tensor)
+
+    budget = "1.6MiB" if length == 2 else "14MiB"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "copying", slowly)
+        with Twins(lambda: Lm(6), next_token, tokens(8, length), adamw, 1e-3, memory_budget=budget) as twins:
+            assert twins.pipe.plan.swaps
+            twins.train(tokens(8, length), tokens(8, length))
+
+
+@pytest.mark.parametrize("pool_bytes", [0, 1 << 22])
+@pytest.mark.parametrize("slow", ["compute", "copies"])
+def test_copies_wait_for_their_producers_and_consumers_for_the_copies(tmp_path, pool_bytes, slow):
+    device = open_device(torch.device("cuda", 0))
+    store = Store(device, tmp_path, pool_bytes, window=1 << 30)
+
+    def delay():
+        with torch.cuda.stream(device._copies if slow == "copies" else torch.cuda.current_stream()):
+            torch.cuda._sleep(DELAY)
+
+    for value in range(1, 4):  # each round reuses the memory and the extent of the last
+        data = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
+        delay()
+        ticket = store.put(data.fill_(value))
+        del data
+        scribble = torch.full((1 << 20,), 99, dtype=torch.uint8, device="cuda")
+        store.drain()
+        delay()
+        scribble.fill_(98)
+        del scribble
+        assert (store.get(ticket) == value).all()
+        del ticket
+    store.close()
