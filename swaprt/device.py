@@ -26,6 +26,9 @@ class Device:
         self.torch = device
         self.generators = [torch.default_generator]
 
+    def enter_thread(self) -> None:
+        """Call this first in any new thread that will use the device."""
+
     def mark(self) -> Any:
         """A point in the device's work, for `seconds` and `wait_for`."""
         return time.perf_counter()
@@ -85,6 +88,9 @@ class CudaDevice(Device):
         torch.cuda.init()
         self.generators.append(torch.cuda.default_generators[device.index])
         self._side, self._copies = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self.torch)  # or it would open a context on the first GPU
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

@@ -144,6 +144,11 @@ def run_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> 
     )
 
 
+def accumulating() -> bool:
+    """Whether the innermost backward pass adds to `.grad`, as `autograd.grad` does not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def transforming() -> bool:
     """Inside `torch.func.vmap` or the like."""
     return torch._C._are_functorch_transforms_active()
@@ -258,6 +263,10 @@ def initializers(module: nn.Module, ancestors: list[nn.Module]) -> list[Callable
     own = [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
     model: Any = next((m for m in (module, *ancestors) if hasattr(type(m), "_init_weights")), None)
     return own if model is None else [*own, lambda: model._init_weights(module)]
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._forward_pre_hooks]
 
 
 def hook_counts(modules: list[nn.Module]) -> int:

@@ -91,6 +91,13 @@ def test_a_move_that_cannot_be_made_changes_nothing(job):
 
 
 @on_ranks(2)
+def test_an_optimizer_that_was_not_passed_keeps_its_state(job):
+    with Twins(Net, mse, pairs(), lambda _: []) as twins:
+        twins.optimizers, twins.plain_optimizers = [adamw(twins.model)], [adamw(twins.plain)]
+        twins.at_every_cut(pairs)
+
+
+@on_ranks(2)
 def test_standby_weights_are_not_copied(job):
     def build():
         model = Lm()

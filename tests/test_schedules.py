@@ -115,6 +115,24 @@ def test_deferred_weight_gradients_under_checkpointing(job, reentrant):
         twins.at_every_cut(tokens)
 
 
+@on_ranks(2)
+def test_autograd_grad_during_backward_adds_nothing_to_the_weights(job):
+    class Implicit(nn.Linear):
+        def forward(self, x):
+            y, z = super().forward(x), x.detach().requires_grad_()
+            inner = super().forward(z)
+            y.register_hook(lambda gradient: gradient + torch.autograd.grad(inner, z, gradient)[0])
+            return y
+
+    def build():
+        model = Lm(width=192)
+        model.blocks = nn.ModuleList(Implicit(192, 192) for _ in range(2))
+        return model
+
+    with Twins(build, next_token, tokens(), schedule="zero-bubble") as twins:
+        twins.train(tokens(), tokens())
+
+
 @on_ranks(4, schedule=["1f1b", "zero-bubble"])
 def test_two_replicas_of_two_stages(job, schedule):
     options = {"replicas": 2, "microbatches": 5, "schedule": schedule, "placement": {"embed": 0, "head": 1}}

@@ -189,6 +189,33 @@ def hook_on_an_inner_module(net, x):
     return x + seen[0][:, :WIDTH] + seen[1]
 
 
+@case(count=3)
+def hook_set_and_removed_without_finally(net, x):
+    hook = net.blocks[0].register_forward_hook(lambda _, __, out: out * 2)
+    x = chain(net, x)
+    hook.remove()
+    return x
+
+
+def loss_with_a_read_on_one_rank(model, batch):
+    if swaprt.init().is_main:
+        batch[0].sum().item()
+    scale = batch[1].abs().max().item()
+    return mse(model, batch) / scale
+
+
+@case(loss=loss_with_a_read_on_one_rank, count=2)
+def host_reads_differ_between_ranks(net, x):
+    return chain(net, x)
+
+
+@case(PARTLY, "torch.Generator")
+def own_generator(net, x):
+    generator = torch.Generator().manual_seed(1)
+    x = net.blocks[0](x) + torch.randn(x.shape, generator=generator)
+    return net.blocks[2](net.blocks[1](x) + torch.randn(x.shape, generator=generator))
+
+
 class Popping(Block):
     def forward(self, x, skips):
         return super().forward(x + skips.pop())
@@ -500,6 +527,21 @@ def test_the_users_hooks(job):
             model.blocks[0].up.register_forward_hook(lambda _, __, out, model=model: setattr(model, "seen", out))
             model.register_forward_hook(lambda model, _, out: out + model.seen.mean())
         twins.at_every_cut(pairs)
+
+
+@on_ranks(2)
+def test_a_buffer_that_glue_starts_to_write_later_is_refused(job):
+    def sometimes(net, x):
+        x = chain(net, x - net.centre)
+        if late:
+            net.centre.lerp_(x.detach().mean(0), 0.1)
+        return x
+
+    late = False
+    with swaprt.Pipeline(Net(sometimes, centre=lambda: nn.Buffer(torch.zeros(WIDTH))), mse, example=pairs()) as pipe:
+        late = True
+        with pytest.raises(swaprt.SwaprtError, match="centre was updated in this step but not in the recorded run"):
+            pipe.step(pairs())
 
 
 @on_ranks(2)

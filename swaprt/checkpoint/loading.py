@@ -61,10 +61,12 @@ def _check_model(engine: Engine, reader: _Reader) -> None:
             raise mismatch(f"its {state.name} is {stored.dtype} {stored.shape}, and this one is {own[1]} {own[0]}")
     mine = describe_optimizers(engine, lambda group, _: group)
     kinds = [[(o.kind, [group["params"] for group in o.groups]) for o in side] for side in (mine, manifest.optimizers)]
-    if mine and kinds[0] != kinds[1]:
+    if (mine or engine.settings.loss_fn is not None) and manifest.optimizers and kinds[0] != kinds[1]:
         names = [" and ".join(kind for kind, _ in side) or "no optimizer" for side in kinds]
         difference = "other parameter groups" if names[0] == names[1] else f"{names[1]}, not {names[0]}"
-        raise CheckpointError(f"{reader.folder} was saved with {difference}. Build the optimizers as they were then.")
+        raise CheckpointError(
+            f"{reader.folder} was saved with {difference}. Pass Pipeline the optimizers as they were then."
+        )
 
 
 def load(engine: Engine, folder: Path, missing_ok: bool) -> Any:
@@ -94,11 +96,7 @@ def load(engine: Engine, folder: Path, missing_ok: bool) -> Any:
     def install() -> None:
         for state in residence.memory.admitting(local):
             saved = reader.value(manifest.states[state.name])
-            entries = [
-                _placed(entry, o, device.torch)
-                for entry, o in zip(saved["optimizers"], residence.optimizers, strict=False)
-            ]
-            residence.install(state, saved["value"], saved["gradient"], entries)
+            residence.install(state, saved["value"], saved["gradient"], saved["optimizers"])
             world.state.progress += 1
         for name, attributes in reader.value(manifest.attributes).items():
             if name in engine.anatomy.named:
@@ -113,13 +111,3 @@ def load(engine: Engine, folder: Path, missing_ok: bool) -> Any:
     engine.steps, engine.calls, engine.seed = manifest.step, manifest.calls, manifest.seed
     randomness.restore(device, reader.value(manifest.random))
     return reader.value(manifest.extra)
-
-
-def _placed(entry: Any, optimizer: Any, device: Any) -> Any:
-    """Optimizer state goes where its parameter is. Like torch, this leaves a step count on the host where it can."""
-    if entry is None:
-        return None
-    on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
-    return {
-        k: v if k == "step" and not on_device else tree.map_tensors(lambda t: t.to(device), v) for k, v in entry.items()
-    }

@@ -22,9 +22,12 @@ HEARTBEAT_SECONDS = 0.25
 
 
 class Agent:
-    def __init__(self, address: Address | None, state: Heartbeat, memory: Callable[[], int]) -> None:
-        """The worker keeps `state` up to date, and the agent sends copies of it."""
-        self.address, self.state, self._memory = address, state, memory
+    def __init__(self, address: Address | None, state: Heartbeat, observe: Callable[[], tuple[int, bool]]) -> None:
+        """The worker keeps `state` up to date, and the agent sends copies of it.
+
+        `observe` gives the memory in use, and whether the device is still behind on the last call.
+        """
+        self.address, self.state, self._observe = address, state, observe
         state.pid = os.getpid()
         self._samples: deque[tuple[int, dict[str, Seconds]]] = deque(maxlen=16)
         self._outbox: deque[tuple[str, Any]] = deque()
@@ -86,7 +89,9 @@ class Agent:
         taken = [self._samples.popleft() for _ in range(len(self._samples))]
         plan = taken[-1][0] if taken else 0
         samples = [sample for number, sample in taken if number == plan]
-        body = channel.ask("heartbeat", replace(self.state, memory=self._memory(), plan=plan, samples=samples), 10)
+        memory, behind = self._observe()
+        beat = replace(self.state, memory=memory, waiting=self.state.waiting or behind, plan=plan, samples=samples)
+        body = channel.ask("heartbeat", beat, timeout=10)
         with self._lock:
             if body is not None and (order := check(body, Order)).number != self._last_order:
                 self._order, self._last_order = order, order.number

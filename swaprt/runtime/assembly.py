@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Preview:
 
 
 preview: Preview | None = None
-_split_modules: set[int] = set()
+_split_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def call_model(model: nn.Module, arguments: Any) -> Any:
@@ -74,7 +75,7 @@ def assemble(
         nonlocal anatomy, pins, source, memory
         settings.check(model, size)
         anatomy = Anatomy(model)
-        if _split_modules.intersection(map(id, anatomy.modules)):
+        if not _split_modules.isdisjoint(anatomy.modules):
             raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
         pins = resolve(settings.placement, anatomy, size // settings.replicas)
         if size > settings.replicas:
@@ -107,9 +108,9 @@ def assemble(
         cleanup.callback(world.agent.tell, "closed", number)
         placer.adopt(placer.record, placer.decision, lambda: (programs.setting(function, placer.training), signature))
         programs.check_hooks(*programs.known.values())
-        guards, engine = cleanup.enter_context(Guards(world, model, settings)), Engine(placer)
-        _split_modules.update(modules := set(map(id, anatomy.modules)))
-        cleanup.callback(_split_modules.difference_update, modules)
+        guards, engine = cleanup.enter_context(Guards(world, model, settings, placer.costs.traits)), Engine(placer)
+        _split_modules.update(anatomy.modules)
+        cleanup.callback(_split_modules.difference_update, anatomy.modules)
         if placer.stages > 1 or placer.plan.swaps:
             engine.calibrate()
     return engine, guards

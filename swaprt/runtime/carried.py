@@ -12,7 +12,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
+from swaprt import private
 from swaprt.errors import SplitError
 from swaprt.runtime.programs import Program
 from swaprt.split.anatomy import Anatomy, join
@@ -34,6 +36,11 @@ class Carried:
         ]
         kept = {index for program in distinct if program.training for index in program.record.kept if rank_holds(index)}
         self._kept = [(anatomy.states[index], anatomy.states[index].tensor) for index in kept]
+        hooked = {name for program in distinct for name in program.record.hooked}
+        self._hook_tables = [table for name in hooked for table in private.forward_hook_tables(anatomy.named[name])]
+        self._first_hook = 0
+        constant = {index for program in distinct for index in program.record.everywhere}
+        self._constant = [(s, s.tensor, private.version(s.tensor)) for s in map(anatomy.states.__getitem__, constant)]
         self._routes = [program.route for program in distinct]
 
     def _set_counts(self, microbatch: int) -> None:
@@ -42,6 +49,7 @@ class Carried:
 
     def before_stage(self, microbatch: int) -> None:
         self._set_counts(microbatch)
+        self._first_hook = RemovableHandle.next_id
         for state, _ in self._kept:  # graphs in flight keep the buffer as their own forward left it
             self._rebind(state, state.tensor.clone())
 
@@ -49,12 +57,26 @@ class Carried:
         if not finished:
             for slots, name, value in self._resets:
                 slots[name] = value
+            for table in self._hook_tables:
+                for key in [key for key in table if key >= self._first_hook]:
+                    del table[key]
             return
         for (module, name), counts in self._counts.items():
             if not math.isclose(getattr(self._anatomy.named[module], name), counts[microbatch + 1]):
                 raise SplitError(
                     f"{join(module, name)} did not grow by the same amount as in the recorded run, so the ranks cannot "
                     "keep it in step. Keep it in a registered buffer that is updated in place."
+                )
+
+    def check_constants(self) -> None:
+        """Buffers that the recorded run only read have a copy on every rank."""
+        for state, tensor, version in self._constant:
+            if private.version(tensor) != version:
+                raise SplitError(
+                    f"{state.name} was updated in this step but not in the recorded run, "
+                    "so the ranks' copies of it now "
+                    "differ. Update it in every call, with a weight of zero where need be, "
+                    "or move the update into a layer."
                 )
 
     def _rebind(self, state: Any, tensor: torch.Tensor) -> None:

@@ -292,6 +292,8 @@ class Engine:
                     sums.begin()
                 with products.routing(list(direct.values())):
                     execution.run(sums)
+            if world.size > 1:
+                execution.attempt(carried.check_constants)
             if sums is not None:
                 sums.wait()
             note, numbers = summary()

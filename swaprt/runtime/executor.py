@@ -114,6 +114,9 @@ class Execution:
             for action in self.timetable.trailing:
                 self._do(action)
             transport.flush()
+        except BaseException as error:
+            self.world.broken = error if self.world.size > 1 and not isinstance(error, PeerError) else None
+            raise
         finally:
             state.activity = self._activity
             del self._handlers

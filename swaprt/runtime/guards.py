@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from swaprt import private
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
+from swaprt.profiler.optimizers import Traits
 from swaprt.runtime.settings import Settings
 from swaprt.runtime.world import World
 from swaprt.split import replay
 
 
 class Guards(Handle):
-    def __init__(self, world: World, model: nn.Module, settings: Settings) -> None:
+    def __init__(self, world: World, model: nn.Module, settings: Settings, traits: list[Traits]) -> None:
         super().__init__()
         self._world, self._lifted = world, False
         if settings.scaler is not None and settings.scaler.is_enabled():
@@ -38,11 +42,26 @@ class Guards(Handle):
         )
         self.add(model.register_load_state_dict_pre_hook(self._refuse(load)).remove)
         for optimizer in settings.optimizers:
-            partial = self._refuse(
-                "The optimizer holds only this rank's state. Use pipe.save(folder) and pipe.load(folder)."
-            )
-            self.add(optimizer.register_state_dict_pre_hook(partial).remove)
-            self.add(optimizer.register_load_state_dict_pre_hook(partial).remove)
+            self._guard(optimizer)
+        own, weak_model = {id(parameter) for parameter in model.parameters()}, weakref.ref(model)
+
+        def adopt(optimizer: Optimizer, *_: Any) -> None:
+            """An optimizer that the pipeline was not told of would lose its state when layers move."""
+            if optimizer not in settings.optimizers and (model := weak_model()) is not None:
+                if any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
+                    replace(settings, optimizers=[optimizer]).check(model, world.size)
+                    settings.optimizers.append(optimizer)
+                    traits.append(Traits())
+                    self._guard(optimizer)
+
+        self.add(register_optimizer_step_pre_hook(adopt).remove)
+
+    def _guard(self, optimizer: Optimizer) -> None:
+        partial = self._refuse(
+            "The optimizer holds only this rank's state. Use pipe.save(folder) and pipe.load(folder)."
+        )
+        self.add(optimizer.register_state_dict_pre_hook(partial).remove)
+        self.add(optimizer.register_load_state_dict_pre_hook(partial).remove)
 
     def _refuse(self, message: str) -> Callable[..., None]:
         def hook(*_: Any, **__: Any) -> None:

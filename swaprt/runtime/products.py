@@ -78,7 +78,7 @@ class _Linear(torch.autograd.Function):
             for_x = (rows @ (cast if ctx.flipped else cast.t())).view(x.shape) if ctx.needs_input_grad[0] else None
             for_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
             left, right = (rows.t(), inputs) if ctx.flipped else (inputs.t(), rows)
-            if _sink is None or differentiable:
+            if _sink is None or differentiable or not private.accumulating():
                 return for_x, left @ right, for_bias, None
             _sink((ctx.weight, _add_product, left, right.detach()))
             return for_x, None, for_bias, None
@@ -99,7 +99,7 @@ class _Lookup(torch.autograd.Function):
         indices, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
         if ctx.padding is not None:
             rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)
-        if _sink is None or torch.is_grad_enabled():
+        if _sink is None or torch.is_grad_enabled() or not private.accumulating():
             return None, rows.new_zeros(ctx.weight.shape).index_add(0, indices, rows), None
         _sink((ctx.weight, _add_rows, indices, rows))
         return None, None, None

@@ -84,9 +84,7 @@ class Residence:
                     data, gradient, entries = self._pack_state(state)
                     data = data if old_homes[state.index] else self.source.make(state)
                     entries = [None if any(t.is_meta for t in tree.tensors(entry)) else entry for entry in entries]
-                    self.install(
-                        state, data, gradient, tree.map_tensors(lambda t: t.to(device) if t.dim() else t, entries)
-                    )
+                    self.install(state, data, gradient, entries)
                 self.world.state.progress += 1
             for (_, name), attributes in arrived.items():
                 self.set_attributes(name, attributes)
@@ -119,7 +117,12 @@ class Residence:
         for optimizer, entry in zip(self.optimizers, optimizer_states, strict=False):
             optimizer.state.pop(tensor, None)
             if entry is not None:
-                optimizer.state[tensor] = entry
+                # Like torch, leave the step count on the host unless the optimizer's kernels need it.
+                counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+                optimizer.state[tensor] = {
+                    key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: t.to(device), value)
+                    for key, value in entry.items()
+                }
 
     def attributes(self, name: str, only: Collection[str] | None = None) -> dict[tuple[str, str], Any]:
         """Counters, flags and caches that a layer keeps outside its buffers."""

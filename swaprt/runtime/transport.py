@@ -26,6 +26,7 @@ from swaprt.runtime.wire import PATIENCE, Wire, Work
 
 FRAME = 48 << 10  # a header's receive is posted before its length is known. A longer one comes in two parts.
 INLINE = 32 << 10
+SCALAR = 16  # bytes. A host tensor this small rides in the header even between GPUs, which it would stall.
 MAX_PENDING = 8  # sends to one peer
 _MESSAGES, _AGREEMENTS = 0, 2  # gloo tags. The next one up carries the rest of a long header.
 _LENGTH = struct.Struct("<Q")
@@ -100,10 +101,14 @@ class Transport:
 
     @contextlib.contextmanager
     def blaming(self, peer: int | None) -> Iterator[None]:
+        """For calls that may block on `peer`, as the first use of a link does."""
+        self._state.waiting = True
         try:
             yield
         except RuntimeError as error:
             raise self._lost(peer, error) from error
+        finally:
+            self._state.waiting = False
 
     def _lost(self, peer: int | None, error: Exception) -> BaseException:
         if isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error):
@@ -133,16 +138,21 @@ class Transport:
     ) -> None:
         """If the receiver relies on `sizes`, a tensor that is None travels as that many zeros."""
         packed = [(None, None) if tensor is None else layouts.dense(tensor) for tensor in tensors]
+        scalar = SCALAR if sizes is None else -1
         if sizes is None:
             sizes = [0 if tensor is None else tensor.nbytes for tensor, _ in packed]
-        inline = None
-        if sum(sizes) <= self.inline:
-            inline = [b"" if t is None else ctypes.string_at(t.data_ptr(), t.nbytes) for t, _ in packed]
+        small = sum(sizes) <= self.inline
+        inline = [
+            ctypes.string_at(t.data_ptr(), t.nbytes)
+            if t is not None and t.is_cpu and (small or t.nbytes <= scalar)
+            else None
+            for t, _ in packed
+        ]
         header = tree.pack_quickly([data, [layout for _, layout in packed], inline])
         try:
             works = self._messages[peer].send(header)
-            for (tensor, _), size in zip(packed, sizes, strict=True) if inline is None else ():
-                if size:
+            for (tensor, _), size, carried in () if small else zip(packed, sizes, inline, strict=True):
+                if size and carried is None:
                     flat = self._zeros(size) if tensor is None else layouts.as_bytes(tensor).to(self.device.torch)
                     works.append((self.wire.send(flat, peer), flat))
         except RuntimeError as error:
@@ -161,10 +171,12 @@ class Transport:
         self._unread[peer].append(incoming)
         if sizes is None:
             self._read_header(incoming)
-            if incoming.header[2] is not None:
-                return incoming
-            sizes = [0 if layout is None else layouts.size_of(layout) for layout in incoming.header[1]]
-        if sum(sizes) > self.inline:
+            pairs = zip(*incoming.header[1:], strict=True)
+            sizes = [layouts.size_of(layout) if layout and carried is None else 0 for layout, carried in pairs]
+            on_wire = any(sizes) or None in incoming.header[2]
+        else:
+            on_wire = sum(sizes) > self.inline
+        if on_wire:
             with self.blaming(peer), self.device.beside_compute():
                 incoming.buffers = [torch.empty(size, dtype=torch.uint8, device=self.device.torch) for size in sizes]
                 incoming.works = [self.wire.receive(buffer, peer) for buffer in incoming.buffers if len(buffer)]
@@ -189,7 +201,7 @@ class Transport:
             if layout is None:
                 tensors.append(None)
                 continue
-            if inline is None:
+            if inline[position] is None:
                 self.device.hand_to_compute(incoming.buffers[position])
                 tensor = layouts.from_bytes(incoming.buffers[position], layout)
             else:
@@ -223,7 +235,8 @@ class Transport:
                 with self.blaming(peer):
                     byte = self._zeros(1)
                     self.wait((self.wire.send if self.rank < peer else self.wire.receive)(byte, peer), peer)
-                self.device.synchronize()
+                with self.blaming(peer):
+                    self.device.synchronize()
         self._state.activity = activity
 
     # Agreements. Every rank takes part, with no message under way.

@@ -54,7 +54,9 @@ class World:
         self.pipeline_numbers = itertools.count()
         self.hardware: Hardware | None = None  # measured when the first pipeline needs it
         self._coordinator: Coordinator | None = None
-        self.agent = Agent(self._find_coordinator(), self.state, self.device.used_bytes)
+        self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
+        self._issued = self.device.mark()
+        self.agent = Agent(self._find_coordinator(), self.state, self._observe)
         self._pid = os.getpid()
         atexit.register(self._close)
 
@@ -70,6 +72,10 @@ class World:
         # Without the launcher the key has no safe way to other hosts, so ranks there send no heartbeats.
         return registry.running().get(self.name) if self.hosts[self.rank] == self.hosts[0] else None
 
+    def _observe(self) -> tuple[int, bool]:
+        """On a GPU it is the device that waits for other ranks, while the host goes on."""
+        return self.device.used_bytes(), not self.device.reached(self._issued)
+
     def _close(self) -> None:
         if os.getpid() == self._pid:
             self.agent.close()
@@ -79,6 +85,10 @@ class World:
     @contextlib.contextmanager
     def call(self, name: str, pipeline: int = -1, note: Callable[[], Any] = lambda: None) -> Iterator[list[Any]]:
         """Begin something that all ranks do together. It yields their notes, once all are known to do the same."""
+        if self.broken is not None:
+            raise SwaprtError(
+                f"This rank broke off in the middle of a transfer, and the job must restart: {self.broken!r}"
+            )
         outer, self.state.activity = self.state.activity, name
         try:
             own, error = None, None
@@ -97,7 +107,7 @@ class World:
             raise_together(error, [stamp[3] for stamp in stamps])
             yield [stamp[2] for stamp in stamps]
         finally:
-            self.state.activity = outer
+            self.state.activity, self._issued = outer, self.device.mark()
             self.state.progress += 1
 
     def together(self, work: Callable[[], T]) -> list[T]:

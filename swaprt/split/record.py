@@ -47,6 +47,7 @@ class Record:
     python_random: bool
     writes_batch: bool
     caches: list[str]  # classes of the objects that layers are handed and that cannot travel
+    hooked: list[str]  # modules that glue hooks and then unhooks
     counters: list[tuple[str, str, int | float]] = field(default_factory=list)  # module, attribute, increment
     resets: list[tuple[str, str]] = field(default_factory=list)  # attributes that glue sets and sets back
 
@@ -60,5 +61,5 @@ class Record:
         return lambda number: self.last_use.get(number, cut) >= cut
 
 
-def digest(reads: list[bytes]) -> int:
-    return zlib.crc32(b"".join(reads))
+def digest(reads: list[tuple[int, bytes]]) -> int:
+    return zlib.crc32(b"".join(result for _, result in reads))

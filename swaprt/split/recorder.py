@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt import private, tree
@@ -79,6 +80,10 @@ class Recorder(Probe):
         self._state_ids = {id(s.tensor): s.index for s in anatomy.states}
         self._call: Call | None = None
         self._in_site = False
+        self._next_hook = RemovableHandle.next_id
+        self._hooks_seen: set[tuple[nn.Module, int]] = set()
+        self._generators: dict[torch.Generator, int] = {}  # the user's own, with the site that first draws from each
+        self.hooked: list[str] = []  # modules that glue hooks and then unhooks
         self._glue_writes: set[Block] = set()
         attributes = Counter(id(v) for m in anatomy.modules for v in vars(m).values())
         self._shared_objects = {key for key, count in attributes.items() if count > 1}
@@ -90,6 +95,10 @@ class Recorder(Probe):
         self.to_open.setdefault(name, (self.count if site is None else site, why))
 
     def _visit(self, unit: str, operands: list[Tensor]) -> None:
+        if RemovableHandle.next_id != self._next_hook:
+            self._next_hook = RemovableHandle.next_id
+            for module in self.anatomy.modules:
+                self._hooks_seen |= {(module, key) for table in private.forward_hook_tables(module) for key in table}
         work = self.meter.next_part() if self.visits else self.meter.parts[0]
         self.visits.append(Visit(unit, self.count, work))
         self.uses.setdefault(unit, set()).update(self._state_ids[id(t)] for t in operands if id(t) in self.route.states)
@@ -103,6 +112,9 @@ class Recorder(Probe):
             self._seen(tensor, contents)
         if contents and call is None and not self.inside:
             self._watch_glue(func, args, kwargs or {}, operands)
+        if isinstance(generator := (kwargs or {}).get("generator"), torch.Generator):
+            first = self._generators.setdefault(generator, self.count)
+            self.forbid(first + 1, self.count, "both sides draw from one torch.Generator, whose state does not travel")
         drawn = self.meter.random_operators
         result = super().__torch_function__(func, types, args, kwargs)
         drew = self.meter.random_operators != drawn
@@ -355,6 +367,8 @@ class Recorder(Probe):
             self.forbid(0, np.inf, why)
 
     def finish(self, result: Any) -> None:
+        gone = {m for m, key in self._hooks_seen if not any(key in table for table in private.forward_hook_tables(m))}
+        self.hooked = sorted(self.anatomy.names[id(module)] for module in gone)
         with private.no_torch_function():
             for tensor in tree.tensors(result):
                 self._seen(tensor, contents=True)

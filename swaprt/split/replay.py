@@ -15,6 +15,7 @@ the sequence of sites, may differ from one microbatch to the next.
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -52,6 +53,16 @@ _CPU = torch.device("cpu")
 
 def value_number(site: int, leaf: int) -> int:
     return site << 20 | leaf
+
+
+def _call_path() -> int:
+    """Stands for the chain of calls that led here from the stage's start. Ranks need not make the same reads."""
+    frame: Any = sys._getframe(1)
+    positions = []
+    while frame is not None and frame.f_code is not Run.__call__.__code__:
+        positions.append(frame.f_lasti)
+        frame = frame.f_back
+    return hash(tuple(positions))
 
 
 class Value:
@@ -198,10 +209,11 @@ class Run(TorchFunctionMode):
             return self._site(unit or key, unit, func, args, kwargs, operands, None)
         if func not in HOST_READS:
             return self.plain(func, args, kwargs, operands)
-        if self.reads_done == len(self.reads):  # only the first stage to get here stalls its device
-            self.reads.append(tree.pack(tree.flatten(func(*args))))
+        place, index = _call_path(), self.reads_done
+        if index == len(self.reads) or self.reads[index][0] != place:  # only the first stage to get here stalls
+            self.reads[index:] = [(place, tree.pack(tree.flatten(func(*args))))]
         self.reads_done += 1
-        return tree.unflatten(*tree.unpack(self.reads[self.reads_done - 1]))
+        return tree.unflatten(*tree.unpack(self.reads[index][1]))
 
     def layer(self, name: str, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.count < self.replayed:

@@ -107,4 +107,5 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
         python_random=recorder.python_random,
         writes_batch=recorder.writes_batch,
         caches=sorted(recorder.caches),
+        hooked=recorder.hooked,
     )

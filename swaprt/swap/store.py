@@ -44,7 +44,7 @@ class Store:
         self.events: list[tuple[str, float, float]] | None = None  # set it to a list to trace
         self.held = self.most_held = self.leaving_bytes = 0
         self._pool, self._pool_extents = device.host_buffer(pool_bytes), Extents(pool_bytes)
-        self._thread = ThreadPoolExecutor(1, "swaprt-swap")
+        self._thread = ThreadPoolExecutor(1, "swaprt-swap", initializer=device.enter_thread)
         self._leaving: deque[tuple[Ticket, Any]] = deque()
 
     def close(self) -> None:
