@@ -12,7 +12,7 @@ import sys
 import rivals
 from common import WORKLOADS, launch, plain_contender, print_table, summary, swaprt_contender, take_turns
 
-ROUNDS = {"uniform": 30, "big head": 20, "tiny": 200, "distilgpt2": 10}
+ROUNDS = {"uniform": 30, "big head": 15, "tiny": 100, "distilgpt2": 7}
 
 
 def peers(workload, rounds, sweep):
@@ -22,16 +22,16 @@ def peers(workload, rounds, sweep):
     contenders, chosen = {"torch 1F1B, even cut": rivals.torch_contender(workload, "1F1B", even)}, {}
     makers = {"torch, best": {}}
     for name, (_, layout) in rivals.TORCH_SCHEDULES.items() if sweep else ():
-        for cuts in rivals.balanced_cuts(seconds, layout(2), 3):
+        for cuts in rivals.balanced_cuts(seconds, layout(2), 2):
             makers["torch, best"][f"{name} at {cuts}"] = functools.partial(rivals.torch_contender, workload, name, cuts)
     if sweep and importlib.util.find_spec("deepspeed"):
         contenders["DeepSpeed, default"] = rivals.deepspeed_contender(workload)
         makers["DeepSpeed, best"] = {
             f"at {cuts}": functools.partial(rivals.deepspeed_contender, workload, cuts)
-            for cuts in rivals.balanced_cuts(seconds, [0, 1], 3)
+            for cuts in rivals.balanced_cuts(seconds, [0, 1], 2)
         }
     for peer, options in makers.items() if sweep else ():
-        chosen[peer] = rivals.fastest(options, max(3, rounds // 4))
+        chosen[peer] = rivals.fastest(options, max(2, rounds // 5))
         contenders[peer] = options[chosen[peer]]()
     return contenders, chosen
 

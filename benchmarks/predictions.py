@@ -80,7 +80,7 @@ def compare(job, name):
 
 
 def main():
-    job = launch(2, CUDA_VISIBLE_DEVICES="")
+    job = launch(2, CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     header = ["model", "step", "first plan's error", "after 12 steps", "peak, rank 0 (error)", "peak, rank 1 (error)"]

@@ -93,11 +93,11 @@ def balanced_cuts(seconds, owners, count):
 
 
 def fastest(makers, rounds):
-    """The label of the fastest contender. The best four of a first look meet again, step by step."""
+    """The label of the fastest contender. The best three of a first look meet again, step by step."""
 
     def median(contenders, rounds):
         return {label: statistics.median(t) for label, t in take_turns(contenders, rounds, warm_up=1).items()}
 
-    first = {label: median({label: make()}, max(2, rounds // 2))[label] for label, make in makers.items()}
-    final = median({label: makers[label]() for label in sorted(first, key=first.get)[:4]}, rounds)
+    first = {label: median({label: make()}, rounds // 2)[label] for label, make in makers.items()}
+    final = median({label: makers[label]() for label in sorted(first, key=first.get)[:3]}, rounds)
     return min(final, key=final.get)

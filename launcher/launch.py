@@ -18,7 +18,7 @@ from swaprt_launcher.hosts import Hosts
 from swaprt_launcher.options import Options
 from swaprt_launcher.workers import Failure, Workers
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.2
 FAILURE_GRACE = 2.0
 OTHER_HOSTS_SECONDS = 5.0  # for them to say how they ended, after a failure
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

@@ -1,9 +1,11 @@
-"""Runs tests on real processes. All the selected cases of a file share one launch for each number of ranks.
+"""Runs tests on real processes. All the selected cases share one launch for each number of ranks.
 
 @on_ranks(2, 3, size=[1, 5])
 def test_something(job, size): ...
 """
 
+import collections
+import concurrent.futures
 import importlib
 import itertools
 import json
@@ -19,7 +21,7 @@ import pytest
 SWAPRT = [sys.executable, "-m", "swaprt_launcher"]
 ROOT = Path(__file__).parents[1]
 CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-LIMIT = 540
+LIMIT = 1500
 _results = {}
 
 
@@ -30,15 +32,15 @@ def on_ranks(*counts, wire="checking", **parameters):
         choices = [dict(zip(parameters, values, strict=True)) for values in itertools.product(*parameters.values())]
         ids = ["-".join(map(str, choice.values())) or "all" for choice in choices]
 
+        @pytest.mark.timeout(2 * LIMIT)
         @pytest.mark.parametrize("choice", choices, ids=ids)
         @pytest.mark.parametrize("nproc", counts)
         def test(request, nproc, choice):
-            key = case.__module__, nproc, wire
-            if key not in _results:
-                _results[key] = _launch(request, *key)
-            outcomes, log = _results[key]
-            failures = outcomes.get(json.dumps([case.__name__, choice]), [f"The job ended before this case:\n{log}"])
-            if failures:
+            if (nproc, wire) not in _results:
+                _launch_all(request.session, wire)
+            outcomes, log = _results[nproc, wire]
+            name = json.dumps([case.__module__, case.__name__, choice])
+            if failures := outcomes.get(name, [f"The job ended before this case did:\n{log}"]):
                 pytest.fail("\n".join(failures), pytrace=False)
 
         test.case, test.wire = case, wire
@@ -47,16 +49,23 @@ def on_ranks(*counts, wire="checking", **parameters):
     return decorate
 
 
-def _launch(request, module, nproc, wire):
-    cases = [
-        [item.function.case.__name__, item.callspec.params["choice"]]
-        for item in request.session.items
-        if item.module.__name__ == module and getattr(item.function, "wire", None) == wire
-        if item.callspec.params["nproc"] == nproc
-    ]
+def _launch_all(session, wire):
+    """Two jobs at a time on CPUs, since a job's ranks mostly wait for each other."""
+    cases = collections.defaultdict(list)
+    for item in session.items:
+        if getattr(item.function, "wire", None) == wire and not item.get_closest_marker("skip"):
+            case, params = item.function.case, item.callspec.params
+            cases[params["nproc"]].append([case.__module__, case.__name__, params["choice"]])
+    with concurrent.futures.ThreadPoolExecutor(1 if wire == "nccl" else 2) as pool:
+        longest_first = sorted(cases, key=lambda nproc: -len(cases[nproc]))
+        launches = {nproc: pool.submit(_launch, cases[nproc], nproc, wire) for nproc in longest_first}
+    _results.update({(nproc, wire): launch.result() for nproc, launch in launches.items()})
+
+
+def _launch(cases, nproc, wire):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cases.json").write_text(json.dumps(cases))
-        command = [*SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "150", __file__, module, wire, folder]
+        command = [*SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "200", __file__, wire, folder]
         done = subprocess.run(
             command, env=None if wire == "nccl" else CPU, capture_output=True, text=True, timeout=LIMIT
         )
@@ -69,7 +78,7 @@ def _launch(request, module, nproc, wire):
     return ended, done.stderr[-6000:]
 
 
-def _work(module, wire, folder):
+def _work(wire, folder):
     import torch
     from checking import CheckingWire
 
@@ -80,12 +89,11 @@ def _work(module, wire, folder):
     if wire == "checking":
         transport.Wire, transport.INLINE = CheckingWire, -1
     job = swaprt.init()
-    tests = importlib.import_module(module)
-    for name, choice in json.loads(Path(folder, "cases.json").read_text()):
+    for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
         failure = ""
         torch.manual_seed(0)
         try:
-            getattr(tests, name).case(job, **choice)
+            getattr(importlib.import_module(module), name).case(job, **choice)
             assert wire != "checking" or job.world_size == 1 or not job._world.transport.wire.unwaited
         except (Exception, pytest.fail.Exception):
             failure = f"rank {job.rank}: {traceback.format_exc()}"
@@ -96,7 +104,7 @@ def _work(module, wire, folder):
             except OutOfStepError:
                 pass
         with Path(folder, f"{job.rank}.out").open("a") as file:
-            print(json.dumps([json.dumps([name, choice]), failure]), file=file)
+            print(json.dumps([json.dumps([module, name, choice]), failure]), file=file)
 
 
 if __name__ == "__main__":

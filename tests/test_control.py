@@ -134,7 +134,7 @@ def test_a_client_that_dies_and_a_retry(client):
 def test_an_order_that_no_step_takes_is_withdrawn(folder, client):
     (folder / "hang").touch()
     try:
-        time.sleep(1)  # for the step under way to reach the layer that hangs
+        time.sleep(1.5)  # for the step under way to reach the layer that hangs
         step = client.status()["step"]
         with pytest.raises(ControlError, match="Nothing was changed"):
             client.reassign({"last": 0}, timeout=1)

@@ -35,11 +35,11 @@ def test_every_schedule(job, schedule):
         twins.check_state_dict()
 
 
-@on_ranks(2, wire="gloo", length=[2, 64])
+@on_ranks(2, wire="gloo", length=[2, 512])
 def test_small_and_large_messages_on_plain_gloo(job, length):
     with Twins(lambda: Lm(tied=True), next_token, tokens(), placement={"embed": 0, "head": 1}) as twins:
         twins.at_every_cut(lambda: tokens(length=length))
-        ids = tokens(length=length)["ids"]
+        ids = tokens(length=min(length, 128))["ids"]
         twins.close(twins.pipe(ids), twins.plain(ids), "output")
         twins.close(
             torch.tensor(twins.pipe.predict(ids, lambda m, b: m(b).tolist())), twins.plain(ids), "a long header"

@@ -18,7 +18,7 @@ from swaprt.errors import ControlError
 from swaprt.plan.problem import Seconds
 from swaprt.plan.revise import Decision
 
-HEARTBEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.4
 
 
 class Agent:

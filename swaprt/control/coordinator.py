@@ -28,7 +28,7 @@ from swaprt.plan.revise import Change, Decision, bytes_to_move, decision, layers
 from swaprt.plan.search import make_plan
 
 DEFAULT_TIMEOUT = 1800.0
-RETIME_SECONDS = 5.0  # at least this long between repricings that move nothing
+RETIME_SHARE = 0.25  # between repricings that move nothing, wait this share of the time since layers last moved
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Coordinator:
         self._numbers = itertools.count(1)
         self._events: deque[str] = deque(maxlen=20)
         self._planner = ThreadPoolExecutor(1, "swaprt-planner")
-        self._judging, self._judged = False, 0.0
+        self._judging, self._judged, self._placed = False, 0.0, 0.0
         key = key or registry.new_key()
         self._server = Server(key, host, self._handle, self._tick)
         self.address = registry.Address(name, self._server.endpoint, key)
@@ -144,7 +144,7 @@ class Coordinator:
         if monitor is not None and monitor.plan.placement == plan.placement:
             monitor.retime(adoption.problem, plan)
         else:
-            monitor = Monitor(adoption.problem, plan)
+            monitor, self._placed = Monitor(adoption.problem, plan), time.monotonic()
         self._pipelines[adoption.pipeline] = adoption, monitor
 
     def _outcome(self, outcome: Outcome) -> None:
@@ -179,7 +179,10 @@ class Coordinator:
             return
         now = time.monotonic()
         slow = monitor.slow_rank(now)
-        changed, rested = slow or monitor.changed_layers(), now > self._judged + RETIME_SECONDS
+        changed, rested = (
+            slow or monitor.changed_layers(),
+            now > self._judged + max(5.0, RETIME_SHARE * (now - self._placed)),
+        )
         may_move = changed and adoption.rebalance
         if not (may_move and now > self._judged + 1) and not (rested and (changed or monitor.drifted())):
             return

@@ -20,7 +20,7 @@ from swaprt.errors import ControlError, SwaprtError
 
 REMEMBERED = 256  # answers kept for retries
 REPEATABLE = ("heartbeat", "status")  # these are simply carried out again
-TICK_MS = 250
+TICK_MS = 1000
 
 log = logging.getLogger("swaprt")
 

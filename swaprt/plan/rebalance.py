@@ -21,6 +21,7 @@ WINDOW = 6  # samples of each rank that a judgement rests on
 DRIFT = 0.2  # what must have changed in every one of them, as a share of a rank's load
 MILD, MILD_SECONDS = 1.25, 30.0  # a rank this much slower than another, for this long, is slow
 SEVERE = 2.3  # and so is one this much slower for one window
+STALE = 0.04  # a prediction that is off by this much is made again
 GAIN = 0.05  # of a step, for a move to be worth it
 HORIZON = 100  # steps in which a move must pay for its pause
 
@@ -64,9 +65,8 @@ class Monitor:
 
     def _cost_change(self, rank: int, sample: Sample) -> float:
         """How much the rank's load has changed, apart from that."""
-        measured = sum(forward + backward for forward, backward, _ in sample.values()) * self._expected.speeds[rank]
-        expected = sum(sum(self._expected.units[unit][:2]) for unit in sample)
-        return measured / self._slowdown(rank, sample) / max(expected, 1e-9)
+        measured = _load(sample, sample) * self._expected.speeds[rank]
+        return measured / self._slowdown(rank, sample) / _load(self._expected.units, sample)
 
     def _full(self) -> dict[int, deque[Sample]]:
         return {rank: samples for rank, samples in self._samples.items() if len(samples) == WINDOW}
@@ -88,31 +88,31 @@ class Monitor:
         return any(min(change) > 1 + DRIFT or max(change) < 1 - DRIFT for change in changes)
 
     def drifted(self) -> bool:
-        """Whether all ranks have sped up or slowed down alike, as when the batches grow."""
-        slowdowns = [self._slowdown(rank, s) for rank, samples in self._full().items() for s in samples]
-        return bool(slowdowns) and (min(slowdowns) > 1 + DRIFT / 2 or max(slowdowns) < 1 - DRIFT / 2)
+        """Whether the ranks on the whole have sped up or slowed down, as when the batches grow."""
+        now, then = self.times(by_rank=False).speeds[0], self._expected.speeds[0]
+        return len(self._full()) == len(self._samples) and abs(now / then - 1) > STALE
 
     def times(self, by_rank: bool = True) -> Times:
         """Unless `by_rank`, differences between the ranks' slowdowns are taken for noise."""
         units, slowdowns = dict(self._expected.units), {}
         for rank, samples in self._samples.items():
-            if len(samples) >= WINDOW // 2:
-                factors = [self._slowdown(rank, sample) for sample in samples]
-                slowdowns[rank], speed = median(factors), self._expected.speeds[rank]
-                for unit in {unit for sample in samples for unit in sample}:
-                    seen = [
-                        [part * speed / f for part in s[unit]]
-                        for s, f in zip(samples, factors, strict=True)
-                        if unit in s
-                    ]
-                    forward, backward, deferrable = map(median, zip(*seen, strict=True))
-                    if abs(forward + backward - sum(units[unit][:2])) > DRIFT * sum(units[unit][:2]):
-                        units[unit] = forward, backward, deferrable
+            if len(samples) < WINDOW // 2:
+                continue
+            speed = self._expected.speeds[rank]
+            scaled = [(sample, speed / self._slowdown(rank, sample)) for sample in samples]
+            for unit in {unit for sample in samples for unit in sample}:
+                seen = [[part * scale for part in sample[unit]] for sample, scale in scaled if unit in sample]
+                forward, backward, deferrable = map(median, zip(*seen, strict=True))
+                if abs(forward + backward - sum(units[unit][:2])) > DRIFT * sum(units[unit][:2]):
+                    units[unit] = forward, backward, deferrable
+            slowdowns[rank] = median(speed * _load(sample, sample) / _load(units, sample) for sample in samples)
         common = fmean(slowdowns.values()) if slowdowns else 1.0
-        speeds = [
-            s / (slowdowns.get(rank, common) if by_rank else common) for rank, s in enumerate(self._expected.speeds)
-        ]
-        return Times(units, speeds)
+        factors = [slowdowns.get(rank, common) if by_rank else common for rank in range(len(self._expected.speeds))]
+        return Times(units, [speed / factor for speed, factor in zip(self._expected.speeds, factors, strict=True)])
+
+
+def _load(seconds: Sample, units: Sample) -> float:
+    return max(sum(seconds[unit][0] + seconds[unit][1] for unit in units), 1e-9)
 
 
 def judge(problem: Problem, plan: Plan, times: Times, may_move: bool) -> Verdict:

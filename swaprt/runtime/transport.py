@@ -25,7 +25,8 @@ from swaprt.runtime import layouts
 from swaprt.runtime.wire import PATIENCE, Wire, Work
 
 FRAME = 48 << 10  # a header's receive is posted before its length is known. A longer one comes in two parts.
-INLINE = 32 << 10
+INLINE = 512 << 10  # on CPUs. A second message would wait for the busy sender's background thread to get a core.
+AHEAD = 16  # headers whose receives are posted at once
 SCALAR = 16  # bytes. A host tensor this small rides in the header even between GPUs, which it would stall.
 MAX_PENDING = 8  # sends to one peer
 _MESSAGES, _AGREEMENTS = 0, 2  # gloo tags. The next one up carries the rest of a long header.
@@ -35,8 +36,8 @@ _LENGTH = struct.Struct("<Q")
 class _Headers:
     """One ordered stream of byte strings from and to one peer."""
 
-    def __init__(self, transport: Transport, peer: int, tag: int) -> None:
-        self._transport, self._peer, self._tag = transport, peer, tag
+    def __init__(self, transport: Transport, peer: int, tag: int, frame: int) -> None:
+        self._transport, self._peer, self._tag, self._frame = transport, peer, tag, frame
         self._posted: deque[tuple[Work, Tensor]] = deque()
         self._spare: list[Tensor] = []
         self.announced = 0  # strings that will come and have no receive yet
@@ -44,34 +45,35 @@ class _Headers:
     def send(self, data: bytes) -> list[tuple[Work, Tensor]]:
         whole = torch.frombuffer(bytearray(_LENGTH.pack(len(data)) + data), dtype=torch.uint8)
         send = self._transport.host.send
-        if _LENGTH.size + len(data) <= FRAME:
+        if _LENGTH.size + len(data) <= self._frame:
             return [(send([whole], self._peer, self._tag), whole)]
         return [
-            (send([part], self._peer, self._tag + i), part) for i, part in enumerate((whole[:FRAME], whole[FRAME:]))
+            (send([part], self._peer, self._tag + i), part)
+            for i, part in enumerate((whole[: self._frame], whole[self._frame :]))
         ]
 
     def post(self, ahead: int) -> None:
         """gloo moves nothing until the receive is posted."""
         while self.announced and len(self._posted) < ahead:
-            frame = self._spare.pop() if self._spare else torch.empty(FRAME, dtype=torch.uint8, device="cpu")
+            frame = self._spare.pop() if self._spare else torch.empty(self._frame, dtype=torch.uint8, device="cpu")
             self._posted.append((self._transport.host.recv([frame], self._peer, self._tag), frame))
             self.announced -= 1
 
     def read(self) -> bytes:
         if not self._posted:
             self.announced = max(self.announced, 1)
-            self.post(32)
+            self.post(AHEAD)
         work, frame = self._posted.popleft()
         self._transport.wait(work, self._peer)
         (length,) = _LENGTH.unpack(ctypes.string_at(frame.data_ptr(), _LENGTH.size))
-        data = ctypes.string_at(frame.data_ptr() + _LENGTH.size, min(length, FRAME - _LENGTH.size))
+        data = ctypes.string_at(frame.data_ptr() + _LENGTH.size, min(length, self._frame - _LENGTH.size))
         self._spare.append(frame)
         if length > len(data):
             rest = torch.empty(length - len(data), dtype=torch.uint8, device="cpu")
             self._transport.wait(self._transport.host.recv([rest], self._peer, self._tag + 1), self._peer)
             data += ctypes.string_at(rest.data_ptr(), len(rest))
-        if len(self._posted) < 4:
-            self.post(32)
+        if len(self._posted) < AHEAD // 4:
+            self.post(AHEAD)
         return data
 
 
@@ -92,8 +94,8 @@ class Transport:
         if size > 1:
             self.host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
             self.wire = Wire(device.torch)
-        self._messages = [_Headers(self, peer, _MESSAGES) for peer in range(size)]
-        self._agreements = [_Headers(self, peer, _AGREEMENTS) for peer in range(size)]
+        self._messages = [_Headers(self, peer, _MESSAGES, FRAME + max(self.inline, 0)) for peer in range(size)]
+        self._agreements = [_Headers(self, peer, _AGREEMENTS, FRAME) for peer in range(size)]
         self._unread: dict[int, deque[Incoming]] = defaultdict(deque)
         self._sending: dict[int, deque[tuple[int, list[tuple[Work, Tensor]]]]] = defaultdict(deque)
         self._sent = 0
