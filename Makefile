@@ -4,6 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint setup
 
 demo: setup
+	[ "$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count())')" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
 	$(BIN)/swaprt launch --nproc 2 examples/finetune_gpt2.py
 
 test: lint

@@ -15,7 +15,8 @@ import swaprt
 from swaprt.plan.problem import Call, Link, Problem, Rank
 from swaprt.plan.search import make_plan
 from swaprt.runtime.microbatches import Digests
-from swaprt.split.replay import Handover, Run
+from swaprt.split.replay import Run
+from swaprt.split.tape import Handover
 
 
 def timed(work, repeats=1):

@@ -66,7 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub id or a folder")
     parser.add_argument("--text", help="a UTF-8 text file")
-    parser.add_argument("--steps", type=positive, default=24)
+    parser.add_argument("--steps", type=positive, default=16)
     parser.add_argument("--batch-size", type=positive, default=8)
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sample")
     parser.add_argument("--lr", type=float, default=1e-4)

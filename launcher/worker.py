@@ -22,6 +22,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TextIO
 
+from swaprt.errors import TooFewLayersError
+
 PR_SET_PDEATHSIG = 1
 
 
@@ -77,6 +79,8 @@ def _die_with(launcher: int, folder: str) -> None:
 
 
 def users_traceback(error: BaseException) -> str:
+    if isinstance(error, TooFewLayersError):  # the fault is in the command, not at some line of the script
+        return str(error)
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals.get("__spec__") in (__spec__, runpy.__spec__):
         frames = frames.tb_next

@@ -111,7 +111,10 @@ class Workers:
         status = self._processes[rank].poll()
         with contextlib.suppress(FileNotFoundError):
             report = json.loads((self._folder / f"{rank}.json").read_text())
-            return Failure(f"rank {rank} failed:\n{report['text'].rstrip()}", 1, report["time"], report["secondhand"])
+            text = report["text"].rstrip()
+            return Failure(
+                f"rank {rank} failed:\n{text}" if "\n" in text else text, 1, report["time"], report["secondhand"]
+            )
         if not status:
             return None
         if status > 0:

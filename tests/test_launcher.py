@@ -118,6 +118,13 @@ def test_bad_commands_get_one_line(tmp_path, args, reason):
     assert done.returncode and done.stderr.count("\n") == 1 and reason in done.stderr
 
 
+def test_more_ranks_than_the_model_can_be_cut_into(tmp_path):
+    code = "import swaprt, torch; swaprt.Pipeline(torch.nn.Sequential(torch.nn.Linear(2, 2)), example=torch.ones(2, 2))"
+    (tmp_path / "small.py").write_text(code)
+    done = swaprt(tmp_path, "launch", "--nproc", 2, tmp_path / "small.py")
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "at most 1 stage, too few for 2" in done.stderr
+
+
 def test_more_processes_than_gpus():
     options = Options(*[None] * 3, "3", *[None] * 11)
     with pytest.raises(UsageError, match="--nproc 3 needs 3 GPUs, and this host has 2"):

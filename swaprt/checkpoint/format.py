@@ -87,9 +87,8 @@ def encode(value: Any, keep: Callable[[str, Tensor], None], key: str) -> Any:
             "$counter" if isinstance(value, Counter) else "$dict": encode([list(p) for p in value.items()], keep, key)
         }
     raise CheckpointError(
-        f"{key} is a {type(value).__name__}, which a checkpoint cannot hold. Save "
-        "numbers, text, tensors, and lists and "
-        "dicts of them, such as an object's state_dict()."
+        f"{key} is a {type(value).__name__}, which a checkpoint cannot hold. Save numbers, text, tensors, and lists "
+        "and dicts of them, such as an object's state_dict()."
     )
 
 

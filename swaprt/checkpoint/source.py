@@ -99,9 +99,8 @@ class Source:
         ]
         if missing:
             raise CheckpointError(
-                f"{weights} lacks "
-                f"{', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}. If it is "
-                "the right checkpoint and these are new, build their modules off the meta device."
+                f"{weights} lacks {', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}. If "
+                "it is the right checkpoint and these are new, build their modules off the meta device."
             )
 
     def has(self, state: State) -> bool:

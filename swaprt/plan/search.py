@@ -257,8 +257,8 @@ def check_fits(problem: Problem, plan: Plan) -> None:
     if worst.resident_bytes < worst.budget or plan.swaps:
         remedies.append(f"raise microbatches from {problem.microbatches * problem.replicas}")
     raise PlacementError(
-        f"Rank {worst.rank} needs {format_bytes(worst.peak_bytes, round_up=True)} for {names or 'the batch'}, but its "
-        f"budget is {format_bytes(worst.budget)}: it lacks "
-        f"{format_bytes(worst.peak_bytes - worst.budget, round_up=True)}, "
-        f"even with {least}. Raise memory_budget to {worst.peak_bytes} bytes, or {', or '.join(remedies)}."
+        f"Rank {worst.rank} needs {format_bytes(worst.peak_bytes, round_up=True)} for {names or 'the batch'}, but "
+        f"its budget is {format_bytes(worst.budget)}: it lacks "
+        f"{format_bytes(worst.peak_bytes - worst.budget, round_up=True)}, even with {least}. Raise memory_budget to "
+        f"{worst.peak_bytes} bytes, or {', or '.join(remedies)}."
     )

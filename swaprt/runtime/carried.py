@@ -73,10 +73,9 @@ class Carried:
         for state, tensor, version in self._constant:
             if private.version(tensor) != version:
                 raise SplitError(
-                    f"{state.name} was updated in this step but not in the recorded run, "
-                    "so the ranks' copies of it now "
-                    "differ. Update it in every call, with a weight of zero where need be, "
-                    "or move the update into a layer."
+                    f"{state.name} was updated in this step but not in the recorded run, so the ranks' copies of it "
+                    "now differ. Update it in every call, with a weight of zero where need be, or move the update "
+                    "into a layer."
                 )
 
     def _rebind(self, state: Any, tensor: torch.Tensor) -> None:

@@ -136,7 +136,6 @@ class Engine:
             return digests, [self.programs.find(s) for s in situations], order and msgspec.to_builtins(order)
 
         with self.world.call(name, self.placer.number, note) as notes, torch.inference_mode(False):
-            known = dict(self.programs.known)
             if notes[0][2] is not None:
                 self._obey(msgspec.convert(notes[0][2], Order))
             self._compare(name, [digests for digests, _, _ in notes])
@@ -145,7 +144,7 @@ class Engine:
             fresh: dict[int, Program] = {}
             for index, numbers in enumerate(zip(*(numbers for _, numbers, _ in notes), strict=True)):
                 program = self.programs.known.get(numbers[0]) if len(set(numbers)) == 1 else None
-                if program is None or program.number not in known:
+                if program is None:
                     like = next(i for i, (_, kind) in enumerate(situations) if kind == situations[index][1])
                     program = fresh[like] = fresh.get(like) or self._record(call, index, situations[index][1])
                 call.programs.append(program)
@@ -160,10 +159,9 @@ class Engine:
         for rank, own in enumerate(digests):
             if own != digests[0] and own[0] != digests[0][0]:
                 raise OutOfStepError(
-                    f"Ranks 0 and {rank} got different batches in {name}, at step "
-                    f"{self.steps}. Every rank must iterate "
-                    "over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() before "
-                    "anything that draws random numbers."
+                    f"Ranks 0 and {rank} got different batches in {name}, at step {self.steps}. Every rank must "
+                    "iterate over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() "
+                    "before anything that draws random numbers."
                 )
             if own != digests[0]:
                 raise OutOfStepError(

@@ -27,7 +27,8 @@ from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Timetable
 from swaprt.runtime.transport import Incoming
 from swaprt.runtime.world import World
-from swaprt.split.replay import Handover, Run
+from swaprt.split.replay import Run
+from swaprt.split.tape import Handover
 from swaprt.swap.swapper import Swapper
 
 NAMES = "forward", "backward", "weight gradients", "send", "receive", "send gradients", "receive gradients"

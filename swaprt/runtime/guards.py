@@ -19,7 +19,7 @@ from swaprt.hooks.handle import Handle
 from swaprt.profiler.optimizers import Traits
 from swaprt.runtime.settings import Settings
 from swaprt.runtime.world import World
-from swaprt.split import replay
+from swaprt.split import interception
 
 
 class Guards(Handle):
@@ -79,11 +79,11 @@ class Guards(Handle):
             self._lifted = False
 
     def _call(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if replay.current.run is None and not private.in_backward():
+        if interception.current.run is None and not private.in_backward():
             raise UsageError(
-                "This model is split across ranks, so neither it nor its generate() can be called directly. On every "
-                "rank, call pipe(...) for its output, pipe.predict(batch, fn), "
-                "pipe.evaluate(batch) or pipe.step(batch)."
+                "This model is split across ranks, so neither it nor its generate() can be called directly. On "
+                "every rank, call pipe(...) for its output, pipe.predict(batch, fn), pipe.evaluate(batch) or "
+                "pipe.step(batch)."
             )
         return call(*args, **kwargs)
 

@@ -29,7 +29,7 @@ from swaprt.profiler.standins import contents
 from swaprt.runtime import products
 from swaprt.runtime.microbatches import Piece
 from swaprt.runtime.residence import Residence
-from swaprt.split import replay
+from swaprt.split import interception, replay
 from swaprt.split.discovery import Discovery
 from swaprt.split.record import Record
 
@@ -80,7 +80,7 @@ class Programs:
         self._situations: dict[Any, int] = {}
         self._numbers = itertools.count()
         self._intercepted: dict[str, Handle] = {}
-        self._functions = replay.intercepting_functions()
+        self._functions = interception.intercepting_functions()
 
     def close(self) -> None:
         for handle in [*self._intercepted.values(), self._functions]:
@@ -109,7 +109,8 @@ class Programs:
     def add(self, situation: Callable[[], Any], record: Record, training: bool) -> Program:
         for name in record.layers:
             if name not in self._intercepted:
-                self._intercepted[name] = calls.intercept(self.anatomy.named[name], replay.call_module, runtime=True)
+                module = self.anatomy.named[name]
+                self._intercepted[name] = calls.intercept(module, interception.call_module, runtime=True)
         self.written |= set(record.written)
         stale = [n for n, program in self.known.items() if self.written.intersection(program.record.everywhere)]
         for number in {*stale, *list(self.known)[: max(0, len(self.known) + 1 - KEPT)]}:
@@ -177,9 +178,8 @@ class Programs:
                 for index in indices:
                     if index in self.written and owners.get(index, ranks[unit]) != ranks[unit]:
                         raise PlacementError(
-                            f"{unit} on rank {ranks[unit]} uses {anatomy.states[index].name}, "
-                            f"which rank {owners[index]} "
-                            "updates as the model runs. Place them on one rank."
+                            f"{unit} on rank {ranks[unit]} uses {anatomy.states[index].name}, which rank "
+                            f"{owners[index]} updates as the model runs. Place them on one rank."
                         )
         except PlacementError as error:
             program.refusal = f"This call cannot run under the present placement. {error}"
@@ -224,7 +224,6 @@ class Programs:
         for state in [self.anatomy.states[i] for program in programs if program.training for i in program.spread]:
             if private.has_gradient_hooks(state.tensor):
                 raise SplitError(
-                    f"{state.name} has a gradient hook and is used by several stages, so "
-                    "the hook would see only a part "
-                    "of its gradient. Change the gradient after pipe.step instead."
+                    f"{state.name} has a gradient hook and is used by several stages, so the hook would see only a "
+                    "part of its gradient. Change the gradient after pipe.step instead."
                 )

@@ -21,7 +21,7 @@ from swaprt import private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
-from swaprt.split import replay
+from swaprt.split import interception, replay, tape
 from swaprt.split.absent import is_away
 from swaprt.split.anatomy import Anatomy, join, why_sealed
 from swaprt.split.probe import Rehearsal, checksum, first_difference, reachable
@@ -63,8 +63,8 @@ class Discovery:
         anatomy = self.anatomy
         with contextlib.ExitStack() as stack:
             for module in layers.values():
-                stack.enter_context(intercept(module, replay.call_module, runtime=True))
-            stack.enter_context(replay.intercepting_functions())
+                stack.enter_context(intercept(module, interception.call_module, runtime=True))
+            stack.enter_context(interception.intercepting_functions())
             stack.enter_context(untouched(anatomy, self.device))
             standins = StandIns(self.device, self.real, self.fetch)
             standins.install(anatomy.modules, is_away)
@@ -167,7 +167,7 @@ class Discovery:
         """Check that the function runs the same with every site skipped. If not, open more layers."""
         with self._experiment(layers) as (route, standins), private.eager():
             route.local = frozenset()
-            rehearsal = Rehearsal(route, replay.Handover(list(recorder.tape), list(recorder.reads)))
+            rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads)))
             with contextlib.suppress(Exception, replay.Unwind):
                 self._run(rehearsal, standins, self._fresh_batch())
         site = first_difference(recorder.prints, rehearsal.prints)

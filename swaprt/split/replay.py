@@ -16,11 +16,9 @@ the sequence of sites, may differ from one microbatch to the next.
 from __future__ import annotations
 
 import sys
-import threading
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,14 +28,10 @@ from torch.utils.hooks import RemovableHandle
 
 from swaprt import private, tree
 from swaprt.errors import SplitError
-from swaprt.hooks.handle import Handle
 from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.split.absent import Ghost, make_ghost, missing_value
-
-END = "the end"  # the key of the function's return
-
-# How the tape describes one leaf of a site's result.
-NEW, OPERAND, REPEAT, PLAIN, ARGUMENT, HANDLE, OPAQUE = range(7)
+from swaprt.split.interception import current
+from swaprt.split.tape import ARGUMENT, END, HANDLE, NEW, OPAQUE, OPERAND, PLAIN, REPEAT, Handover, Value, value_number
 
 HOST_READS = frozenset(
     [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]
@@ -51,10 +45,6 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _CPU = torch.device("cpu")
 
 
-def value_number(site: int, leaf: int) -> int:
-    return site << 20 | leaf
-
-
 def _call_path() -> int:
     """Stands for the chain of calls that led here from the stage's start. Ranks need not make the same reads."""
     frame: Any = sys._getframe(1)
@@ -63,15 +53,6 @@ def _call_path() -> int:
         positions.append(frame.f_lasti)
         frame = frame.f_back
     return hash(tuple(positions))
-
-
-class Value:
-    """A tensor that a site made or wrote. A site that returns it again gives it a further number."""
-
-    __slots__ = ("missing", "numbers", "reference")
-
-    def __init__(self, tensor: Tensor, numbers: Sequence[int], missing: bool = False) -> None:
-        self.reference, self.numbers, self.missing = weakref.ref(tensor), list(numbers), missing
 
 
 @dataclass
@@ -86,59 +67,8 @@ class Route:
     random: frozenset[str] = RANDOM
 
 
-@dataclass
-class Handover:
-    """What passes from one stage to the next."""
-
-    tape: list[Any] = field(default_factory=list)  # by site: (key, structure, leaves, writes)
-    reads: list[Any] = field(default_factory=list)  # what was read on the host from tensors that are no values
-    numbers: Sequence[Sequence[int]] = ()
-    tensors: list[Tensor] = field(default_factory=list)
-    random: Sequence[Tensor] = ()  # the generators' states
-
-
 class Unwind(BaseException):
     """Ends a stage. It is no `Exception`, so the user's handlers let it pass."""
-
-
-class _Current(threading.local):
-    run: Run | None = None
-
-
-current = _Current()
-
-
-def call_module(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The interceptor of every module that is a layer."""
-    run = current.run
-    if run is None or run.inside or id(module) not in run.route.layers:
-        return call(*args, **kwargs)
-    return run.layer(run.route.layers[id(module)], module, call, args, kwargs)
-
-
-def call_function(cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The interceptor of custom autograd Functions."""
-    run = current.run
-    if run is None or private.is_checkpoint_internal(cls):
-        return apply(*args, **kwargs)
-    return run.function(cls.__name__, apply, args, kwargs)
-
-
-_function_users: list[Handle] = []
-
-
-def intercepting_functions() -> Handle:
-    """Route custom Functions through `call_function` for as long as any such handle is held."""
-
-    def release() -> None:
-        _function_users.remove(handle)
-        if not _function_users:
-            private.release_function_apply()
-
-    private.intercept_function_apply(call_function)
-    handle = Handle(release)
-    _function_users.append(handle)
-    return handle
 
 
 class Run(TorchFunctionMode):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from swaprt.split.record import NEVER, Record, Visit, digest
 from swaprt.split.recorder import Life, Recorder
-from swaprt.split.replay import END
+from swaprt.split.tape import END
 
 
 def _last(life: Life) -> int:

@@ -1,0 +1,39 @@
+"""What passes from one stage to the next: the tape of the sites so far, and the values that are still needed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+END = "the end"  # the key of the function's return
+
+# How the tape describes one leaf of a site's result.
+NEW, OPERAND, REPEAT, PLAIN, ARGUMENT, HANDLE, OPAQUE = range(7)
+
+
+def value_number(site: int, leaf: int) -> int:
+    return site << 20 | leaf
+
+
+class Value:
+    """A tensor that a site made or wrote. A site that returns it again gives it a further number."""
+
+    __slots__ = ("missing", "numbers", "reference")
+
+    def __init__(self, tensor: Tensor, numbers: Sequence[int], missing: bool = False) -> None:
+        self.reference, self.numbers, self.missing = weakref.ref(tensor), list(numbers), missing
+
+
+@dataclass
+class Handover:
+    """What passes from one stage to the next."""
+
+    tape: list[Any] = field(default_factory=list)  # by site: (key, structure, leaves, writes)
+    reads: list[Any] = field(default_factory=list)  # what was read on the host from tensors that are no values
+    numbers: Sequence[Sequence[int]] = ()
+    tensors: list[Tensor] = field(default_factory=list)
+    random: Sequence[Tensor] = ()  # the generators' states
