@@ -19,7 +19,7 @@ from swaprt.sizes import format_seconds
 
 WINDOW = 6  # samples of each rank that a judgement rests on
 DRIFT = 0.2  # what must have changed in every one of them, as a share of a rank's load
-MILD, MILD_SECONDS = 1.25, 30.0  # a rank this much slower than another, for this long, is slow
+MILD, MILD_SECONDS = 1.25, 60.0  # a rank this much slower than another, for this long, is slow
 SEVERE = 2.3  # and so is one this much slower for one window
 STALE = 0.04  # a prediction that is off by this much is made again
 GAIN = 0.05  # of a step, for a move to be worth it
@@ -40,7 +40,7 @@ class Monitor:
     def __init__(self, problem: Problem, plan: Plan) -> None:
         self.plan, self._expected = plan, problem.times()
         self._samples: dict[int, deque[Sample]] = {rank: deque(maxlen=WINDOW) for rank in set(plan.placement.values())}
-        self._skewed_since: float | None = None
+        self._behind_since: dict[int, float] = {}
 
     def retime(self, problem: Problem, plan: Plan) -> None:
         """A new plan has the same placement, so the samples still hold."""
@@ -72,16 +72,11 @@ class Monitor:
         return {rank: samples for rank, samples in self._samples.items() if len(samples) == WINDOW}
 
     def slow_rank(self, now: float) -> bool:
-        slowdowns = [[self._slowdown(rank, s) for s in samples] for rank, samples in self._full().items()]
-        if not slowdowns:
-            return False
-        fastest = min(map(median, slowdowns))
-        if max(map(median, slowdowns)) < MILD * fastest:
-            self._skewed_since = None
-        elif self._skewed_since is None:
-            self._skewed_since = now
-        lasting = self._skewed_since is not None and now - self._skewed_since > MILD_SECONDS
-        return lasting or max(map(min, slowdowns)) > SEVERE * fastest
+        slowdowns = {rank: [self._slowdown(rank, s) for s in samples] for rank, samples in self._full().items()}
+        fastest = min(map(median, slowdowns.values()), default=1.0)
+        behind = [rank for rank, own in slowdowns.items() if median(own) > MILD * fastest]
+        self._behind_since = {rank: self._behind_since.get(rank, now) for rank in behind}
+        return any(now - self._behind_since[r] > MILD_SECONDS or min(slowdowns[r]) > SEVERE * fastest for r in behind)
 
     def changed_layers(self) -> bool:
         changes = [[self._cost_change(rank, s) for s in samples] for rank, samples in self._full().items()]
