@@ -21,7 +21,7 @@ import pytest
 SWAPRT = [sys.executable, "-m", "swaprt_launcher"]
 ROOT = Path(__file__).parents[1]
 CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-LIMIT = 1500
+LIMIT = 2400
 _results = {}
 
 

@@ -242,7 +242,8 @@ def test_inference_alone_is_pipelined_and_keeps_no_activations(job):
     expected, seen = net(x).detach(), []
     for block in net.blocks:
         block.register_forward_hook(lambda _, __, out: seen.append((len(out), out.grad_fn)))
-    with swaprt.Pipeline(net, example=x, microbatches=3) as pipe:
+    placement = {f"blocks.{index}": index * job.world_size // 4 for index in range(4)}
+    with swaprt.Pipeline(net, example=x, microbatches=3, placement=placement) as pipe:
         seen.clear()
         assert_close(pipe(x), expected)
         assert seen == [(3, None)] * 3 * sum(pipe.placement[f"blocks.{i}"] == job.rank for i in range(4))

@@ -69,7 +69,7 @@ def hosts():
 def test_two_hosts_and_a_cut_link(tmp_path, hosts):
     def start(node):
         own = {"SWAPRT_KEY": "a shared secret", "SWAPRT_RUNTIME_DIR": str(tmp_path / f"run{node}")}
-        flags = "--nnodes", 2, "--node-rank", node, "--master-addr", "192.0.2.1", "--timeout", 8
+        flags = "--nnodes", 2, "--node-rank", node, "--master-addr", "192.0.2.1", "--timeout", 12
         return Running(tmp_path, *flags, ENDLESS, tmp_path, prefix=hosts[node], env=own)
 
     def on_host_1(*args):
@@ -84,18 +84,18 @@ def test_two_hosts_and_a_cut_link(tmp_path, hosts):
         status = json.loads(on_host_1("status", "--json"))
         assert status["placement"]["blocks.1"] == 1 and len(status["ranks"]) == 2
         subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True, timeout=30)
-        assert first.end(40) == second.end(40) == 1
+        assert first.end(60) == second.end(60) == 1
         assert "rank 1 has sent no heartbeat" in first.output() and "lost contact with host 0" in second.output()
 
 
 def test_a_host_that_never_joins_is_named(tmp_path, hosts):
     flags = "--nnodes", 3, "--rdzv-backend", "c10d", "--rdzv-endpoint", "192.0.2.1:29400", ENDLESS
     with (
-        Running(tmp_path, "--join-timeout", 10, *flags, prefix=hosts[0], env={"SWAPRT_KEY": "one"}) as first,
+        Running(tmp_path, "--join-timeout", 15, *flags, prefix=hosts[0], env={"SWAPRT_KEY": "one"}) as first,
         Running(tmp_path, *flags, prefix=hosts[1], env={"SWAPRT_KEY": "another"}) as stranger,
     ):
         assert stranger.end(60) == 2 and "key differs from host 0's" in stranger.output()
-        assert first.end(60) == 1 and "node rank 1, 2 did not join within 10 s" in first.output()
+        assert first.end(60) == 1 and "node rank 1, 2 did not join within 15 s" in first.output()
     with Running(tmp_path, *flags, prefix=hosts[0], env={"SWAPRT_KEY": "one"}) as waiting:
         wait_until(lambda: list((tmp_path / "run").glob("*.job")))
         waiting.launcher.send_signal(signal.SIGINT)

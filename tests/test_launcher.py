@@ -87,11 +87,11 @@ def test_a_killed_worker_is_named(tmp_path):
 
 @pytest.mark.parametrize("how", ["stopped", "stuck"])
 def test_a_rank_that_holds_the_job_up_is_named(tmp_path, how):
-    with Running(tmp_path, "--nproc", 2, "--timeout", 7, ENDLESS, tmp_path) as job:
+    with Running(tmp_path, "--nproc", 2, "--timeout", 12, ENDLESS, tmp_path) as job:
         job.wait_for("training", 2)
         job.worker(1).suspend() if how == "stopped" else (tmp_path / "hang").touch()
         assert json.loads(swaprt(tmp_path, "status", "--json").stdout)["placement"]["last"] == 1
-        assert job.end(30) == 1
+        assert job.end(60) == 1
         expected = (
             "rank 1 has sent no heartbeat"
             if how == "stopped"

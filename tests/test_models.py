@@ -9,6 +9,7 @@ from twins import Twins
 from zoo import ZOO, hub, illustrated, no_dropout, own_loss, text
 
 import swaprt
+from swaprt.runtime.engine import Engine
 from swaprt.split.absent import is_away
 
 
@@ -127,9 +128,10 @@ def test_pretrained_distilgpt2(job):
     def optimizer(model):
         return torch.optim.SGD(model.parameters(), lr=1e-3)
 
-    with Twins(
-        distilgpt2, own_loss, batches[0], optimizer, microbatches=2, loss_weight=count, schedule="1f1b"
-    ) as twins:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "calibrate", lambda _: None)  # the cut must not depend on a busy machine's timings
+        twins = Twins(distilgpt2, own_loss, batches[0], optimizer, microbatches=2, loss_weight=count, schedule="1f1b")
+    with twins:
         with torch.no_grad():  # the exact mean over tokens, as if there were no microbatches
             twins.close(twins.pipe.evaluate(batches[0]), own_loss(twins.plain, batches[0]), "loss")
         twins.train(*batches)

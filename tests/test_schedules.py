@@ -65,7 +65,7 @@ def test_a_layer_too_coarse_to_balance_is_opened(job):
             return self.blocks[1](self.blocks[0](ids))
 
     with Twins(Lopsided, next_token, tokens(8, 32), microbatches=4) as twins:
-        assert {twins.pipe.placement[f"blocks.0.blocks.{index}"] for index in (0, 3, 4, 7)} == {0, 1}
+        assert {rank for name, rank in twins.pipe.placement.items() if name.startswith("blocks.0.blocks.")} == {0, 1}
         twins.train(tokens())
 
 

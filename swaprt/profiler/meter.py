@@ -63,6 +63,7 @@ class Meter(private.TorchDispatchMode):
         self.parts: list[Work] = []
         self.uncounted: Counter[str] = Counter()
         self.random_operators = 0
+        self.on_operator: Callable[[], None] = lambda: None
         self.on_write: Callable[[Tensor], None] = lambda _: None
         self._weights = {private.storage_id(t) for t in weights}
         self._blocks: dict[int, Block] = {}
@@ -119,6 +120,7 @@ class Meter(private.TorchDispatchMode):
             return self._count(operator, args, kwargs)
 
     def _count(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        self.on_operator()
         if not self._forward:
             self._follow_backward()
         operands = tree.tensors((args, kwargs))

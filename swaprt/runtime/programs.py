@@ -129,8 +129,10 @@ class Programs:
         lenders = sorted({min(ranks) for ranks in homes if ranks and 0 not in ranks})
         world.transport.warm((0, lender) for lender in lenders)
 
-        def fetch(tensor: Tensor) -> Tensor:
+        def advance() -> None:
             world.state.progress += 1
+
+        def fetch(tensor: Tensor) -> Tensor:
             state = states.get(id(tensor))
             if state is None or not homes[state.index]:
                 stored = None if state is None else self.residence.source.read(state, tensor)
@@ -143,7 +145,7 @@ class Programs:
         def work() -> Any:
             if world.rank == 0:
                 known = (set(opened), {i for i in self.written if not self.anatomy.states[i].is_parameter}, self.pinned)
-                discovery = Discovery(self.anatomy, world.device.torch, function, piece.build(), fetch, *known)
+                discovery = Discovery(self.anatomy, world.device.torch, function, piece.build(), fetch, advance, *known)
                 try:
                     with torch.inference_mode(False), torch.set_grad_enabled(training):
                         return msgspec.to_builtins(discovery.record())

@@ -38,6 +38,7 @@ class Discovery:
     function: Callable[[Any, Any], Any]
     batch: Any
     fetch: Callable[[Tensor], Tensor]  # a weight's contents, wherever they are
+    advance: Callable[[], None]  # called often, so that a long recording is not taken for a stall
     opened: set[str]
     written: set[int]
     pinned: Collection[str]
@@ -96,6 +97,7 @@ class Discovery:
     def _record(self, route: replay.Route, standins: StandIns, earlier: Recorder | None) -> Recorder | None:
         """None if the run taught something that calls for another."""
         meter = Meter(standins, [state.tensor for state in self.anatomy.states])
+        meter.on_operator = self.advance
         recorder = Recorder(self.anatomy, route, meter, earlier)
         batch = self._fresh_batch()
         recorder.batch = {meter.block(t) for t in tree.tensors(batch)}
