@@ -42,10 +42,10 @@ def test_partition_is_optimal(seed):
     assert cost == pytest.approx(min(map(slowest, every_split(9, len(segments)))))
 
 
-def random_stages(rng):
+def random_stages(rng, size=4):
     ranks = [0]
     for _ in range(rng.randint(0, 9)):
-        ranks.append(rng.choice([rank for rank in range(4) if rank != ranks[-1]]))
+        ranks.append(rng.choice([rank for rank in range(size) if rank != ranks[-1]]))
     stages = []
     for index, rank in enumerate(ranks):
         forward, deferrable, rest, latency = (rng.choice([0, 1, 3 * rng.random()]) for _ in range(4))

@@ -1,6 +1,8 @@
 """Every schedule and placement on real ranks, replicas, traces, and the wire's rules."""
 
+import itertools
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -9,13 +11,15 @@ import torch
 from checking import BrokenRule
 from nets import Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
+from test_planner import random_stages
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import Twins, adamw
 
 import swaprt
-from swaprt.plan.schedule import WEIGHT
+from swaprt.plan.schedule import RECEIVE_GRADIENTS, RECEIVES, SEND_GRADIENTS, SENDS, WEIGHT, Policy, partner
 from swaprt.runtime import products
+from swaprt.runtime.timetable import make_timetable
 from swaprt.split.absent import is_away
 
 SCHEDULES = ["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]
@@ -33,6 +37,38 @@ def test_every_schedule(job, schedule):
             twins.pipe.reassign({name: layout[i * len(layout) // len(layers)] for i, name in enumerate(layers)})
             twins.train(tokens(9))
         twins.check_state_dict()
+
+
+@on_ranks(3, 4)
+def test_random_schedules_deliver_every_message(job):
+    """Follow the transfers of random schedules, with no model. Each message says where it belongs."""
+    transport = job._world.transport
+    transport.warm(itertools.combinations(range(job.world_size), 2))
+    for seed in range(60):
+        rng = random.Random(seed)
+        stages = random_stages(rng, job.world_size)
+        policy = Policy(rng.choice(SCHEDULES[1:]), rng.randint(0, 2), forward_first=rng.random() < 0.5)
+        timetable, incoming = make_timetable(stages, rng.randint(1, 12), policy, True, 0, job.rank), {}
+        padding = bytes(rng.choice([0, 0, 1 << 20]))  # a header that comes in two parts
+        for peer, count in timetable.expected.items():
+            transport.announce(peer, count)
+        for action in timetable.actions:
+            kind, stage, microbatch = action
+            if kind in SENDS.values():
+                transport.send(
+                    timetable.ranks[partner(action)[1]],
+                    [partner(action), padding],
+                    [torch.tensor([float(seed)] * 8)],
+                    [32] if kind == SEND_GRADIENTS else None,
+                )
+            elif kind in RECEIVES.values():
+                sizes = [32] if kind == RECEIVE_GRADIENTS else None
+                incoming[action] = transport.receive(timetable.ranks[partner(action)[1]], sizes)
+            elif (expected := (RECEIVES.get(kind), stage, microbatch)) in incoming:
+                data, (tensor,) = transport.finish(incoming.pop(expected))
+                assert data == (expected, padding) and tensor.tolist() == [seed] * 8
+        transport.flush()
+        assert transport.exchange(len(incoming)) == [0] * job.world_size
 
 
 @on_ranks(2, wire="gloo", length=[2, 512])

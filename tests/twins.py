@@ -55,7 +55,10 @@ class Twins:
     def close(self, actual, expected, what):
         if isinstance(expected, torch.Tensor) and expected.is_floating_point() and expected.numel():
             actual, expected = actual.to_dense().cpu(), expected.to_dense().cpu()
-            scale = max(float(expected.detach().abs().max()), 1e-2)
+            scale = max(*(abs(float(end)) for end in expected.detach().aminmax()), 1e-2)
+            alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            if alike and torch.dist(actual.detach(), expected.detach(), torch.inf) <= self.tolerance * scale:
+                return  # assert_close would agree, and take many times as long
             assert_close(
                 actual, expected, rtol=self.tolerance, atol=self.tolerance * scale, msg=lambda m: f"{what}: {m}"
             )

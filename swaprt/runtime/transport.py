@@ -59,10 +59,14 @@ class _Headers:
             self._posted.append((self._transport.host.recv([frame], self._peer, self._tag), frame))
             self.announced -= 1
 
+    def expect(self, count: int) -> None:
+        """Have receives posted for at least the next `count` strings."""
+        if len(self._posted) < count:
+            self.announced = max(self.announced, count - len(self._posted))
+            self.post(max(AHEAD, count))
+
     def read(self) -> bytes:
-        if not self._posted:
-            self.announced = max(self.announced, 1)
-            self.post(AHEAD)
+        self.expect(1)
         work, frame = self._posted.popleft()
         self._transport.wait(work, self._peer)
         (length,) = _LENGTH.unpack(ctypes.string_at(frame.data_ptr(), _LENGTH.size))
@@ -98,6 +102,7 @@ class Transport:
         self._agreements = [_Headers(self, peer, _AGREEMENTS, FRAME) for peer in range(size)]
         self._unread: dict[int, deque[Incoming]] = defaultdict(deque)
         self._sending: dict[int, deque[tuple[int, list[tuple[Work, Tensor]]]]] = defaultdict(deque)
+        self._tails: list[tuple[Work, Tensor, int]] = []  # of long headers: only a peer that reads one takes it
         self._sent = 0
         self._warm: set[tuple[int, int]] = set()
 
@@ -153,6 +158,8 @@ class Transport:
         header = tree.pack_quickly([data, [layout for _, layout in packed], inline])
         try:
             works = self._messages[peer].send(header)
+            if len(works) > 1:
+                self._tails.append((*works.pop(), peer))
             for (tensor, _), size, carried in () if small else zip(packed, sizes, inline, strict=True):
                 if size and carried is None:
                     flat = self._zeros(size) if tensor is None else layouts.as_bytes(tensor).to(self.device.torch)
@@ -171,6 +178,10 @@ class Transport:
         """Post the receives of the next message. Without `sizes` this waits for its header."""
         incoming = Incoming(peer, self._sent)
         self._unread[peer].append(incoming)
+        try:  # the sender may wait for this message to be taken long before this rank reads it
+            self._messages[peer].expect(len(self._unread[peer]))
+        except RuntimeError as error:
+            raise self._lost(peer, error) from error
         if sizes is None:
             self._read_header(incoming)
             pairs = zip(*incoming.header[1:], strict=True)
@@ -225,6 +236,9 @@ class Transport:
         """Wait for every send."""
         for peer in self._sending:
             self._retire(peer, self._sent)
+        while self._tails:
+            work, _, peer = self._tails.pop()
+            self.wait(work, peer)
 
     def warm(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Open links before a step needs them: the first use of one blocks the host. Every rank gives all pairs."""
@@ -253,8 +267,7 @@ class Transport:
         mine, sends, notes = tree.pack(note), [], []
         for peer in peers:
             with self.blaming(peer):
-                self._agreements[peer].announced += 1
-                self._agreements[peer].post(1)
+                self._agreements[peer].expect(1)
                 sends += (
                     [(work, part, peer) for work, part in self._agreements[peer].send(mine)] if speaks_first else []
                 )
