@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,19 @@ class Device:
         """From now on, freed tensors go back to the system. glibc would keep those of up to 32 MiB."""
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 18)
+
+    @contextlib.contextmanager
+    def starting_polite_threads(self) -> Iterator[None]:
+        """Threads that start in this context take a free core or wait their turn, and never interrupt compute.
+
+        Otherwise each notice of a transfer wakes a thread of gloo's, which takes the core from the sender.
+        """
+        changed = _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)  # a new thread inherits its creator's
+        try:
+            yield
+        finally:
+            if changed:
+                _switch_policy(os.SCHED_BATCH, os.SCHED_OTHER)
 
     def upload(self, tensor: Tensor) -> Tensor:
         """`tensor` on this device, without stalling the host."""
@@ -130,6 +144,10 @@ class CudaDevice(Device):
     def return_freed_memory(self) -> None:
         """The caching allocator reuses it."""
 
+    @contextlib.contextmanager
+    def starting_polite_threads(self) -> Iterator[None]:
+        yield  # no thread on the host can interrupt a GPU
+
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad:
             return tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
@@ -145,6 +163,15 @@ class CudaDevice(Device):
 
     def used_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.torch)
+
+
+def _switch_policy(old: int, new: int) -> bool:
+    """Of this thread's scheduling. One that the user has set, or that a sandbox fixes, stays."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == old:
+            os.sched_setscheduler(0, new, os.sched_param(0))
+            return True
+    return False
 
 
 def open_device(device: torch.device) -> Device:

@@ -84,8 +84,9 @@ def _work(wire, folder):
 
     import swaprt
     from swaprt.errors import OutOfStepError
-    from swaprt.runtime import transport
+    from swaprt.runtime import products, transport
 
+    products.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
     if wire == "checking":
         transport.Wire, transport.INLINE = CheckingWire, -1
     job = swaprt.init()

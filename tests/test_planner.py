@@ -141,6 +141,12 @@ def even(layers=8, ranks=2, budget=10**9, **settings):
     return Problem(calls, [Rank(budget)] * ranks, 8, weights, uses, **{"schedule": "1f1b", **settings})
 
 
+@pytest.mark.parametrize(("saved", "schedule"), [(1 << 10, "gpipe"), (1 << 20, "1f1b")])
+def test_auto_runs_all_forwards_first_only_if_that_holds_next_to_nothing(saved, schedule):
+    calls = [Call(str(index), 1.0, 2.0, saved=saved) for index in range(2)]
+    assert make_plan(Problem(calls, [Rank(1 << 40)] * 2, 16)).schedule == schedule
+
+
 def test_a_thousand_layers_on_64_ranks():
     plan = make_plan(replace(even(1000, 64), microbatches=128))
     assert {len(stage.layers) for stage in plan.stages} == {15, 16}

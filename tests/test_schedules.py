@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import tempfile
 from pathlib import Path
@@ -80,6 +81,12 @@ def test_small_and_large_messages_on_plain_gloo(job, length):
         twins.close(
             torch.tensor(twins.pipe.predict(ids, lambda m, b: m(b).tolist())), twins.plain(ids), "a long header"
         )
+
+
+@on_ranks(2, wire="gloo")
+def test_only_the_transports_threads_give_way_to_compute(job):
+    policies = [os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")]
+    assert os.SCHED_BATCH in policies and os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 @on_ranks(2)

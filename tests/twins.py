@@ -43,7 +43,7 @@ class Twins:
         self.model, self.loss_fn, self.tolerance = build(), loss_fn, tolerance
         self.plain_optimizers, self.optimizers = (_as_list(optimizer(m)) for m in (self.plain, self.model))
         self.weight = options.get("loss_weight")
-        options = {"microbatches": 3, "rebalance": False, **options}
+        options = {"microbatches": 3, "rebalance": False, "schedule": "1f1b", **options}
         self.pipe = swaprt.Pipeline(self.model, loss_fn, example=example, optimizer=self.optimizers, **options)
 
     def __enter__(self):

@@ -25,6 +25,8 @@ from swaprt.sizes import format_bytes, format_seconds
 
 EFFORT = 30_000  # simulated actions for each layout and schedule
 EXHAUSTIVE = 500  # cuts
+CACHED = 4 << 20  # bytes of activations that stay in a processor's cache, and are no burden on any memory
+BATCHING_GAIN = 0.04  # what running forwards together then saves, beyond what the simulator sees
 MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
 
 
@@ -178,6 +180,20 @@ def _tune(problem: Problem, candidate: Candidate) -> Candidate:
     return candidate
 
 
+def _batched(problem: Problem, candidate: Candidate) -> Candidate:
+    """All forwards first, if that is as fast and holds next to nothing.
+
+    So small a model is bound by the host, which runs one kind of pass faster than two in turn, and waits less often.
+    """
+    stages = candidate.price.stages
+    small = sum(stage.saved for stage in stages) * problem.microbatches <= CACHED * len(problem.ranks)
+    if problem.schedule != "auto" or not problem.training or len(stages) == 1 or not small:
+        return candidate
+    priced = price(problem, candidate.placement, preset("gpipe", len(problem.ranks)))
+    slower = (priced.lacking, priced.cost[1]) > (0, candidate.price.cost[1] * (1 + BATCHING_GAIN))
+    return candidate if slower else replace(candidate, price=priced)
+
+
 def _beats(new: Price, old: Price) -> bool:
     return (new.lacking, new.cost[1] * (1 + MARGIN)) < old.cost
 
@@ -226,7 +242,8 @@ def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
 def make_plan(problem: Problem) -> Plan:
     """The best plan found. If none fits, the one that comes closest: see `check_fits`."""
     candidates = [_tune(problem, candidate) for candidate in _candidates(problem)]
-    best = _best(candidates)
+    fastest = _best(candidates)
+    best = candidates[candidates.index(fastest)] = _batched(problem, fastest)
     if problem.swap_bandwidth and (best.price.lacking or best.price.policy.window < len(best.price.stages)):
         candidates += _swapping(problem, best)
         best = _best(candidates)

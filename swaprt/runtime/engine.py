@@ -67,7 +67,7 @@ class Engine:
             raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
         with self._begin(name, self.settings.loss_fn, batch, training, weighted=True) as call:
             if self.settings.loss_weight is None and not self._warned:
-                self._warned = microbatches.warn_of_uneven_labels(call.pieces)
+                self._warned = microbatches.warn_of_uneven_labels(batch, call.pieces)
             device, scaler = self.world.device, self.settings.scaler
             _, notes, sums = self._complete(call, lambda: Losses(device, call.shares, scale, scaler, training))
             return Losses.combine(notes, sums)

@@ -276,7 +276,7 @@ class Execution:
     @staticmethod
     def _run_products(queue: list[tuple[Tensor, Callable[[], None]]]) -> None:
         queue.reverse()
-        with private.no_autocast():
+        with private.no_autocast(), torch.no_grad():
             while queue:
                 queue.pop()[1]()
 

@@ -127,13 +127,17 @@ def weigh(pieces: list[Piece], loss_weight: Callable[[Any], Any] | None) -> list
     return [weight / total for weight in weights]
 
 
-def warn_of_uneven_labels(pieces: list[Piece]) -> bool:
-    """True if it warned. Labels on a GPU are not looked at, since that would stall it."""
-    shares = set()
-    for piece in pieces:
-        labels = [t for t in piece.leaves if isinstance(t, Tensor) and t.is_cpu and t.dtype is torch.int64]
-        ignored = [int(np.count_nonzero(t.numpy() == IGNORED_LABEL)) for t in labels]
-        shares.add(sum(ignored) / max(piece.size, 1))
+def _ignored_labels(leaves: Any) -> int:
+    """Labels on a GPU are not looked at, since that would stall it."""
+    labels = [t for t in tree.tensors(leaves) if t.is_cpu and t.dtype is torch.int64 and t.layout is torch.strided]
+    return sum(int(np.count_nonzero(t.numpy() == IGNORED_LABEL)) for t in labels)
+
+
+def warn_of_uneven_labels(batch: Any, pieces: list[Piece]) -> bool:
+    """True if it warned."""
+    if not isinstance(batch, Microbatches) and not _ignored_labels(batch):
+        return False
+    shares = {_ignored_labels(piece.leaves) / max(piece.size, 1) for piece in pieces}
     if len(shares) > 1:
         warnings.warn(
             "The microbatches have different numbers of labels (those that are not -100), so the mean of their losses "

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from swaprt import private
 from swaprt.split.absent import Away
 
-MIN_ELEMENTS = 1 << 15  # below this, the detour through Python costs more than it can save
+MIN_ELEMENTS = 1 << 19  # below this, the detour through Python costs as much as deferring gains
 
 Product = tuple[Tensor, Callable[[Tensor, Tensor, Tensor], None], Tensor, Tensor]  # weight, how to add, factors
 
@@ -34,12 +34,13 @@ def qualifies(weight: Tensor) -> bool:
 
 
 def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
-    if weight.grad is None:
-        weight.grad = (left @ right).to(weight.dtype)
-    elif left.dtype is weight.dtype and not weight.grad.is_sparse:
-        weight.grad.addmm_(left, right)
+    gradient = weight.grad
+    if gradient is None:
+        weight.grad = left.mm(right).to(weight.dtype)
+    elif left.dtype is gradient.dtype and not gradient.is_sparse:
+        gradient.addmm_(left, right)
     else:
-        weight.grad = (left @ right).to(weight.dtype).add_(weight.grad)
+        weight.grad = left.mm(right).to(weight.dtype).add_(gradient)
 
 
 def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
@@ -49,8 +50,9 @@ def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
 
 
 def apply(product: Product) -> None:
+    """Gradients must be off, as they are during backward."""
     weight, add, one, other = product
-    with torch.no_grad(), private.no_torch_function():
+    with private.no_torch_function():
         add(weight, one, other)
 
 
@@ -59,7 +61,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
-        cast = weight.to(x.dtype)
+        cast = weight if weight.dtype is x.dtype else weight.to(x.dtype)
         ctx.save_for_backward(x, cast)
         ctx.weight, ctx.flipped = weight, flipped
         ctx.set_materialize_grads(False)
@@ -74,10 +76,12 @@ class _Linear(torch.autograd.Function):
             differentiable = torch.is_grad_enabled()
             if differentiable and not cast.requires_grad:
                 cast = ctx.weight.to(x.dtype)
-            rows, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, x.shape[-1])
-            for_x = (rows @ (cast if ctx.flipped else cast.t())).view(x.shape) if ctx.needs_input_grad[0] else None
-            for_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-            left, right = (rows.t(), inputs) if ctx.flipped else (inputs.t(), rows)
+            # The cheap steps come first, since a product leaves the processor's caches cold.
+            shape, flipped, needs = x.shape, ctx.flipped, ctx.needs_input_grad
+            rows, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, shape[-1])
+            left, right = (rows.t(), inputs) if flipped else (inputs.t(), rows)
+            for_bias = rows.sum(0) if needs[2] else None
+            for_x = rows.mm(cast if flipped else cast.t()).view(shape) if needs[0] else None
             if _sink is None or differentiable or not private.accumulating():
                 return for_x, left @ right, for_bias, None
             _sink((ctx.weight, _add_product, left, right.detach()))

@@ -29,9 +29,10 @@ from swaprt.profiler.standins import contents
 from swaprt.runtime import products
 from swaprt.runtime.microbatches import Piece
 from swaprt.runtime.residence import Residence
-from swaprt.split import interception, replay
+from swaprt.split import interception
 from swaprt.split.discovery import Discovery
 from swaprt.split.record import Record
+from swaprt.split.route import Route
 
 KEPT = 32  # programs
 
@@ -44,7 +45,7 @@ class Program:
     record: Record
     training: bool
     # Set by `Programs.bind`:
-    route: replay.Route = field(init=False)
+    route: Route = field(init=False)
     stages: list[Stage] = field(default_factory=list)
     units: list[list[str]] = field(default_factory=list)  # by stage
     needs: dict[int, set[int]] = field(default_factory=dict)  # by state: the ranks that use it
@@ -197,7 +198,7 @@ class Programs:
         record, anatomy = program.record, self.anatomy
         states = [state for state in anatomy.states if state.is_parameter or state.index in self.written]
         everything = {state.name: owners.get(state.index, 0) for state in states} | ranks
-        program.route = replay.Route(
+        program.route = Route(
             layers={id(anatomy.named[name]): name for name in record.layers},
             states={id(state.tensor): state.name for state in states},
             local=frozenset(name for name, rank in everything.items() if rank == own),

@@ -96,8 +96,9 @@ class Transport:
         self.rank, self.size, self.device, self._state = rank, size, device, state
         self.inline = -1 if device.asynchronous else INLINE
         if size > 1:
-            self.host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-            self.wire = Wire(device.torch)
+            with device.starting_polite_threads():
+                self.host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+                self.wire = Wire(device.torch)
         self._messages = [_Headers(self, peer, _MESSAGES, FRAME + max(self.inline, 0)) for peer in range(size)]
         self._agreements = [_Headers(self, peer, _AGREEMENTS, FRAME) for peer in range(size)]
         self._unread: dict[int, deque[Incoming]] = defaultdict(deque)

@@ -27,6 +27,7 @@ from swaprt.split.anatomy import Anatomy, join, why_sealed
 from swaprt.split.probe import Rehearsal, checksum, first_difference, reachable
 from swaprt.split.record import NEVER, Record
 from swaprt.split.recorder import Recorder, python_random
+from swaprt.split.route import RANDOM, Route
 from swaprt.split.rules import conclude
 from swaprt.split.snapshot import Snapshot, untouched
 
@@ -42,7 +43,7 @@ class Discovery:
     opened: set[str]
     written: set[int]
     pinned: Collection[str]
-    random: frozenset[str] = replay.RANDOM
+    random: frozenset[str] = RANDOM
     real: bool = False
     _sealed: dict[str, str] = field(default_factory=dict)
 
@@ -60,7 +61,7 @@ class Discovery:
                 return record
 
     @contextlib.contextmanager
-    def _experiment(self, layers: dict[str, Any]) -> Iterator[tuple[replay.Route, StandIns]]:
+    def _experiment(self, layers: dict[str, Any]) -> Iterator[tuple[Route, StandIns]]:
         anatomy = self.anatomy
         with contextlib.ExitStack() as stack:
             for module in layers.values():
@@ -72,7 +73,7 @@ class Discovery:
             states = {id(s.tensor): s.name for s in anatomy.states if s.is_parameter or s.index in self.written}
             names = {id(module): name for name, module in layers.items()}
             local = frozenset([*layers, *states.values()])
-            yield replay.Route(names, states, local, self.device, [], self.random), standins
+            yield Route(names, states, local, self.device, [], self.random), standins
 
     def _run(self, probe: Any, standins: StandIns, batch: Any) -> Any:
         def function() -> Any:
@@ -94,7 +95,7 @@ class Discovery:
             )
         return tree.unflatten(*tree.flatten(batch))
 
-    def _record(self, route: replay.Route, standins: StandIns, earlier: Recorder | None) -> Recorder | None:
+    def _record(self, route: Route, standins: StandIns, earlier: Recorder | None) -> Recorder | None:
         """None if the run taught something that calls for another."""
         meter = Meter(standins, [state.tensor for state in self.anatomy.states])
         meter.on_operator = self.advance

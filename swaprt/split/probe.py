@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from swaprt import private, tree
 from swaprt.split.absent import Ghost
-from swaprt.split.replay import Route, Run
+from swaprt.split.replay import Run
+from swaprt.split.route import Route
 from swaprt.split.tape import END, Handover
 
 

@@ -21,7 +21,8 @@ from swaprt.profiler.meter import Block, Meter
 from swaprt.split.anatomy import Anatomy
 from swaprt.split.probe import Probe, reachable
 from swaprt.split.record import NEVER, Visit
-from swaprt.split.replay import HOST_READS, Route
+from swaprt.split.replay import HOST_READS
+from swaprt.split.route import Route
 from swaprt.split.tape import OPAQUE, Handover, Value
 
 

@@ -18,7 +18,6 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,16 +30,12 @@ from swaprt.errors import SplitError
 from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.split.absent import Ghost, make_ghost, missing_value
 from swaprt.split.interception import current
+from swaprt.split.route import Route
 from swaprt.split.tape import ARGUMENT, END, HANDLE, NEW, OPAQUE, OPERAND, PLAIN, REPEAT, Handover, Value, value_number
 
 HOST_READS = frozenset(
     [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]
 )
-_RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal normal_ uniform_ random_
-    bernoulli bernoulli_ multinomial poisson binomial exponential_ geometric_ cauchy_ log_normal_ gumbel_softmax
-    dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout rrelu
-    rrelu_ _standard_gamma _sample_dirichlet"""
-RANDOM = frozenset(_RANDOM_NAMES.split())
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _CPU = torch.device("cpu")
 
@@ -53,18 +48,6 @@ def _call_path() -> int:
         positions.append(frame.f_lasti)
         frame = frame.f_back
     return hash(tuple(positions))
-
-
-@dataclass
-class Route:
-    """What a stage needs to know of the model and the placement."""
-
-    layers: dict[int, str]  # by the module's id
-    states: dict[int, str]  # parameters and written buffers, by the tensor's id
-    local: frozenset[str]  # the names in those two that this rank runs
-    device: torch.device
-    generators: list[torch.Generator]
-    random: frozenset[str] = RANDOM
 
 
 class Unwind(BaseException):
