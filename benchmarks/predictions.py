@@ -17,6 +17,8 @@ from common import launch, print_table, quiet_pipeline, time_step, with_update
 from swaprt import tree
 from swaprt.split.absent import is_away
 
+RUNS, STEPS = 5, 4
+
 
 def text():
     ids = torch.randint(1000, 20000, (8, 64))
@@ -50,40 +52,40 @@ def peak_bytes(step, resting):
     return peak + sum(tensor.nbytes for tensor in resting)
 
 
-def compare(job, name):
+def run(job, name, with_memory):
+    """The median step of one new pipeline, the error of its first plan, and each rank's peak with its error."""
     kind, make_batch = MODELS[name]
     model, batch = kind.from_pretrained(name).train(), make_batch()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     with quiet_pipeline(
         model, lambda m, b: m(**b).loss, example=batch, optimizer=optimizer, microbatches=4, rebalance=False
     ) as pipe:
-        first, times = pipe.plan.step_seconds, []
-        for _ in range(12):
+        plan, times, peaks = pipe.plan, [], []
+        for _ in range(STEPS):
             times.append(time_step(lambda: pipe.step(batch)))
             optimizer.step()
             optimizer.zero_grad()
-        plan, measured = pipe.plan, statistics.median(times[-6:])
-        resting = [t for t in (*model.parameters(), *model.buffers()) if not is_away(t)]
-        resting += tree.tensors([batch, list(optimizer.state.values())])
-        peaks = job._world.transport.exchange(peak_bytes(with_update(lambda: pipe.step(batch), optimizer), resting))
-    memory = [
-        f"{peak / 2**20:.0f} MiB ({rank.peak_bytes / peak - 1:+.0%})"
-        for peak, rank in zip(peaks, plan.ranks, strict=True)
-    ]
-    return [
-        name,
-        f"{measured:.2f} s",
-        f"{first / measured - 1:+.0%}",
-        f"{plan.step_seconds / measured - 1:+.0%}",
-        *memory,
-    ]
+        if with_memory:
+            resting = [t for t in (*model.parameters(), *model.buffers()) if not is_away(t)]
+            resting += tree.tensors([batch, list(optimizer.state.values())])
+            own = peak_bytes(with_update(lambda: pipe.step(batch), optimizer), resting)
+            pairs = zip(job._world.transport.exchange(own), plan.ranks, strict=True)
+            peaks = [f"{peak / 2**20:.0f} MiB ({rank.peak_bytes / peak - 1:+.0%})" for peak, rank in pairs]
+    measured = statistics.median(times[1:])
+    return measured, plan.step_seconds / measured - 1, peaks
+
+
+def compare(job, name):
+    steps, errors, peaks = zip(*(run(job, name, index == RUNS - 1) for index in range(RUNS)), strict=True)
+    error = f"{statistics.median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})"
+    return [name, f"{statistics.median(steps):.2f} s", error, *peaks[-1]]
 
 
 def main():
     job = launch(2, CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    header = ["model", "step", "first plan's error", "after 12 steps", "peak, rank 0 (error)", "peak, rank 1 (error)"]
+    header = ["model", "step", "error (range)", "peak, rank 0 (error)", "peak, rank 1 (error)"]
     print_table(header, [compare(job, name) for name in MODELS])
 
 

@@ -101,6 +101,7 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
             summing[rank] += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth
     update = max(gradients[r] * problem.update_seconds / problem.ranks[r].speed for r in ranks)
     update_temp = [int(problem.update_temp[0] * largest[r] + problem.update_temp[1] * gradients[r]) for r in ranks]
+    once = max(summing) + max(gradients) * problem.allocation_seconds
     stages = make_stages(problem, placement)
 
     def run(policy: Policy) -> Price:
@@ -108,9 +109,7 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
         timeline = simulate(stages, actions, policy.split)
         peak = [resident[r] + problem.everywhere + max(timeline.peak.get(r, 0), update_temp[r]) for r in ranks]
         lacking = max(0, *(peak[r] - problem.ranks[r].budget for r in ranks))
-        return Price(
-            policy, stages, timeline, timeline.seconds + max(summing), update, resident, update_temp, peak, lacking
-        )
+        return Price(policy, stages, timeline, timeline.seconds + once, update, resident, update_temp, peak, lacking)
 
     best = run(policy)
     if not best.lacking or not problem.training:

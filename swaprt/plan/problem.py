@@ -126,6 +126,7 @@ class Problem:
     far: Link = field(default_factory=Link)
     overhead: float = 0.0  # seconds that the runtime adds to a stage's forward, and to its backward
     everywhere: int = 0  # bytes on every rank: the batch, and buffers that glue reads
+    allocation_seconds: float = 0.0  # for each byte of gradient, which a step's first microbatch writes to new memory
     update_seconds: float = 0.0  # of the optimizer's step, for each byte of gradient
     update_temp: tuple[float, float] = (0.0, 0.0)  # its temporaries, as multiples of the largest gradient and of all
     swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped

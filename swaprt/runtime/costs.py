@@ -20,6 +20,7 @@ from swaprt.swap.activations import SMALLEST
 STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
 PASSING = 1.8  # a rank that is slower than usual by less than this factor is taken to be so only for now
+SLOWEST_ALLOCATION = 2e-9  # seconds a byte. More than this is noise, as it will be in a model with few weights.
 NOISE = 0.35  # layers with equal counts whose times differ by less are taken to be equal
 
 
@@ -33,6 +34,17 @@ class Costs:
     batch_bytes: int
     swap_bandwidth: float
     swap_overlap: float
+    allocation_seconds: float = 0.0
+
+    def measure_allocation(self, record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]]) -> None:
+        """From how much longer the first microbatch's backward took than the others', on each rank of a trial."""
+        extra, size = 0.0, 0
+        for first, *others in filter(None, samples):
+            backward = [sum(seconds[1] for seconds in sample.values()) for sample in (first, *others)]
+            extra += backward[0] - statistics.fmean(backward[1:])
+            tensors = [self.anatomy.states[i].tensor for i in {i for u in first for i in record.uses.get(u, ())}]
+            size += sum(tensor.numel() * tensor.itemsize for tensor in tensors if tensor.requires_grad)
+        self.allocation_seconds = min(max(0.0, extra) / max(size, 1), SLOWEST_ALLOCATION)
 
     def problem(self, record: Record, microbatches: int, training: bool, written: set[int]) -> Problem:
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
@@ -86,6 +98,7 @@ class Costs:
                 "weights and state stay resident."
                 for o in whole
             ],
+            allocation_seconds=self.allocation_seconds,
             update_seconds=max((traits.seconds for traits in self.traits), default=0.0),
             update_temp=(0.0, 1.0) if any(t.whole_group for t in stateful) else (2.0 if stateful else 0.0, 0.0),
         )

@@ -34,7 +34,7 @@ from swaprt.runtime.world import raise_together, report
 from swaprt.split.record import NEVER
 from swaprt.split.snapshot import untouched
 
-TRIAL_MICROBATCHES = 4  # the first only warms up
+TRIAL_MICROBATCHES = 3
 DRAIN_SECONDS = 5.0
 
 
@@ -92,10 +92,12 @@ class Engine:
         program = next(iter(self.programs.known.values()))
         call = Call(placer.function, placer.training, pieces, [program] * count, [1 / count] * count)
         sink = Losses(world.device, call.shares, 1.0, None, True).finish if placer.training else lambda *_: None
-        with self._without_trace():
-            execution, _, _ = self._execute(call, sink, lambda: (None, None), range(1, TRIAL_MICROBATCHES), None)
+        for timed in ((), range(TRIAL_MICROBATCHES)):  # the first round pays for new memory and for choosing kernels
+            with self._without_trace():
+                execution, _, _ = self._execute(call, sink, lambda: (None, None), timed, None)
         world.device.synchronize()
-        samples = world.transport.exchange([stopwatch.total(laps) for laps in execution.laps.values()])
+        samples = world.transport.exchange([stopwatch.total(laps) for _, laps in sorted(execution.laps.items())])
+        placer.costs.measure_allocation(placer.record, samples[: placer.stages])
         placer.recalibrate(
             calibrated(placer.record, samples[: placer.stages], [rank.speed for rank in placer.costs.ranks])
         )
