@@ -21,6 +21,7 @@ STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
 PASSING = 1.8  # a rank that is slower than usual by less than this factor is taken to be so only for now
 SLOWEST_ALLOCATION = 2e-9  # seconds a byte. More than this is noise, as it will be in a model with few weights.
+TELLING = 0.1  # of a rank's load. Layers that take less say nothing about its speed.
 NOISE = 0.35  # layers with equal counts whose times differ by less are taken to be equal
 
 
@@ -162,8 +163,9 @@ def calibrated(record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]
         for unit in alike if len({homes[unit] for unit in alike}) > 1 else ():
             spent[homes[unit]] += sum(units[unit][:2])
             typical[homes[unit]] += middle
+    loads = [sum(sum(units[unit][:2]) for unit in units if homes[unit] == rank) for rank in range(len(speeds))]
     for unit, rank in homes.items():
-        if typical[rank] / PASSING < spent[rank] < typical[rank] * PASSING:
+        if spent[rank] > TELLING * loads[rank] and typical[rank] / PASSING < spent[rank] < typical[rank] * PASSING:
             units[unit] = _scaled(units[unit], typical[rank] / spent[rank])
     for alike in kinds.values():
         usual = _median([units[unit] for unit in alike])
