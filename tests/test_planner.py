@@ -13,7 +13,7 @@ from swaprt.plan.groups import expand
 from swaprt.plan.partition import Segment, partition
 from swaprt.plan.pricing import price
 from swaprt.plan.problem import Call, Link, Problem, Rank, Weight
-from swaprt.plan.rebalance import MILD_SECONDS, WINDOW, Monitor, judge
+from swaprt.plan.rebalance import WINDOW, Monitor, judge
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, partner, preset
 from swaprt.plan.search import check_fits, make_plan
 from swaprt.plan.simulate import DeadlockError, simulate
@@ -206,9 +206,10 @@ def test_a_slow_rank_is_told_from_costly_layers():
     assert not judge(replace(problem, far=Link(0, 1e-3)), plan, monitor.times(), True).reason  # the pause is too long
 
 
-def test_a_mild_slowdown_counts_only_when_it_lasts():
-    *_, monitor = watched(lambda rank, _: (1.8, 3.6) if rank else (1.0, 2.0))
-    assert [monitor.slow_rank(now) for now in (0, MILD_SECONDS - 1, MILD_SECONDS + 1)] == [False, False, True]
+@pytest.mark.parametrize(("slowdown", "seconds"), [(1.3, 50), (2.0, 15)])
+def test_the_milder_a_slowdown_the_longer_it_must_last(slowdown, seconds):
+    *_, monitor = watched(lambda rank, _: (slowdown, 2 * slowdown) if rank else (1.0, 2.0))
+    assert [monitor.slow_rank(100 + now) for now in (0, seconds - 1, seconds + 1)] == [False, False, True]
 
 
 def test_noise_moves_nothing():

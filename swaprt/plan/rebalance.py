@@ -19,8 +19,8 @@ from swaprt.sizes import format_seconds
 
 WINDOW = 6  # samples of each rank that a judgement rests on
 DRIFT = 0.2  # what must have changed in every one of them, as a share of a rank's load
-MILD, MILD_SECONDS = 1.25, 60.0  # a rank this much slower than another, for this long, is slow
-SEVERE = 2.3  # and so is one this much slower for one window
+MILD, LOST_SECONDS = 1.25, 15.0  # a rank that stays this much slower than another is slow once it has lost this long
+SEVERE = 2.3  # one this much slower is slow after one window
 STALE = 0.04  # a prediction that is off by this much is made again
 GAIN = 0.05  # of a step, for a move to be worth it
 HORIZON = 100  # steps in which a move must pay for its pause
@@ -40,7 +40,8 @@ class Monitor:
     def __init__(self, problem: Problem, plan: Plan) -> None:
         self.plan, self._expected = plan, problem.times()
         self._samples: dict[int, deque[Sample]] = {rank: deque(maxlen=WINDOW) for rank in set(plan.placement.values())}
-        self._behind_since: dict[int, float] = {}
+        self._lost: dict[int, float] = {}  # by rank, while it stays behind
+        self._looked = 0.0
 
     def retime(self, problem: Problem, plan: Plan) -> None:
         """A new plan has the same placement, so the samples still hold."""
@@ -74,9 +75,10 @@ class Monitor:
     def slow_rank(self, now: float) -> bool:
         slowdowns = {rank: [self._slowdown(rank, s) for s in samples] for rank, samples in self._full().items()}
         fastest = min(map(median, slowdowns.values()), default=1.0)
-        behind = [rank for rank, own in slowdowns.items() if median(own) > MILD * fastest]
-        self._behind_since = {rank: self._behind_since.get(rank, now) for rank in behind}
-        return any(now - self._behind_since[r] > MILD_SECONDS or min(slowdowns[r]) > SEVERE * fastest for r in behind)
+        behind = {rank: median(own) / fastest for rank, own in slowdowns.items() if median(own) > MILD * fastest}
+        elapsed, self._looked = now - self._looked, now
+        self._lost = {r: self._lost[r] + (ratio - 1) * elapsed if r in self._lost else 0 for r, ratio in behind.items()}
+        return any(self._lost[rank] > LOST_SECONDS or min(slowdowns[rank]) > SEVERE * fastest for rank in behind)
 
     def changed_layers(self) -> bool:
         changes = [[self._cost_change(rank, s) for s in samples] for rank, samples in self._full().items()]
