@@ -18,6 +18,7 @@ METADATA: frozenset[Any] = frozenset(
     [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()]
     + [getattr(Tensor, name) for name in _METHODS.split()]
     + [torch.numel, torch.is_floating_point, torch.is_complex, private.VERSION_GETTER, private.BASE_GETTER]
+    + [torch.ops.prim.device.default]  # how C++ asks a fake tensor
 )
 
 # What changes whether a tensor needs a gradient. On a parameter, every rank does it.

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -30,6 +30,13 @@ from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.settings import Settings, resolve
 from swaprt.runtime.trace import Trace
 from swaprt.sizes import parse_bytes
+
+
+def _number(name: str, value: Any, remedy: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{name} must be one number, and is a {type(value).__name__}. {remedy}") from None
 
 
 class Pipeline:
@@ -87,11 +94,31 @@ class Pipeline:
         return self._open
 
     def _call(self, name: str, note: Callable[[], Any] = lambda: None) -> contextlib.AbstractContextManager[list[Any]]:
-        return self._world.call(f"pipe.{name}()", self._engine.placer.number, note)
+        engine = self._engine
+
+        def checked_note() -> Any:
+            engine.anatomy.check_unchanged()
+            return note()
+
+        return self._world.call(f"pipe.{name}()", engine.placer.number, checked_note)
+
+    @contextlib.contextmanager
+    def _call_on(self, name: str, folder: str | os.PathLike[str]) -> Iterator[Path]:
+        """Hosts may mount a folder in different places, so only the ranks of one host are compared."""
+        hosts = self._world.hosts
+        with self._call(name, lambda: os.fsencode(Path(folder).resolve())) as paths:
+            for rank, path in enumerate(paths):
+                if path != paths[first := hosts.index(hosts[rank])]:
+                    raise OutOfStepError(
+                        f"Ranks {first} and {rank} gave pipe.{name}() different folders, {os.fsdecode(paths[first])} "
+                        f"and {os.fsdecode(path)}. Keep the rank and the clock out of its name."
+                    )
+            yield Path(folder)
 
     def step(self, batch: Any, scale: float = 1.0) -> Any:
         """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
-        return self._engine.loss("pipe.step()", batch, True, float(scale))
+        remedy = "Pass the whole batch as one argument, as in pipe.step((x, y))."
+        return self._engine.loss("pipe.step()", batch, True, _number("scale", scale, remedy))
 
     def evaluate(self, batch: Any) -> Any:
         """The loss, without gradients."""
@@ -115,8 +142,9 @@ class Pipeline:
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradient, and return that norm."""
+        limit = _number("max_norm", max_norm, "The pipeline knows its parameters: call pipe.clip_grad_norm_(1.0).")
         with self._call("clip_grad_norm_"):
-            return clip_by_norm(self._engine.residence, float(max_norm), float(norm_type))
+            return clip_by_norm(self._engine.residence, limit, float(norm_type))
 
     @property
     def layers(self) -> list[str]:
@@ -172,8 +200,8 @@ class Pipeline:
         With `background`, this returns when the state is copied, and `wait` says how the writing went.
         """
         self.wait()
-        with self._call("save"):
-            self._saving = Saving(self._engine, Path(folder), extra, background)
+        with self._call_on("save", folder) as path:
+            self._saving = Saving(self._engine, path, extra, background)
         if not background:
             self.wait()
 
@@ -181,19 +209,19 @@ class Pipeline:
         """Wait for a save that runs in the background, and raise if it failed."""
         if self._saving is not None:
             saving, self._saving = self._saving, None
-            with self._call("save"):
+            with self._world.call("pipe.save()", self._engine.placer.number):
                 saving.finish()
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> Any:
         """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none."""
         self.wait()
-        with self._call("load"):
-            return load(self._engine, Path(folder), missing_ok)
+        with self._call_on("load", folder) as path:
+            return load(self._engine, path, missing_ok)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`."""
-        with self._call("export"), self._guards.lifted():
-            export(self._engine.residence, Path(folder))
+        with self._call_on("export", folder) as path, self._guards.lifted():
+            export(self._engine.residence, path)
 
     def close(self) -> None:
         """Remove every hook and free all buffers. The weights stay on their ranks."""

@@ -180,18 +180,36 @@ def is_checkpoint_internal(function: type) -> bool:
     return function.__name__ == "_NoopSaveInputs"
 
 
+_NATIVE_APPLY: Any = vars(torch._C._FunctionBase)["apply"]
+_APPLY_OWNER: Any = (
+    torch.autograd.Function
+    if vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY
+    else torch.autograd.function._SingleLevelFunction  # what Function's own method calls next
+)
+
+
 def intercept_function_apply(around: Callable[..., Any]) -> None:
-    """Send every custom Function's `apply`, also one bound long ago, to `around(cls, apply, args, kwargs)`."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    """Send every custom Function's `apply` to `around(cls, apply, args, kwargs)`.
+
+    From torch 2.14 on, an `apply` that was bound to a name before this call goes straight to C++.
+    """
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return around(cls, super(base, cls).apply, args, kwargs)
+        return around(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
 
-    base.apply = classmethod(apply)
+    _APPLY_OWNER.apply = classmethod(apply)
 
 
 def release_function_apply() -> None:
-    del torch.autograd.function._SingleLevelFunction.apply  # type: ignore[attr-defined]
+    if _APPLY_OWNER is torch.autograd.Function:
+        _APPLY_OWNER.apply = _NATIVE_APPLY  # type: ignore[method-assign]
+    else:
+        del _APPLY_OWNER.apply
+
+
+def in_function_forward() -> bool:
+    """Whether a custom Function's forward is running. Besides inference mode, only that turns forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 # Operators and fake tensors
@@ -252,6 +270,10 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def members(module: nn.Module) -> list[object]:
+    return [*module._modules.values(), *module._parameters.values()]
 
 
 def backward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:

@@ -275,12 +275,17 @@ class Reverse(torch.autograd.Function):
         return -gradient * scale, (gradient * x).sum(0)
 
 
+@case(scale=vector, count=2)
+def custom_function_in_glue(net, x):
+    return net.blocks[1](Reverse.apply(net.blocks[0](Reverse.apply(x, net.scale)), x.mean(0)))
+
+
 reverse = Reverse.apply  # bound before swaprt can see it
 
 
-@case(scale=vector, count=2)
-def custom_function_in_glue(net, x):
-    return net.blocks[1](Reverse.apply(net.blocks[0](reverse(x, net.scale)), x.mean(0)))
+@case(PARTLY if torch.__version__ >= "2.14" else RIGHT, "TheFunction.apply", scale=vector)
+def custom_function_bound_to_a_name(net, x):
+    return net.blocks[3](net.blocks[2](reverse(net.blocks[1](net.blocks[0](x)), net.scale)))
 
 
 # Writes
@@ -538,7 +543,8 @@ def test_a_buffer_that_glue_starts_to_write_later_is_refused(job):
         return x
 
     late = False
-    with swaprt.Pipeline(Net(sometimes, centre=lambda: nn.Buffer(torch.zeros(WIDTH))), mse, example=pairs()) as pipe:
+    net = Net(sometimes, centre=lambda: nn.Buffer(torch.zeros(WIDTH)))
+    with swaprt.Pipeline(net, mse, example=pairs(), placement={"": 1, "first": 0}) as pipe:
         late = True
         with pytest.raises(swaprt.SwaprtError, match="centre was updated in this step but not in the recorded run"):
             pipe.step(pairs())

@@ -76,7 +76,7 @@ def load(engine: Engine, folder: Path, missing_ok: bool) -> Any:
     local = [state for state in engine.anatomy.states if world.rank in residence.homes[state.index]]
     reader: _Reader
 
-    def check() -> None:
+    def check() -> str:
         nonlocal reader
         reader = _Reader(folder)
         reader.check_files()
@@ -86,8 +86,10 @@ def load(engine: Engine, folder: Path, missing_ok: bool) -> Any:
         for encoded in [*shared, *(manifest.states[state.name] for state in local)]:
             reader.value(encoded)
             world.state.progress += 1
+        return min(manifest.files, default="")  # each save has a name of its own
 
-    world.together(check)
+    if len(set(world.together(check))) > 1:
+        raise CheckpointError(f"The hosts have different checkpoints in {folder}. All must share that folder.")
     manifest = reader.manifest
     if engine.settings.microbatches == "auto" and manifest.microbatches != placer.microbatches:
         placer.replan(placer.example, manifest.microbatches)

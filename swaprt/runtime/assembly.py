@@ -23,7 +23,7 @@ from swaprt.runtime.costs import Costs
 from swaprt.runtime.engine import Engine
 from swaprt.runtime.guards import Guards
 from swaprt.runtime.memory import Memory
-from swaprt.runtime.microbatches import Microbatches, split
+from swaprt.runtime.microbatches import Microbatches, refuse_graphs, split
 from swaprt.runtime.placer import Placer
 from swaprt.runtime.programs import Programs
 from swaprt.runtime.randomness import draw_seed
@@ -74,6 +74,8 @@ def assemble(
     def check() -> Any:
         nonlocal anatomy, pins, source, memory
         settings.check(model, size)
+        if settings.loss_fn is not None and size > 1:
+            refuse_graphs(example)
         anatomy = Anatomy(model)
         if not _split_modules.isdisjoint(anatomy.modules):
             raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
@@ -109,6 +111,8 @@ def assemble(
         placer.adopt(placer.record, placer.decision, lambda: (programs.setting(function, placer.training), signature))
         programs.check_hooks(*programs.known.values())
         guards, engine = cleanup.enter_context(Guards(world, model, settings, placer.costs.traits)), Engine(placer)
+        if world.size > 1:
+            cleanup.enter_context(engine.outsiders.refuse_training())
         _split_modules.update(anatomy.modules)
         cleanup.callback(_split_modules.difference_update, anatomy.modules)
         if placer.stages > 1 or placer.plan.swaps:

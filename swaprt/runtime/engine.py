@@ -24,6 +24,7 @@ from swaprt.runtime.costs import calibrated
 from swaprt.runtime.executor import Execution, Task
 from swaprt.runtime.gradients import Sums
 from swaprt.runtime.microbatches import Piece
+from swaprt.runtime.outsiders import Outsiders
 from swaprt.runtime.placer import Placer
 from swaprt.runtime.programs import Function, Program
 from swaprt.runtime.results import Losses, Outputs, join
@@ -55,6 +56,7 @@ class Engine:
         self.steps = 0
         self.calls = 0  # without gradients, since the last step
         self.trace: Trace | None = None
+        self.outsiders = Outsiders(self.anatomy)
         self._digest = microbatches.Digests(self.world.device)
         self._timetables: dict[Any, Timetable] = {}
         self._warned = False
@@ -69,8 +71,8 @@ class Engine:
             if self.settings.loss_weight is None and not self._warned:
                 self._warned = microbatches.warn_of_uneven_labels(batch, call.pieces)
             device, scaler = self.world.device, self.settings.scaler
-            _, notes, sums = self._complete(call, lambda: Losses(device, call.shares, scale, scaler, training))
-            return Losses.combine(notes, sums)
+            losses, notes, sums = self._complete(call, lambda: Losses(device, call.shares, scale, scaler, training))
+            return losses.combine(notes, sums)
 
     def outputs(self, name: str, function: Function, batch: Any, target: int | None) -> Any:
         with self._begin(name, function, batch, training=False, weighted=False) as call:
@@ -112,7 +114,8 @@ class Engine:
         for tensor in local:
             tensor.grad = None
         try:
-            with untouched(self.anatomy, self.world.device.torch):
+            with untouched(self.anatomy, self.world.device.torch), self.outsiders.untouched():
+                self._timetables.clear()  # so that the trial looks for outsiders
                 yield
         finally:
             for tensor, gradient in zip(local, gradients, strict=True):
@@ -128,7 +131,10 @@ class Engine:
         situations: list[Any] = []
 
         def note() -> Any:
+            self.anatomy.check_unchanged()
             call.pieces = microbatches.split(batch, self.placer.microbatches)
+            if training and max(len(call.pieces), self.world.size) > 1:
+                microbatches.refuse_graphs(batch)
             call.shares = microbatches.weigh(call.pieces, self.settings.loss_weight if weighted else None)
             setting = self.programs.setting(function, training)
             several = call.pieces if isinstance(batch, microbatches.Microbatches) else call.pieces[:1]
@@ -163,7 +169,8 @@ class Engine:
                 raise OutOfStepError(
                     f"Ranks 0 and {rank} got different batches in {name}, at step {self.steps}. Every rank must "
                     "iterate over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() "
-                    "before anything that draws random numbers."
+                    "before anything that draws random numbers. What only some ranks draw, such as noise for their "
+                    "gradients, needs a torch.Generator of its own."
                 )
             if own != digests[0]:
                 raise OutOfStepError(
@@ -207,8 +214,8 @@ class Engine:
             return
         answer(move)
         if move.moved and self.world.rank == 0:
-            why = f"rebalancing at step {self.steps}, because {order.reason}" if order.reason else f"step {self.steps}"
-            print(f"swaprt: {why}.\n{move}", file=sys.stderr, flush=True)
+            why = f"because {order.reason}" if order.reason else "on request"
+            print(f"swaprt: rebalancing at step {self.steps}, {why}.\n{move}", file=sys.stderr, flush=True)
 
     # During
 
@@ -272,6 +279,8 @@ class Engine:
         memory, timetable = self.residence.memory, self._timetable(call, len(share))
         execution = Execution(world, timetable, task, carried, memory.swapper)
         execution.spans = None if trace is None else []
+        if world.size > 1 and not timetable.used:
+            execution.on_backward, timetable.used = self.outsiders.look, True
         sums = Sums(self.residence) if call.training else None
         direct = {id(w): w for program in distinct for w in program.direct} if call.training else {}
         with contextlib.ExitStack() as stack:

@@ -91,6 +91,7 @@ class Execution:
         self.laps: dict[int, list[Lap]] = {}
         self.spans: list[tuple[Action, Any, Any]] | None = None  # set it to a list to trace
         self.on_error: Callable[[Exception], None] = lambda _: None
+        self.on_backward: Callable[[list[Tensor]], None] | None = None  # gets the outputs that it starts from
         self._failed = False
         self._last = len(timetable.ranks) - 1
         self._anchor = torch.empty(0, device=world.device.torch, requires_grad=True)
@@ -250,6 +251,8 @@ class Execution:
         ]
         if not pairs:
             return
+        if self.on_backward is not None:
+            self.on_backward(flight.outputs)
         deferred = self._deferred.setdefault(key, []) if key[0] in self.timetable.deferring else None
         eager, lap = self.task.programs[self.task.first + key[1]].eager, flight.lap
 

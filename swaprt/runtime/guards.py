@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,24 @@ from swaprt.profiler.optimizers import Traits
 from swaprt.runtime.settings import Settings
 from swaprt.runtime.world import World
 from swaprt.split import interception
+
+
+@dataclass(eq=False)
+class _Refusal:
+    """A hook that raises."""
+
+    message: str
+    lifted: Callable[[], bool]
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        if not self.lifted():
+            raise UsageError(self.message)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "This model is split across ranks, so it cannot be pickled or copied. On every rank, call "
+            "pipe.state_dict(), pipe.export(folder) or pipe.save(folder)."
+        )
 
 
 class Guards(Handle):
@@ -63,12 +81,8 @@ class Guards(Handle):
         self.add(optimizer.register_state_dict_pre_hook(partial).remove)
         self.add(optimizer.register_load_state_dict_pre_hook(partial).remove)
 
-    def _refuse(self, message: str) -> Callable[..., None]:
-        def hook(*_: Any, **__: Any) -> None:
-            if not self._lifted:
-                raise UsageError(message)
-
-        return hook
+    def _refuse(self, message: str) -> _Refusal:
+        return _Refusal(message, lambda: self._lifted)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swaprt import tree
+from swaprt import private, tree
 from swaprt.device import Device
 from swaprt.errors import UsageError
 
@@ -116,6 +116,16 @@ def split(batch: Any, count: int) -> list[Piece]:
         else:
             columns[id(leaf)] = [leaf[start:end] for start, end in edges]
     return [Piece([columns[id(leaf)][k] for leaf in leaves], structure, sizes[k]) for k in range(count)]
+
+
+def refuse_graphs(batch: Any) -> None:
+    """Backward would go through such a graph once for each microbatch, and on only some ranks."""
+    for tensor in tree.tensors(list(batch) if isinstance(batch, Microbatches) else batch):
+        if tensor.grad_fn is not None and ((base := private.view_base(tensor)) is None or not base.is_leaf):
+            raise UsageError(
+                "The batch holds a tensor that was computed with gradients on. Compute it under torch.no_grad(), "
+                "or make what computes it a part of the model and call that in the loss function."
+            )
 
 
 def weigh(pieces: list[Piece], loss_weight: Callable[[Any], Any] | None) -> list[float]:

@@ -95,7 +95,7 @@ class Residence:
     def set_attributes(self, layer: str, attributes: Mapping[tuple[str, str], Any]) -> None:
         for (path, attribute), value in attributes.items():
             slots = vars(self.anatomy.named[layer].get_submodule(path))
-            if isinstance(value, Tensor) or repr(slots.get(attribute)) != repr(value):
+            if tree.tensors(value) or repr(slots.get(attribute)) != repr(value):
                 slots[attribute] = value
 
     def _pack_state(self, state: State) -> Any:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class Losses:
             scaler,
             training,
         )
+        self._trained = False
         self._values: dict[Any, list[tuple[Tensor, float]]] = {}  # under None, a loss that came without a dict
 
     def finish(self, microbatch: int, result: Any) -> tuple[Tensor, Tensor] | None:
@@ -47,13 +49,14 @@ class Losses:
         loss = result["loss"] if named else result
         if not (self._training and share and isinstance(loss, Tensor) and loss.requires_grad):
             return None
+        self._trained = True
         if self._scaler is not None:
             loss = self._scaler.scale(loss.float() * (share * self._scale))
             return loss, torch.ones_like(loss)
         return loss, torch.full_like(loss, share * self._scale)
 
     def summary(self) -> tuple[Any, Tensor | None]:
-        """For each key its weight and whether it is in double precision, and the weighted sums."""
+        """Each key with its weight and precision, whether any loss had a gradient, and the weighted sums."""
         notes, sums = [], []
         for key, entries in self._values.items():
             notes.append((key, sum(share for _, share in entries), any(v.dtype is torch.float64 for v, _ in entries)))
@@ -62,12 +65,18 @@ class Losses:
             )
             values = torch.stack([self._device.upload(value) for value, _ in entries]).double() if entries else shares
             sums.append((values * shares).sum())
-        return notes, torch.stack(sums) if sums else None
+        return (notes, self._trained), torch.stack(sums) if sums else None
 
-    @staticmethod
-    def combine(notes: Sequence[Any], sums: Sequence[Tensor]) -> Any:
+    def combine(self, notes: Sequence[Any], sums: Sequence[Tensor]) -> Any:
+        """The result, from every rank's summary."""
+        if self._training and any(self._shares) and not any(trained for _, trained in notes):
+            raise UsageError(
+                "The loss has no gradient in any microbatch, so this step would train nothing. Return it without "
+                ".item() or .detach(), and check that some weight requires a gradient. For a loss alone, call "
+                "pipe.evaluate(batch)."
+            )
         parts: dict[Any, list[tuple[Tensor, float, bool]]] = {}
-        for note, vector in zip(notes, sums, strict=True):
+        for (note, _), vector in zip(notes, sums, strict=True):
             for position, (key, weight, wide) in enumerate(note):
                 parts.setdefault(key, []).append((vector[position], weight, wide))
         means = {}
@@ -129,6 +138,10 @@ def join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
 
 def _join_leaf(path: str, parts: Sequence[Any], sizes: Sequence[int]) -> Any:
     first, pairs = parts[0], list(zip(parts, sizes, strict=True))
+    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+        return _join_leaf(path, [torch.from_numpy(part) for part in parts], sizes).numpy()
+    if isinstance(first, np.ndarray) and first.ndim and all(len(part) == size for part, size in pairs):
+        return np.concatenate(parts)
     if isinstance(first, Tensor):
         if first.dim() == 0 and first.is_floating_point():
             return sum(part * (size / sum(sizes)) for part, size in pairs)
@@ -152,7 +165,7 @@ def _join_leaf(path: str, parts: Sequence[Any], sizes: Sequence[int]) -> Any:
             return torch.cat(list(parts))  # samples and positions share the first axis
     elif type(first) in (list, tuple) and all(len(part) == size for part, size in pairs):
         return type(first)(itertools.chain.from_iterable(parts))
-    elif all(repr(part) == repr(first) for part in parts):
+    elif len({tree.pack(tree.flatten(part)) for part in parts}) == 1:
         return first
     raise UsageError(
         f"{path} differs between microbatches and has no batch axis along which to join it. Return one value for each "

@@ -40,6 +40,19 @@ class Settings:
         for name, function in (("loss_fn", self.loss_fn), ("loss_weight", self.loss_weight)):
             if function is not None and not callable(function):
                 raise UsageError(f"{name} must be a function, and is a {type(function).__name__}.")
+        if getattr(self.loss_fn, "__module__", "") in (nn.MSELoss.__module__, nn.functional.__name__):
+            raise UsageError(
+                "loss_fn is called with the model and a microbatch, so it cannot be a bare criterion. "
+                "Pass lambda model, batch: criterion(model(batch[0]), batch[1])."
+            )
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise UsageError(f"Pass Pipeline the model without {type(model).__name__}. For copies, use replicas.")
+        for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
+                raise UsageError(
+                    f"{name or 'The model'} is TorchScript, whose weights swaprt cannot place. Use the plain module, "
+                    "or torch.compile it."
+                )
         if self.microbatches != "auto" and not _is_count(self.microbatches):
             raise UsageError(f'microbatches is {self.microbatches!r}. Give a count of at least 1, or "auto".')
         if self.schedule not in SCHEDULES:
@@ -67,10 +80,14 @@ class Settings:
             if needs_closure(optimizer):
                 raise inseparable(optimizer)
             if world_size > 1 and any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
-                raise UsageError(
-                    f"{name} trains a parameter that is not part of the model, so the ranks' copies of it would drift "
-                    "apart. Register it, or its module, as an attribute of the model."
-                )
+                raise outside_the_model(optimizer)
+
+
+def outside_the_model(optimizer: Optimizer) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} trains a parameter that is not part of the model, so the ranks' copies of it "
+        "would drift apart. Register it, or its module, as an attribute of the model."
+    )
 
 
 def inseparable(optimizer: Optimizer) -> UsageError:

@@ -27,6 +27,7 @@ class Timetable:
     trailing: list[Action]  # weight actions after the last transfer, which gradient sums may overlap
     deferring: set[int]  # the stages that have weight actions
     expected: Counter[int]  # messages, by sender
+    used: bool = False
 
 
 def _merge(one: list[Stage], other: list[Stage]) -> list[Stage]:

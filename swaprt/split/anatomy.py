@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from swaprt import private
+from swaprt.errors import UsageError
 from swaprt.hooks import calls
 
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -63,6 +65,25 @@ class Anatomy:
                         own.append(state.index)
         self.states = list(found.values())
         self.parameters = [state for state in self.states if state.is_parameter]
+        self._built_on = [state.tensor for state in self.parameters]
+        self._members = self._list_members()
+
+    def _list_members(self) -> list[object]:
+        return [member for module in self.modules for member in private.members(module)]
+
+    def check_unchanged(self) -> None:
+        """Nothing would place, sum, clip or save a parameter that came later."""
+        members = self._list_members()
+        if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
+            return
+        now = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        then = {id(parameter): state.name for parameter, state in zip(self._built_on, self.parameters, strict=True)}
+        if changed := now.keys() ^ then.keys():
+            raise UsageError(
+                f"{min((then | now)[key] for key in changed)} was added, replaced or removed after the Pipeline was "
+                "built. Close it and build a new one, which picks the weights up where they are."
+            )
+        self._members = members
 
     def states_in(self, module: nn.Module) -> set[int]:
         return {index for inner in module.modules() for index in self._own.get(id(inner), ())}

@@ -196,7 +196,7 @@ class Discovery:
         found = {}
         for module in self.anatomy.modules:
             name = self.anatomy.names[id(module)]
-            for attribute, value in (vars(module) | private.buffer_slots(module)).items():
+            for attribute, value in (vars(module) | dict(private.buffer_slots(module).items())).items():
                 if attribute not in private.MODULE_BOOKKEEPING and (
                     id(module) not in inner or (name, attribute) in also
                 ):

@@ -25,6 +25,8 @@ from swaprt.split.replay import HOST_READS
 from swaprt.split.route import Route
 from swaprt.split.tape import OPAQUE, Handover, Value
 
+UNSEEN_FUNCTION = "a custom Function runs through a name that holds its `apply`. Call it as `TheFunction.apply(...)`"
+
 
 @dataclass(eq=False)
 class Life:
@@ -218,6 +220,8 @@ class Recorder(Probe):
     def begin_site(self, key: str, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
         self.describe(key, (args, kwargs))
         self.regions.append(private.checkpoint_region())
+        if self._applying is None and private.in_function_forward():
+            self.forbid(self.count, np.inf, UNSEEN_FUNCTION)
         for tensor in operands:
             self._seen(tensor, contents=True)
         self._in_site = True

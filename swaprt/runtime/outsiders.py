@@ -1,0 +1,63 @@
+"""Tensors outside the model that backward reaches, such as a learnable criterion's weights or an input.
+
+Their gradients stay on the ranks that computed them. That is harmless until an optimizer steps them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from swaprt.hooks.handle import Handle
+from swaprt.runtime.settings import outside_the_model
+from swaprt.split.anatomy import Anatomy
+
+
+def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
+    pending = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            yield leaf
+        earlier = {other for other, _ in node.next_functions if other is not None} - seen
+        seen |= earlier
+        pending += earlier
+
+
+class Outsiders:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._own = {id(state.tensor) for state in anatomy.states}
+        self._found = WeakIdKeyDictionary()
+        self._kept: dict[int, tuple[Tensor, Tensor | None]] | None = None
+
+    def look(self, outputs: Sequence[Tensor]) -> None:
+        """Call this before a backward pass from `outputs`."""
+        for leaf in _leaves(outputs):
+            if id(leaf) not in self._own:
+                self._found[leaf] = True
+                if self._kept is not None and id(leaf) not in self._kept:
+                    self._kept[id(leaf)], leaf.grad = (leaf, leaf.grad), None
+
+    @contextlib.contextmanager
+    def untouched(self) -> Iterator[None]:
+        """On leaving, those that were found have the gradients that they had before."""
+        kept = self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+            for leaf, gradient in kept.values():
+                leaf.grad = gradient
+
+    def refuse_training(self) -> Handle:
+        def check(optimizer: Optimizer, *_: Any) -> None:
+            if self._found and any(p in self._found for group in optimizer.param_groups for p in group["params"]):
+                raise outside_the_model(optimizer)
+
+        return Handle(register_optimizer_step_pre_hook(check).remove)
