@@ -84,12 +84,16 @@ def _work(wire, folder):
 
     import swaprt
     from swaprt.errors import OutOfStepError
+    from swaprt.plan.problem import Link
+    from swaprt.profiler.hardware import NOMINAL, Hardware
     from swaprt.runtime import products, transport
 
     products.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
     if wire == "checking":
         transport.Wire, transport.INLINE = CheckingWire, -1
     job = swaprt.init()
+    if wire == "checking":  # which layers are opened must not depend on how busy the machine is
+        job._world.hardware = Hardware(NOMINAL["cpu"], [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
     for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
         failure = ""
         torch.manual_seed(0)
