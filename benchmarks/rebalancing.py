@@ -113,7 +113,7 @@ def healing(job, trouble):
         placements.append(pipe.placement)
     moved = next((index for index, placement in enumerate(placements) if placement != placements[0]), "no")
     cut = list(placements[-1].values()).count(0)
-    times = take_turns({cut: rival[2] for cut, rival in rivals.items()}, 7, warm_up=1)
+    times = take_turns({cut: rival[2] for cut, rival in rivals.items()}, 21, warm_up=1)
     speeds = {cut: 1 / statistics.median(values) for cut, values in times.items()}
     for _, other, _ in [(model, pipe, step), *rivals.values()]:
         other.close()

@@ -18,7 +18,7 @@ from swaprt.plan.plan import Plan
 from swaprt.plan.pricing import holders
 from swaprt.plan.problem import Problem, Times, Weight, ancestors
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
-from swaprt.plan.search import check_fits
+from swaprt.plan.search import MARGIN, check_fits
 from swaprt.runtime.costs import Costs, choose_microbatches
 from swaprt.runtime.microbatches import Microbatches, Piece, batch_size, split
 from swaprt.runtime.programs import Function, Program, Programs
@@ -249,14 +249,14 @@ class Placer:
     # Changes
 
     def recalibrate(self, times: Times) -> None:
-        """Plan again with measured times, and move only for a clear gain."""
+        """Plan again with measured times, and move if that gains."""
         problem = self._problem(self.record, self.decision.pins, times)
         decision = self._ask(PlanRequest(self.number, replace(problem, pins=self.plan.placement)))
         decision.pins, decision.plan.reasons = problem.pins, self.plan.reasons
         if len(problem.pins) < len(self.plan.placement):
             fresh = self._ask(PlanRequest(self.number, problem))
             if fresh.plan.placement == self.plan.placement or (
-                fresh.plan.fits and fresh.plan.seconds < 0.97 * decision.plan.seconds
+                fresh.plan.fits and fresh.plan.seconds < (1 - MARGIN) * decision.plan.seconds
             ):
                 try:
                     self.adopt(self.record, fresh)
