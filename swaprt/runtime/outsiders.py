@@ -23,7 +23,7 @@ def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+        if isinstance(leaf := getattr(node, "variable", None), Tensor) and leaf.is_leaf:
             yield leaf
         earlier = {other for other, _ in node.next_functions if other is not None} - seen
         seen |= earlier
