@@ -12,7 +12,7 @@ import sys
 import rivals
 from common import WORKLOADS, launch, plain_contender, print_table, summary, swaprt_contender, take_turns
 
-ROUNDS = {"uniform": 30, "big head": 30, "tiny": 100, "distilgpt2": 7}
+ROUNDS = {"uniform": 30, "big head": 15, "tiny": 100, "distilgpt2": 7}
 
 
 def peers(workload, rounds, sweep):

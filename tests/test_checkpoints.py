@@ -1,5 +1,6 @@
 """Checkpoints, exports, and models that are built on the meta device."""
 
+import concurrent.futures
 import contextlib
 import errno
 import json
@@ -43,9 +44,13 @@ def test_resuming_on_other_ranks_is_bit_identical(tmp_path):
         return done.stdout.splitlines()[-1]
 
     undisturbed = losses(3, "save")
-    assert losses(1, '{"memory_budget": "2MiB"}') == undisturbed
-    assert losses(2, '{"schedule": "gpipe", "placement": {"embed": 1, "head": 0}}') == undisturbed
-    assert losses(4, '{"schedule": "zero-bubble"}') == undisturbed
+    options = {
+        4: '{"schedule": "zero-bubble"}',
+        2: '{"schedule": "gpipe", "placement": {"embed": 1, "head": 0}}',
+        1: '{"memory_budget": "2MiB"}',
+    }
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(losses, options, options.values())) == [undisturbed] * 3
 
 
 class Counting(Block):

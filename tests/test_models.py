@@ -75,6 +75,7 @@ def test_the_models_own_checkpointing(job, reentrant):
         return model
 
     with Twins(build, own_loss, text()) as twins:
+        assert "model.layers.1" in twins.pipe.layers  # it cannot be cut, so opening it gains nothing
         twins.at_every_cut(text)
 
 

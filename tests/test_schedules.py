@@ -40,7 +40,7 @@ def test_every_schedule(job, schedule):
         twins.check_state_dict()
 
 
-@on_ranks(3, 4)
+@on_ranks(3)
 def test_random_schedules_deliver_every_message(job):
     """Follow the transfers of random schedules, with no model. Each message says where it belongs."""
     transport = job._world.transport

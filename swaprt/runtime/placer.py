@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -132,10 +133,10 @@ class Placer:
             except PlacementError:  # opened, the layer does something that rules out cuts
                 break
             old, new = best[1].plan, decision.plan
-            if (_lacking(new), new.seconds + max(OPENING_GAIN * old.seconds, OPENING_SECONDS)) < (
-                _lacking(old),
-                old.seconds,
-            ):
+            # Opening shifts some cost between neighbours. That is no gain unless a cut goes through the layer.
+            used = any(_is_cut(name, new) for name in set(record.opened) - set(best[0].opened))
+            seconds = new.seconds + max(OPENING_GAIN * old.seconds, OPENING_SECONDS) if used else math.inf
+            if (_lacking(new), seconds) < (_lacking(old), old.seconds):
                 best = record, decision
             elif not any(self._dominates(decision, name) for name in self._openable(record, record.layers)):
                 break
@@ -350,6 +351,10 @@ def _short_of_activations(plan: Plan) -> bool:
 
 def _elements(pieces: list[Piece]) -> int:
     return max(sum(t.numel() for t in tree.tensors(piece.leaves)) for piece in pieces) or 1
+
+
+def _is_cut(layer: str, plan: Plan) -> bool:
+    return len({rank for unit, rank in plan.placement.items() if layer in ancestors(unit)}) > 1
 
 
 def _worst(plan: Plan) -> int:
