@@ -26,7 +26,7 @@ from swaprt.sizes import format_bytes, format_seconds
 EFFORT = 30_000  # simulated actions for each layout and schedule
 EXHAUSTIVE = 500  # cuts
 CACHED = 4 << 20  # bytes of activations that stay in a processor's cache, and are no burden on any memory
-BATCHING_GAIN = 0.04  # what running forwards together then saves, beyond what the simulator sees
+BATCHING_GAIN = 2  # what running forwards together then saves a microbatch, in the runtime's overheads of a stage
 MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
 
 
@@ -183,14 +183,15 @@ def _tune(problem: Problem, candidate: Candidate) -> Candidate:
 def _batched(problem: Problem, candidate: Candidate) -> Candidate:
     """All forwards first, if that is as fast and holds next to nothing.
 
-    So small a model is bound by the host, which runs one kind of pass faster than two in turn, and waits less often.
+    The host runs one kind of pass faster than two in turn, and waits less often.
     """
     stages = candidate.price.stages
     small = sum(stage.saved for stage in stages) * problem.microbatches <= CACHED * len(problem.ranks)
     if problem.schedule != "auto" or not problem.training or len(stages) == 1 or not small:
         return candidate
     priced = price(problem, candidate.placement, preset("gpipe", len(problem.ranks)))
-    slower = (priced.lacking, priced.cost[1]) > (0, candidate.price.cost[1] * (1 + BATCHING_GAIN))
+    gain = BATCHING_GAIN * problem.overhead * problem.microbatches
+    slower = (priced.lacking, priced.cost[1] - gain) > (0, candidate.price.cost[1])
     return candidate if slower else replace(candidate, price=priced)
 
 
