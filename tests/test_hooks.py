@@ -168,9 +168,13 @@ def test_memory_is_flat():
         on_phases(module, **dict.fromkeys(PHASES, lambda *_: None))
         on_gradients(module, outputs=lambda *_: None, inputs=lambda *_: None)
 
+    class Following(ParamOpHook):
+        def pre_backward(self, params):
+            pass
+
     def objects_after(steps):
         for step in range(steps):
-            with use_param_hooks(ParamOpHook()):
+            with use_param_hooks(Following()):
                 loss = layer(x).sum()
             if step % 2:
                 loss.backward()

@@ -30,6 +30,35 @@ class ParamOpHook:
         """Its backward has run."""
 
 
+def observe(hooks: Sequence[ParamOpHook], func: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+    """Fire `hooks` around `run`, which carries out the operation `func`, if that has any parameters."""
+    operands = tree.tensors((args, kwargs))
+    params = list({id(t): t for t in operands if isinstance(t, nn.Parameter)}.values())
+    if not params:
+        return run()
+
+    def fire(phase: str) -> None:
+        with private.no_torch_function():
+            for hook in hooks if phase.startswith("pre") else reversed(hooks):
+                getattr(hook, phase)(params)
+
+    fire("pre_forward")
+    with private.no_torch_function():
+        span = Span(operands) if any(map(_follows_backward, hooks)) else None
+    result = run()
+    if span is not None:
+        with private.no_torch_function():
+            outputs = tree.tensors(args[0] if getattr(func, "__name__", "") == "__setitem__" else result)
+            span.watch(outputs, lambda: fire("pre_backward"), lambda: fire("post_backward"))
+    fire("post_forward")
+    return result
+
+
+def _follows_backward(hook: ParamOpHook) -> bool:
+    phases = "pre_backward", "post_backward"
+    return any(getattr(getattr(hook, phase), "__func__", None) is not getattr(ParamOpHook, phase) for phase in phases)
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self, hooks: Sequence[ParamOpHook]) -> None:
         self.hooks = hooks
@@ -39,23 +68,9 @@ class _Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.replaced or not self.hooks or func in METADATA:
             return func(*args, **kwargs)
-        operands = tree.tensors((args, kwargs))
-        params = list({id(t): t for t in operands if isinstance(t, nn.Parameter)}.values())
-        if not params or func.__name__ in ("__get__", "__set__"):
+        if getattr(func, "__name__", "") in ("__get__", "__set__"):
             return func(*args, **kwargs)
-
-        def fire(phase: str) -> None:
-            with private.no_torch_function():
-                for hook in self.hooks if phase.startswith("pre") else reversed(self.hooks):
-                    getattr(hook, phase)(params)
-
-        fire("pre_forward")
-        span = Span(operands)
-        result = func(*args, **kwargs)
-        outputs = tree.tensors(args[0] if func.__name__ == "__setitem__" else result)
-        span.watch(outputs, lambda: fire("pre_backward"), lambda: fire("post_backward"))
-        fire("post_forward")
-        return result
+        return observe(self.hooks, func, args, kwargs, lambda: func(*args, **kwargs))
 
 
 def use_param_hooks(*hooks: ParamOpHook) -> Handle:

@@ -194,7 +194,7 @@ class Execution:
         if microbatch in task.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
-            run.on_unit = lambda unit, _: lap.begin_unit(unit, run)
+            run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
         batch = task.pieces[number].build(
             self._own_copy if record.writes_batch else device.upload if device.asynchronous else None
         )

@@ -7,8 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from swaprt import private
 from swaprt.device import Device
+from swaprt.hooks.spans import Span
 from swaprt.plan.problem import Seconds
 from swaprt.runtime import products
 from swaprt.split.replay import Run
@@ -24,21 +27,24 @@ class Lap:
         self._nodes: list[int] = []  # the same in autograd node numbers
         self._backward: list[tuple[int, Any]] = []  # backward has left this unit and all later ones
         self._products: list[tuple[int, bool, Any, Any]] = []
+        self._span: Span | None = None  # of the unit that is running
         self.last_mark: Any = None
 
     def _mark(self) -> Any:
         self.last_mark = self._device.mark()
         return self.last_mark
 
-    def begin_unit(self, unit: str, run: Run) -> None:
+    def begin_unit(self, unit: str, operands: list[Tensor], run: Run) -> None:
         index = len(self._units)
-        newest = run.newest.reference() if run.newest is not None else None
-        if newest is not None and newest.grad_fn is not None:
-            newest.grad_fn.register_prehook(lambda _: self.left(index))
+        if self._span is not None:
+            newest = run.newest.reference() if run.newest is not None else None
+            self._span.watch(operands if newest is None else [newest, *operands], lambda: self.left(index))
         self._units.append(unit)
         self.end_forward()
+        self._span = Span(())
 
     def end_forward(self) -> None:
+        self._span = None
         self._forward.append(self._mark())
         self._nodes.append(private.next_node_number())
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from swaprt import private, tree
+from swaprt.hooks.params import ParamOpHook, observe
 from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.runtime import products
 from swaprt.swap.store import Store, Ticket, geometry, storage_bytes, view_of
@@ -119,10 +120,28 @@ def cell_of(tensor: Tensor) -> Cell | None:
     return vars(tensor)[_CELL] if type(tensor) is Paged else None
 
 
+class _Fetch(ParamOpHook):
+    """Has one operation's weights resident while it runs."""
+
+    def __init__(self, rebinding: bool) -> None:
+        self._rebinding = rebinding
+        self._held: list[Tensor] = []  # a view of each, so that fetching one cannot evict another
+
+    def pre_forward(self, params: list[nn.Parameter]) -> None:
+        for cell in filter(None, map(cell_of, params)):
+            pager = cell.data.pager
+            self._held.append(pager.fetch(cell.data, changing=self._rebinding or not pager.computing).detach())
+
+    def post_forward(self, params: list[nn.Parameter]) -> None:
+        self._held.clear()
+
+
 class Paged(products.Routed):
+    """The class fires the hook, so it costs other tensors nothing, and no `use_param_hooks` can suspend it."""
+
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        held = []  # a view of each, so that fetching one cannot evict another
+        routed = super().__torch_function__
         if func == _GET_GRADIENT and (slot := vars(args[0])[_CELL].gradient).out:
             return slot.proxy()
         if func in (_GET_GRADIENT, _SET_GRADIENT):
@@ -132,11 +151,8 @@ class Paged(products.Routed):
                 slot.pager.discard(slot, resident=args[1] is not None)
             slot.ticket = None  # whoever holds it may change it
         elif (func not in METADATA or func is Tensor.__repr__) and func not in FLAG_SETTERS and func not in _HOOKS:
-            for cell in filter(None, map(cell_of, tree.tensors((args, kwargs)))):
-                pager = cell.data.pager
-                with private.no_torch_function():
-                    held.append(pager.fetch(cell.data, changing=not pager.computing or func == _SET_DATA).detach())
-        return super().__torch_function__(func, types, args, kwargs)
+            return observe([_Fetch(func == _SET_DATA)], func, args, kwargs, lambda: routed(func, types, args, kwargs))
+        return routed(func, types, args, kwargs)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
