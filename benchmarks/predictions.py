@@ -17,7 +17,7 @@ from common import launch, print_table, quiet_pipeline, time_step, with_update
 from swaprt import tree
 from swaprt.split.absent import is_away
 
-RUNS, STEPS = 5, 4
+RUNS, STEPS = 9, 4
 
 
 def text():
@@ -53,7 +53,7 @@ def peak_bytes(step, resting):
 
 
 def run(job, name, with_memory):
-    """The median step of one new pipeline, the error of its first plan, and each rank's peak with its error."""
+    """One new pipeline: its steps' times, its first plan's error in time, and each rank's peaks with their errors."""
     kind, make_batch = MODELS[name]
     model, batch = kind.from_pretrained(name).train(), make_batch()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
@@ -65,27 +65,33 @@ def run(job, name, with_memory):
             times.append(time_step(lambda: pipe.step(batch)))
             optimizer.step()
             optimizer.zero_grad()
-        if with_memory:
-            resting = [t for t in (*model.parameters(), *model.buffers()) if not is_away(t)]
-            resting += tree.tensors([batch, list(optimizer.state.values())])
-            own = peak_bytes(with_update(lambda: pipe.step(batch), optimizer), resting)
+        resting = [t for t in (*model.parameters(), *model.buffers()) if not is_away(t)]
+        resting += tree.tensors([batch, list(optimizer.state.values())])
+        for steps, field in ((1, "cleared_peak_bytes"), (2, "peak_bytes")) if with_memory else ():
+            own = peak_bytes(with_update(lambda n=steps: [pipe.step(batch) for _ in range(n)], optimizer), resting)
             pairs = zip(job._world.transport.exchange(own), plan.ranks, strict=True)
-            peaks = [f"{peak / 2**20:.0f} MiB ({rank.peak_bytes / peak - 1:+.0%})" for peak, rank in pairs]
-    measured = statistics.median(times[1:])
-    return measured, plan.step_seconds / measured - 1, peaks
+            peaks.append([(peak, getattr(rank, field) / peak - 1) for peak, rank in pairs])
+    return times[1:], plan.step_seconds / statistics.median(times[1:]) - 1, peaks
+
+
+def spread(values, form):
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def compare(job, name):
-    steps, errors, peaks = zip(*(run(job, name, index == RUNS - 1) for index in range(RUNS)), strict=True)
-    error = f"{statistics.median(errors):+.0%} ({min(errors):+.0%} to {max(errors):+.0%})"
-    return [name, f"{statistics.median(steps):.2f} s", error, *peaks[-1]]
+    times, errors, peaks = zip(*(run(job, name, index % 3 == 0) for index in range(RUNS)), strict=True)
+    row = [name, spread([step for own in times for step in own], ".2f"), spread(errors, "+.0%")]
+    for runs in zip(*filter(None, peaks), strict=True):
+        peak, error = max((pair for ranks in runs for pair in ranks), key=lambda pair: abs(pair[1]))
+        row.append(f"{peak / 2**20:.0f} MiB, {error:+.1%}")
+    return row
 
 
 def main():
     job = launch(2, CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    header = ["model", "step", "error (range)", "peak, rank 0 (error)", "peak, rank 1 (error)"]
+    header = ["model", "step, seconds", "error in time", "cleared peak, worst error", "peak, worst error"]
     print_table(header, [compare(job, name) for name in MODELS])
 
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +11,6 @@ from torch import nn
 from zoo import ZOO
 
 import swaprt
-from swaprt.plan.problem import Load, Work
-from swaprt.runtime.costs import calibrated
-from swaprt.split.record import Visit
 
 
 def test_linear():
@@ -133,15 +129,6 @@ def test_a_7b_llama_on_the_meta_device():
     assert kilobytes < 1 << 20
 
 
-def test_calibration_evens_out_a_busy_rank_only_by_layers_that_matter():
-    flops = {"block 0": 100, "block 1": 100, "dropout": 0, "norm": 0, "head": 500}
-    record = SimpleNamespace(visits=[Visit(unit, 0, Work(Load(count))) for unit, count in flops.items()])
-
-    def forward_seconds(*ranks):
-        samples = [[{unit: (seconds, 0.0, 0.0) for unit, seconds in own.items()}] for own in ranks]
-        return {unit: seconds[0] for unit, seconds in calibrated(record, samples, [1.0, 1.0]).units.items()}
-
-    found = forward_seconds({"block 0": 1.0}, {"block 1": 1.5, "head": 6.0})
-    assert found == pytest.approx({"block 0": 1.25, "block 1": 1.25, "head": 5.0})
-    found = forward_seconds({"dropout": 0.001, "head": 6.0}, {"block 0": 1.0, "block 1": 1.0, "norm": 0.002})
-    assert (found["head"], found["block 0"]) == (6.0, 1.0)
+def test_a_convolutions_weight_gradient_is_no_temporary():
+    x = torch.randn(1, 256, 3, 3, requires_grad=True)
+    assert swaprt.profile(nn.Conv2d(256, 256, 3), x).backward_temp_bytes == pytest.approx(x.nbytes, abs=1024)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from swaprt.plan.cleared import cleared_peak
 from swaprt.plan.pricing import Placement, Price, runs
 from swaprt.plan.problem import Problem
 from swaprt.plan.relief import Relief
@@ -13,6 +14,7 @@ from swaprt.sizes import format_bytes, format_seconds
 from swaprt.tables import printable, table
 
 PICTURE_WIDTH = 100
+COLUMNS = ["rank", "layers", "count", "busy", "resident", "cleared peak", "peak", "budget"]
 
 
 @dataclass
@@ -27,7 +29,8 @@ class RankPlan:
     rank: int
     busy: float  # share of the step
     resident_bytes: int  # weights, gradients and optimizer state
-    peak_bytes: int
+    peak_bytes: int  # of any step, also one that adds to earlier gradients
+    cleared_peak_bytes: int  # of a step that starts with no gradients
     budget: int
     picture: str
     relief: Relief | None = None  # what it swaps or recomputes
@@ -69,7 +72,7 @@ class Plan:
             spans = list(dict.fromkeys(spans))
             layers = ", ".join(spans if len(spans) <= 3 else [*spans[:2], f"and {len(spans) - 2} more"])
             count = sum(placed == rank.rank for placed in self.placement.values())
-            sizes = map(format_bytes, (rank.resident_bytes, rank.peak_bytes, rank.budget))
+            sizes = map(format_bytes, (rank.resident_bytes, rank.cleared_peak_bytes, rank.peak_bytes, rank.budget))
             rows.append([rank.rank, layers or "(none)", count, f"{rank.busy:.0%}", *sizes])
         copies = f" over {self.replicas} replicas" if self.replicas > 1 else ""
         return (
@@ -78,7 +81,7 @@ class Plan:
                 f"{format_seconds(self.step_seconds)} a step ({'from timings' if self.measured else 'from counts'}), "
                 f"bubble {self.bubble:.0%}\n"
             )
-            + table(["rank", "layers", "count", "busy", "resident", "peak", "budget"], rows, left=(0, 1))
+            + table(COLUMNS, rows, left=(0, 1))
             + "".join(f"\n{printable(note)}" for note in self.notes)
         )
 
@@ -122,10 +125,10 @@ def describe(
             first, last = (round(t / timeline.seconds * PICTURE_WIDTH) for t in (start, end))
             cells[first:last] = ("fbw" if microbatch % 2 else "FBW")[kind] * (last - first)
         busy = timeline.busy.get(index, 0.0) / price.step
+        peak, picture = price.peak[index], "".join(cells)
+        cleared = peak if index in relief else cleared_peak(problem, placement, price, index)
         ranks.append(
-            RankPlan(
-                index, busy, price.resident[index], price.peak[index], rank.budget, "".join(cells), relief.get(index)
-            )
+            RankPlan(index, busy, price.resident[index], peak, cleared, rank.budget, picture, relief.get(index))
         )
     stages = [
         StagePlan(rank, [call.unit for call in calls], stage.forward + stage.backward * problem.training)

@@ -12,6 +12,8 @@ from swaprt.plan.simulate import Timeline, simulate
 
 Placement = Mapping[str, int]
 
+_NO_CUT = Call("")
+
 
 def runs(problem: Problem, placement: Placement) -> list[tuple[int, list[Call]]]:
     """The stages: each run of consecutive calls on one rank."""
@@ -34,17 +36,16 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
     parts = runs(problem, placement)
     for index, (rank, calls) in enumerate(parts):
         speed = problem.ranks[rank].speed
-        incoming = calls[0].incoming if index else 0
-        outgoing = parts[index + 1][1][0].incoming if index + 1 < len(parts) else 0
+        entry = calls[0] if index else _NO_CUT
         stage = Stage(
             rank,
             forward=(sum(call.forward for call in calls) + replay + problem.overhead) / speed,
             backward=(sum(call.backward for call in calls) + problem.overhead) / speed,
             deferrable=sum(call.deferrable for call in calls) / speed,
-            latency=problem.link(stages[-1].rank, rank).seconds(incoming) if index else 0.0,
+            latency=problem.link(stages[-1].rank, rank).seconds(entry.incoming) if index else 0.0,
             held=sum(call.held for call in calls),
         )
-        _add_memory(stage, problem, calls, incoming, outgoing)
+        _add_memory(stage, problem, calls, entry, parts[index + 1][1][0] if index + 1 < len(parts) else _NO_CUT)
         stages.append(stage)
         replay += sum(call.replay for call in calls)
         for weight in {i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].written}:
@@ -53,21 +54,24 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
     return stages
 
 
-def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], incoming: int, outgoing: int) -> None:
-    """A call's temporaries meet only what the calls up to it have saved."""
-    saved = forward = backward = 0
-    for call, leaving in zip(calls, [*(call.incoming for call in calls[1:]), outgoing], strict=True):
+def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], entry: Call, following: Call) -> None:
+    """A call's temporaries meet only what the calls up to it have saved.
+
+    What crosses a cut is on both ranks, although only the first call that saves it counts it.
+    """
+    saved, forward, backward = entry.incoming_saved * problem.training, 0, 0
+    for call, after in zip(calls, [*calls[1:], following], strict=True):
         saved += call.saved
         weights = [problem.weights[index] for index in problem.uses.get(call.unit, ())]
         gradient = max((weight.gradient for weight in weights if not weight.direct), default=0)
-        forward = max(forward, saved + call.forward_temp + leaving)
-        backward = max(backward, saved + call.backward_temp + leaving + gradient)
+        forward = max(forward, saved + call.forward_temp + after.incoming - after.incoming_saved * problem.training)
+        backward = max(backward, saved + call.backward_temp + after.incoming + gradient)
     if problem.training:
-        stage.saved = saved + outgoing
-        stage.forward_temp = max(0, forward - stage.saved) + incoming
-        stage.backward_temp = max(0, backward - saved) + incoming
+        stage.saved = saved + following.incoming - following.incoming_saved
+        stage.forward_temp = max(0, forward - stage.saved) + entry.incoming
+        stage.backward_temp = max(0, backward - saved) + entry.incoming
     else:
-        stage.forward_temp = forward + incoming
+        stage.forward_temp = forward + entry.incoming
 
 
 @dataclass

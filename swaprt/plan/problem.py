@@ -94,6 +94,7 @@ class Call:
     forward_temp: int = 0
     backward_temp: int = 0
     incoming: int = 0  # what would cross a cut just before it
+    incoming_saved: int = 0  # the part of that which an earlier call's `saved` includes
     no_cut: str = ""  # why there may be no such cut
     recomputable: bool = False
 

@@ -32,7 +32,9 @@ class Relief:
 def _relieved(problem: Problem, modes: dict[str, bool], window: int) -> Problem:
     """The problem as it looks when each unit in `modes` is recomputed (True) or swapped (False)."""
 
-    def change(call: Call) -> Call:
+    def change(before: Call, call: Call) -> Call:
+        if before.unit in modes and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
+            call = replace(call, incoming_saved=0)
         if call.unit not in modes:
             return call
         recompute = modes[call.unit]
@@ -45,7 +47,7 @@ def _relieved(problem: Problem, modes: dict[str, bool], window: int) -> Problem:
             backward_temp=call.backward_temp + extra,
         )
 
-    return replace(problem, calls=[change(call) for call in problem.calls])
+    return replace(problem, calls=list(map(change, [Call(""), *problem.calls], problem.calls)))
 
 
 def _swap_seconds(problem: Problem, call: Call) -> float:

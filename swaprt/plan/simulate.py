@@ -7,7 +7,7 @@ of that queue on both sides, and blocks the queue until it ends.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from swaprt.errors import SwaprtError
@@ -89,16 +89,21 @@ def simulate(stages: Sequence[Stage], actions: Mapping[int, Sequence[Action]], s
 
 
 def peak_bytes(stages: Sequence[Stage], compute: Sequence[Action], split: bool) -> int:
-    live = peak = 0
+    return max(peaks(stages, compute, split), default=0)
+
+
+def peaks(stages: Sequence[Stage], compute: Sequence[Action], split: bool) -> Iterator[int]:
+    """The most that activations and temporaries take during each of one rank's compute actions."""
+    live = 0
     for kind, s, _ in compute:
         stage = stages[s]
         held = stage.held if split and stage.deferrable > 0 else 0
         if kind == FORWARD:
             live += stage.saved
-            peak = max(peak, live + stage.forward_temp)
+            yield live + stage.forward_temp
         elif kind == BACKWARD:
-            peak = max(peak, live + stage.backward_temp, live + held - stage.saved + stage.backward_temp * bool(held))
+            yield live + stage.backward_temp + max(0, held - stage.saved)
             live += held - stage.saved
         else:
+            yield live
             live -= held
-    return peak

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -31,8 +32,12 @@ class Block:
     size: int
     fresh: bool  # allocated while metering
     counted: bool = False  # towards the live bytes
-    saved: bool = False
+    saved_by: float = math.inf  # the first part that saves it for backward
     writers: list[int] = field(default_factory=list)  # for the caller's use
+
+    @property
+    def saved(self) -> bool:
+        return self.saved_by < math.inf
 
 
 @functools.cache
@@ -144,9 +149,11 @@ class Meter(private.TorchDispatchMode):
             and tuple(outputs[0].shape) in self._matrices[self._part]
             and not any(map(self._is_weight, operands))
         )
+        # A backward with several results, such as a convolution's, gives the weights' gradients after the input's.
+        gradients = outputs if for_weight else [] if self._forward else self._weight_gradients(result)
         for tensor in outputs:
             block = self.block(tensor, fresh=True)
-            if block.fresh and not block.counted and not for_weight and not operator.is_view:
+            if block.fresh and not block.counted and not operator.is_view and not any(tensor is g for g in gradients):
                 block.counted = True
                 self._live += block.size
         self._peak = max(self._peak, self._live)
@@ -166,6 +173,10 @@ class Meter(private.TorchDispatchMode):
                 work.products.append((outputs[0].numel(), count, sum(map(_size, operands))))
         return result
 
+    def _weight_gradients(self, result: Any) -> list[Tensor]:
+        later = tree.tensors(result[1:]) if isinstance(result, tuple) else []
+        return [tensor for tensor in later if tuple(tensor.shape) in self._matrices[self._part]]
+
     def _follow_backward(self) -> None:
         node = private.current_node()
         if node is not None and (number := private.node_number(node)) < self._first_nodes[-1]:
@@ -182,9 +193,10 @@ class Meter(private.TorchDispatchMode):
     def _pack(self, tensor: Tensor) -> Tensor:
         with private.no_torch_function(), private.no_dispatch_modes():
             block = self.block(tensor)
-            if self._forward and not block.saved and not self._is_weight(tensor):
-                self.parts[self._part].saved += block.size
-            block.saved = True
+            if not block.saved:
+                block.saved_by = self._part if self._forward else len(self.parts)
+                if self._forward and not self._is_weight(tensor):
+                    self.parts[self._part].saved += block.size
             if not self.standins.real or private.is_fake(tensor) or block.size < 1 << 16:
                 return tensor.detach()
             return self.standins.fake(tensor)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from swaprt.plan.problem import Call, Load, Problem, Rank, Seconds, Times, Weight
+from swaprt.plan.problem import Call, Load, Problem, Rank, Weight
 from swaprt.profiler.hardware import NOMINAL, Hardware
 from swaprt.profiler.optimizers import Traits
 from swaprt.runtime import products
@@ -19,10 +16,6 @@ from swaprt.swap.activations import SMALLEST
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
 STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
-PASSING = 1.8  # a rank that is slower than usual by less than this factor is taken to be so only for now
-SLOWEST_ALLOCATION = 2e-9  # seconds a byte. More than this is noise, as it will be in a model with few weights.
-TELLING = 0.1  # of a rank's load. Layers that take less say nothing about its speed.
-NOISE = 0.35  # layers with equal counts whose times differ by less are taken to be equal
 
 
 @dataclass
@@ -36,16 +29,6 @@ class Costs:
     swap_bandwidth: float
     swap_overlap: float
     allocation_seconds: float = 0.0
-
-    def measure_allocation(self, record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]]) -> None:
-        """From how much longer the first microbatch's backward took than the others', on each rank of a trial."""
-        extra, size = 0.0, 0
-        for first, *others in filter(None, samples):
-            backward = [sum(seconds[1] for seconds in sample.values()) for sample in (first, *others)]
-            extra += backward[0] - statistics.fmean(backward[1:])
-            tensors = [self.anatomy.states[i].tensor for i in {i for u in first for i in record.uses.get(u, ())}]
-            size += sum(tensor.numel() * tensor.itemsize for tensor in tensors if tensor.requires_grad)
-        self.allocation_seconds = min(max(0.0, extra) / max(size, 1), SLOWEST_ALLOCATION)
 
     def problem(self, record: Record, microbatches: int, training: bool, written: set[int]) -> Problem:
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
@@ -120,6 +103,7 @@ class Costs:
             forward_temp=work.forward_temp,
             backward_temp=work.backward_temp,
             incoming=visit.incoming,
+            incoming_saved=visit.incoming_saved,
             no_cut=visit.no_cut,
             recomputable=recomputable,
         )
@@ -138,45 +122,3 @@ def choose_microbatches(record: Record, recorded_size: int, size: int, stages: i
         return (count + stages - 1) * (max(fixed, work) if rates.overlapped else fixed + work)
 
     return min(size, replicas * min(range(stages, 8 * stages + 1), key=seconds))
-
-
-def calibrated(record: Record, samples: Sequence[Sequence[Mapping[str, Seconds]]], speeds: list[float]) -> Times:
-    """Times from each rank's samples of a trial.
-
-    A trial is short, and a busy host can slow one rank for all of it. Layers with equal counts on
-    different ranks show that, and get equal times, so that noise moves no cut.
-    """
-    units: dict[str, Seconds] = {}
-    homes: dict[str, int] = {}
-    for rank, (speed, own) in enumerate(zip(speeds, samples, strict=True)):
-        for unit in {unit for sample in own for unit in sample}:
-            units[unit], homes[unit] = _scaled(_median([s[unit] for s in own if unit in s]), speed), rank
-    counts: dict[str, list[int]] = defaultdict(list)
-    for visit in record.visits:
-        counts[visit.unit] += [visit.work.forward.flops, visit.work.backward.flops, visit.work.forward.operators // 8]
-    kinds = defaultdict(list)
-    for unit in sorted(units.keys() & counts.keys()):
-        kinds[tuple(counts[unit])].append(unit)
-    spent, typical = [0.0] * len(speeds), [0.0] * len(speeds)
-    for alike in kinds.values():
-        middle = statistics.median(sum(units[unit][:2]) for unit in alike)
-        for unit in alike if len({homes[unit] for unit in alike}) > 1 else ():
-            spent[homes[unit]] += sum(units[unit][:2])
-            typical[homes[unit]] += middle
-    loads = [sum(sum(units[unit][:2]) for unit in units if homes[unit] == rank) for rank in range(len(speeds))]
-    for unit, rank in homes.items():
-        if spent[rank] > TELLING * loads[rank] and typical[rank] / PASSING < spent[rank] < typical[rank] * PASSING:
-            units[unit] = _scaled(units[unit], typical[rank] / spent[rank])
-    for alike in kinds.values():
-        usual = _median([units[unit] for unit in alike])
-        units |= {unit: usual for unit in alike if abs(sum(units[unit][:2]) / (sum(usual[:2]) or 1) - 1) <= NOISE}
-    return Times(units, speeds)
-
-
-def _median(samples: list[Seconds]) -> Seconds:
-    forward, backward, deferrable = (statistics.median(column) for column in zip(*samples, strict=True))
-    return forward, backward, deferrable
-
-
-def _scaled(seconds: Seconds, factor: float) -> Seconds:
-    return seconds[0] * factor, seconds[1] * factor, seconds[2] * factor

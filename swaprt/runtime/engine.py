@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,8 @@ from swaprt.control.messages import Order, Outcome
 from swaprt.errors import OutOfStepError, PlacementError, RemoteValueError, SwaprtError, UsageError
 from swaprt.plan.problem import Times
 from swaprt.plan.revise import Change
-from swaprt.runtime import microbatches, products, randomness, stopwatch
+from swaprt.runtime import calibration, microbatches, products, randomness, stopwatch
 from swaprt.runtime.carried import Carried
-from swaprt.runtime.costs import calibrated
 from swaprt.runtime.executor import Execution, Task
 from swaprt.runtime.gradients import Sums
 from swaprt.runtime.microbatches import Piece
@@ -35,7 +35,6 @@ from swaprt.runtime.world import raise_together, report
 from swaprt.split.record import NEVER
 from swaprt.split.snapshot import untouched
 
-TRIAL_MICROBATCHES = 3
 DRAIN_SECONDS = 5.0
 
 
@@ -89,20 +88,23 @@ class Engine:
             placer.costs.swap_bandwidth = min(bandwidth for bandwidth in bandwidths if bandwidth)
             placer.recalibrate(Times())
             return
-        count = TRIAL_MICROBATCHES * self.settings.replicas
+        count = calibration.MICROBATCHES * self.settings.replicas
         pieces = microbatches.split(placer.example, placer.microbatches)[:1] * count
         program = next(iter(self.programs.known.values()))
         call = Call(placer.function, placer.training, pieces, [program] * count, [1 / count] * count)
         sink = Losses(world.device, call.shares, 1.0, None, True).finish if placer.training else lambda *_: None
-        for timed in ((), range(TRIAL_MICROBATCHES)):  # the first round pays for new memory and for choosing kernels
+        rounds: list[calibration.Round] = []
+        lengths: list[float] = []
+        while not calibration.enough(lengths):
+            start = time.perf_counter()
             with self._without_trace():
-                execution, _, _ = self._execute(call, sink, lambda: (None, None), timed, None)
-        world.device.synchronize()
-        samples = world.transport.exchange([stopwatch.total(laps) for _, laps in sorted(execution.laps.items())])
-        placer.costs.measure_allocation(placer.record, samples[: placer.stages])
-        placer.recalibrate(
-            calibrated(placer.record, samples[: placer.stages], [rank.speed for rank in placer.costs.ranks])
-        )
+                execution, _, _ = self._execute(call, sink, lambda: (None, None), range(count), None)
+            world.device.synchronize()
+            samples = [stopwatch.total(laps) for _, laps in sorted(execution.laps.items())]
+            reports = world.transport.exchange([time.perf_counter() - start, samples])
+            lengths.append(reports[0][0])
+            rounds.append([samples for _, samples in reports[: placer.stages]])
+        placer.calibrate(rounds[1:])
 
     @contextlib.contextmanager
     def _without_trace(self) -> Iterator[None]:
@@ -115,7 +117,6 @@ class Engine:
             tensor.grad = None
         try:
             with untouched(self.anatomy, self.world.device.torch), self.outsiders.untouched():
-                self._timetables.clear()  # so that the trial looks for outsiders
                 yield
         finally:
             for tensor, gradient in zip(local, gradients, strict=True):
@@ -279,8 +280,8 @@ class Engine:
         memory, timetable = self.residence.memory, self._timetable(call, len(share))
         execution = Execution(world, timetable, task, carried, memory.swapper)
         execution.spans = None if trace is None else []
-        if world.size > 1 and not timetable.used:
-            execution.on_backward, timetable.used = self.outsiders.look, True
+        if world.size > 1 and self.outsiders.due(timetable):
+            execution.on_backward = self.outsiders.look
         sums = Sums(self.residence) if call.training else None
         direct = {id(w): w for program in distinct for w in program.direct} if call.training else {}
         with contextlib.ExitStack() as stack:

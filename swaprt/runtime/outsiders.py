@@ -6,6 +6,7 @@ Their gradients stay on the ranks that computed them. That is harmless until an 
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt.hooks.handle import Handle
 from swaprt.runtime.settings import outside_the_model
+from swaprt.runtime.timetable import Timetable
 from swaprt.split.anatomy import Anatomy
 
 
@@ -35,6 +37,15 @@ class Outsiders:
         self._own = {id(state.tensor) for state in anatomy.states}
         self._found = WeakIdKeyDictionary()
         self._kept: dict[int, tuple[Tensor, Tensor | None]] | None = None
+        self._searched: weakref.WeakSet[Timetable] = weakref.WeakSet()
+
+    def due(self, timetable: Timetable) -> bool:
+        """Whether to look during this call. Walking a graph is slow, so only a timetable's first use pays for it."""
+        if self._kept is not None:
+            return True
+        new = timetable not in self._searched
+        self._searched.add(timetable)
+        return new
 
     def look(self, outputs: Sequence[Tensor]) -> None:
         """Call this before a backward pass from `outputs`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from swaprt.plan.pricing import holders
 from swaprt.plan.problem import Problem, Times, Weight, ancestors
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
+from swaprt.runtime import calibration
 from swaprt.runtime.costs import Costs, choose_microbatches
 from swaprt.runtime.microbatches import Microbatches, Piece, batch_size, split
 from swaprt.runtime.programs import Function, Program, Programs
@@ -248,6 +249,13 @@ class Placer:
                 )
 
     # Changes
+
+    def calibrate(self, rounds: Sequence[calibration.Round]) -> None:
+        record, costs = self.record, self.costs
+        weights = self._problem(record, {}, Times()).weights
+        costs.allocation_seconds = calibration.allocation_seconds(record, weights, rounds)
+        speeds = [rank.speed for rank in costs.ranks]
+        self.recalibrate(calibration.calibrated(record, calibration.later_samples(rounds), speeds))
 
     def recalibrate(self, times: Times) -> None:
         """Plan again with measured times, and move if that gains."""

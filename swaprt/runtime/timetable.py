@@ -20,14 +20,13 @@ from swaprt.plan.schedule import (
 from swaprt.plan.simulate import simulate
 
 
-@dataclass
+@dataclass(eq=False)
 class Timetable:
     ranks: list[int]  # by stage: its rank in the job
     actions: list[Action]
     trailing: list[Action]  # weight actions after the last transfer, which gradient sums may overlap
     deferring: set[int]  # the stages that have weight actions
     expected: Counter[int]  # messages, by sender
-    used: bool = False
 
 
 def _merge(one: list[Stage], other: list[Stage]) -> list[Stage]:

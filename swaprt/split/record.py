@@ -23,6 +23,7 @@ class Visit:
     site: int
     work: Work = field(default_factory=Work)
     incoming: int = 0  # bytes that would cross a cut just before it
+    incoming_saved: int = 0  # those of them that an earlier visit saves for backward
     no_cut: str = ""  # why there may be no such cut
     replayed: int = 0  # sites and plain operations that a later stage goes through to skip it
 

@@ -6,7 +6,9 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
+from swaprt.plan.problem import Work
 from swaprt.split.record import NEVER, Record, Visit, digest
 from swaprt.split.recorder import Life, Recorder
 from swaprt.split.tape import END
@@ -39,12 +41,15 @@ def _unsafe_cuts(recorder: Recorder) -> Iterator[tuple[int, float, str]]:
 def _price_cuts(recorder: Recorder) -> None:
     visits = recorder.visits
     sites = [visit.site for visit in visits]
-    change = [0] * (len(visits) + 1)
+    change, saved = [0] * (len(visits) + 1), [0] * (len(visits) + 1)
     for life in recorder.lives.values():
-        change[bisect.bisect_right(sites, life.born)] += life.size
-        change[bisect.bisect_right(sites, _last(life))] -= life.size
-    for index, (visit, crossing) in enumerate(zip(visits, itertools.accumulate(change), strict=False)):
-        visit.incoming, visit.replayed = crossing, recorder.replayed_by_visit[index]
+        first, end = bisect.bisect_right(sites, life.born), bisect.bisect_right(sites, _last(life))
+        for totals, start in ((change, first), (saved, int(min(max(first, life.block.saved_by + 1), end)))):
+            totals[start] += life.size
+            totals[end] -= life.size
+    sums = zip(visits, itertools.accumulate(change), itertools.accumulate(saved), strict=False)
+    for index, (visit, crossing, kept) in enumerate(sums):
+        visit.incoming, visit.incoming_saved, visit.replayed = crossing, kept, recorder.replayed_by_visit[index]
     for first, last, why in _unsafe_cuts(recorder):
         for visit in visits[bisect.bisect_left(sites, first) : bisect.bisect_right(sites, last)]:
             visit.no_cut = visit.no_cut or why
@@ -76,7 +81,7 @@ def _add_uncalled(recorder: Recorder, layers: list[str]) -> dict[str, str]:
             follows[name] = next((users[index] for index in idle[name] if index in users), neighbour)
             position = next(i for i, visit in enumerate(visits) if visit.unit == follows[name]) + bool(earlier)
         after = visits[position] if position < len(visits) else Visit("", recorder.count)
-        visits.insert(position, Visit(name, after.site, incoming=after.incoming, no_cut=after.no_cut))
+        visits.insert(position, replace(after, unit=name, work=Work(), replayed=0))
         uses[name] = idle[name]
     return follows
 
