@@ -6,6 +6,8 @@ def test_something(job, size): ...
 
 import collections
 import concurrent.futures
+import contextlib
+import gc
 import importlib
 import itertools
 import json
@@ -20,9 +22,9 @@ import pytest
 
 SWAPRT = [sys.executable, "-m", "swaprt_launcher"]
 ROOT = Path(__file__).parents[1]
-CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}
 LIMIT = 2400
-_results = {}
+WIRES = ["checking", "gloo", "nccl"]
 
 
 def on_ranks(*counts, wire="checking", **parameters):
@@ -35,10 +37,8 @@ def on_ranks(*counts, wire="checking", **parameters):
         @pytest.mark.timeout(2 * LIMIT)
         @pytest.mark.parametrize("choice", choices, ids=ids)
         @pytest.mark.parametrize("nproc", counts)
-        def test(request, nproc, choice):
-            if (nproc, wire) not in _results:
-                _launch_all(request.session, wire)
-            outcomes, log = _results[nproc, wire]
+        def test(launches, nproc, choice):
+            outcomes, log = launches[wire].result(nproc)
             name = json.dumps([case.__module__, case.__name__, choice])
             if failures := outcomes.get(name, [f"The job ended before this case did:\n{log}"]):
                 pytest.fail("\n".join(failures), pytrace=False)
@@ -49,33 +49,58 @@ def on_ranks(*counts, wire="checking", **parameters):
     return decorate
 
 
-def _launch_all(session, wire):
-    """Two jobs at a time on CPUs, since a job's ranks mostly wait for each other."""
-    cases = collections.defaultdict(list)
-    for item in session.items:
-        if getattr(item.function, "wire", None) == wire and not item.get_closest_marker("skip"):
-            case, params = item.function.case, item.callspec.params
-            cases[params["nproc"]].append([case.__module__, case.__name__, params["choice"]])
-    with concurrent.futures.ThreadPoolExecutor(1 if wire == "nccl" else 2) as pool:
-        longest_first = sorted(cases, key=lambda nproc: -len(cases[nproc]))
-        launches = {nproc: pool.submit(_launch, cases[nproc], nproc, wire) for nproc in longest_first}
-    _results.update({(nproc, wire): launch.result() for nproc, launch in launches.items()})
+class Launches:
+    """The jobs of one wire, longest first. Each thread that works on them takes the next one."""
 
+    def __init__(self, items, wire):
+        cases = collections.defaultdict(list)
+        for item in items:
+            if getattr(item.function, "wire", None) == wire and not item.get_closest_marker("skip"):
+                case, params = item.function.case, item.callspec.params
+                cases[params["nproc"]].append([case.__module__, case.__name__, params["choice"]])
+        self._wire, self._results, self._launchers = wire, {}, []
+        self._waiting = collections.deque(sorted(cases.items(), key=lambda entry: -len(entry[1])))
+        self._pool = concurrent.futures.ThreadPoolExecutor(1)
+        self._background = self._pool.submit(self._work if wire == "checking" else lambda: None)
 
-def _launch(cases, nproc, wire):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "cases.json").write_text(json.dumps(cases))
-        command = [*SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "200", __file__, wire, folder]
-        done = subprocess.run(
-            command, env=None if wire == "nccl" else CPU, capture_output=True, text=True, timeout=LIMIT
-        )
-        outcomes = {}
-        for path in sorted(Path(folder).glob("*.out")):
-            for line in path.read_text().splitlines():
-                name, failure = json.loads(line)
-                outcomes.setdefault(name, []).append(failure)
-    ended = {name: [f for f in failures if f] for name, failures in outcomes.items() if len(failures) == nproc}
-    return ended, done.stderr[-6000:]
+    def result(self, nproc):
+        self._work()
+        self._background.result()
+        return self._results[nproc]
+
+    def stop(self):
+        self._waiting.clear()
+        for launcher in self._launchers:
+            launcher.terminate()
+        self._pool.shutdown()
+
+    def _work(self):
+        while True:
+            try:
+                nproc, cases = self._waiting.popleft()
+            except IndexError:
+                return
+            self._results[nproc] = self._launch(cases, nproc)
+
+    def _launch(self, cases, nproc):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "cases.json").write_text(json.dumps(cases))
+            command = [*SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "200", __file__, self._wire, folder]
+            with Path(folder, "log").open("w") as log:
+                env = None if self._wire == "nccl" else CPU
+                launcher = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=log)
+            self._launchers.append(launcher)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(LIMIT)
+            launcher.kill()  # its workers die with it
+            launcher.wait()
+            outcomes = {}
+            for path in sorted(Path(folder).glob("*.out")):
+                for line in path.read_text().splitlines():
+                    name, failure = json.loads(line)
+                    outcomes.setdefault(name, []).append(failure)
+            ended = {name: [f for f in failures if f] for name, failures in outcomes.items() if len(failures) == nproc}
+            return ended, Path(folder, "log").read_text()[-6000:]
 
 
 def _work(wire, folder):
@@ -86,11 +111,12 @@ def _work(wire, folder):
     from swaprt.errors import OutOfStepError
     from swaprt.plan.problem import Link
     from swaprt.profiler.hardware import NOMINAL, Hardware
-    from swaprt.runtime import products, transport
+    from swaprt.runtime import calibration, products, transport
 
     products.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
     if wire == "checking":
         transport.Wire, transport.INLINE = CheckingWire, -1
+        calibration.ROUNDS = 1
     job = swaprt.init()
     if wire == "checking":  # which layers are opened must not depend on how busy the machine is
         job._world.hardware = Hardware(NOMINAL["cpu"], [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
@@ -102,6 +128,8 @@ def _work(wire, folder):
             assert wire != "checking" or job.world_size == 1 or not job._world.transport.wire.unwaited
         except (Exception, pytest.fail.Exception):
             failure = f"rank {job.rank}: {traceback.format_exc()}"
+        gc.collect()
+        gc.freeze()  # or each full collection would walk all of transformers again
         while True:  # a rank that failed alone takes the others out of the case with it
             try:
                 with job._world.call("the end of the case"):
