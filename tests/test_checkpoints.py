@@ -143,6 +143,18 @@ def test_damage_is_named_before_anything_changes(job):
         twins.train(pairs())
 
 
+@on_ranks(2)
+def test_hosts_that_have_different_checkpoints_load_neither(job):
+    with shared_folder(job) as root, Twins(Net, mse, pairs(), adamw) as twins:
+        for name in "01":
+            twins.pipe.save(root / name)
+            twins.train(pairs())
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError, match="different checkpoints"):
+            patch.setattr(job._world, "hosts", ["one", "another"])
+            twins.pipe.load(root / str(job.rank))
+        twins.train(pairs())
+
+
 @on_ranks(2, background=[False, True])
 def test_a_failed_save_leaves_the_last_one_whole(job, background):
     def full(_, path, **__):

@@ -71,6 +71,23 @@ def test_ties_statistics_and_accumulated_gradients_move(job):
 
 
 @on_ranks(2)
+def test_a_layers_own_tensors_move_even_if_they_print_alike(job):
+    class Drifting(Block):
+        def __init__(self):
+            super().__init__()
+            self.history = [torch.zeros(2000)]  # its middle is left out of its repr
+
+        def forward(self, x):
+            self.history = [self.history[0] + (torch.arange(2000) == 1000)]
+            return super().forward(x) / self.history[0][1000]
+
+    with Twins(lambda: Net(block=Drifting, count=2), mse, pairs()) as twins:
+        for rank in (0, 1, 0):
+            twins.pipe.reassign({"blocks.*": rank})
+            twins.train(pairs())
+
+
+@on_ranks(2)
 def test_a_move_that_cannot_be_made_changes_nothing(job):
     halves = {"": 0, "blocks.[23]": 1, "head": 1}
     with Twins(Lm, next_token, tokens(), adamw, placement=halves, memory_budget="4MiB", swap_dir=False) as twins:

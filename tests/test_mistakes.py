@@ -102,6 +102,8 @@ def test_wrong_ingredients(job):
             swaprt.Pipeline(Net(), criterion, example=pairs())
     with refused("without DataParallel"):
         swaprt.Pipeline(nn.DataParallel(Net()), mse, example=pairs())
+    with refused("without DistributedDataParallel"):
+        swaprt.Pipeline(nn.parallel.DistributedDataParallel(Net()), mse, example=pairs())
     with refused("1 is TorchScript"):
         swaprt.Pipeline(nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(WIDTH, WIDTH))), mse, example=pairs())
 

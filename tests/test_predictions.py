@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import Lm, next_token, tokens
+from nets import Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from test_planner import even
 from torch import nn
@@ -72,6 +72,24 @@ def test_peak_memory_with_and_without_accumulation(job, name, schedule):
         measured = [sum(t.nbytes for t in resting) + most_allocated(lambda n=n: train(n)) for n in (1, 2)]
         planned = pipe.plan.ranks[job.rank]
         assert_close([planned.cleared_peak_bytes, planned.peak_bytes], measured, rtol=0.1, atol=0)
+
+
+@on_ranks(1)
+def test_layers_are_timed_beside_the_users_phase_hooks(job):
+    """On a clock that moves only when a layer's hook says so, each pass is charged to its own layer."""
+    net, clock, samples = Net(), [0.0], []
+
+    def spend(seconds):
+        return lambda *_: clock.append(clock[-1] + seconds)
+
+    for index, block in enumerate(net.blocks):
+        swaprt.hooks.on_phases(block.up, forward_end=spend(index + 1), backward_begin=spend(10 * index + 10))
+    with swaprt.Pipeline(net, mse, example=pairs(), microbatches=2) as pipe, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(job._world.device, "mark", lambda: clock[-1])
+        patch.setattr(job._world.agent, "add_sample", lambda _, sample: samples.append(sample))
+        pipe.step(pairs())
+    blocks = {f"blocks.{index}": (index + 1, 10 * index + 10, 0) for index in range(4)}
+    assert samples == [{"first": (0, 0, 0), **blocks, "last": (0, 0, 0)}]
 
 
 @pytest.mark.parametrize(("schedule", "cleared"), [("gpipe", 8 * 40 - 3 * 10), ("1f1b", 2 * 40)])
