@@ -53,9 +53,15 @@ class Device:
     def hand_to_compute(self, tensor: Tensor) -> None:
         """Note that compute will use `tensor`, which was allocated in `beside_compute`."""
 
-    def copying(self, after: Any, tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-        """Copies of `tensor` in this context run beside compute, once that has reached the mark `after`."""
+    def copying(self, after: Any) -> contextlib.AbstractContextManager[Any]:
+        """Copies in this context run beside compute, once that has reached the mark `after`.
+
+        The caller keeps their tensors until it, or compute, has waited for them.
+        """
         return contextlib.nullcontext()
+
+    def leave_to_copies(self, tensor: Tensor) -> None:
+        """Note that `tensor` is dropped although nothing has waited for its copy."""
 
     def compute_after(self, mark: Any) -> None:
         """Make later compute wait for a mark that was taken while `copying`."""
@@ -132,11 +138,15 @@ class CudaDevice(Device):
         tensor.record_stream(torch.cuda.current_stream(self.torch))
 
     @contextlib.contextmanager
-    def copying(self, after: Any, tensor: Tensor) -> Iterator[None]:
+    def copying(self, after: Any) -> Iterator[None]:
         self._copies.wait_event(after)
-        tensor.record_stream(self._copies)
         with torch.cuda.stream(self._copies):
             yield
+
+    def leave_to_copies(self, tensor: Tensor) -> None:
+        tensor.record_stream(
+            self._copies
+        )  # for every copy, this would keep memory from reuse while the host runs ahead
 
     def compute_after(self, mark: Any) -> None:
         torch.cuda.current_stream(self.torch).wait_event(mark)
@@ -150,7 +160,8 @@ class CudaDevice(Device):
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad:
-            return tensor.contiguous().pin_memory().to(self.torch, non_blocking=True)
+            staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # the user may refill a pinned one
+            return staged.to(self.torch, non_blocking=True)
         return tensor.to(self.torch)
 
     def host_buffer(self, size: int) -> Tensor:

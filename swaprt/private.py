@@ -133,15 +133,16 @@ current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
 def node_number(node: Any) -> int:
-    """Nodes are numbered as they are made. Backward runs the highest ready number first."""
+    """Each thread numbers nodes as it makes them. Backward runs the highest ready number first."""
     return node._sequence_nr()
 
 
 def run_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
-    """`torch.autograd.backward` without its checks of the arguments."""
-    torch.autograd.graph._engine_run_backward(
-        outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    """`torch.autograd.backward` without its checks of the arguments, and in this thread even for a GPU."""
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.graph._engine_run_backward(
+            outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
 
 
 def accumulating() -> bool:
@@ -218,7 +219,9 @@ def in_function_forward() -> bool:
 def fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False  # or a hand-written kernel would be launched on a null pointer
+    return mode
 
 
 FAKE_LOGGER = "torch._subclasses.fake_tensor"
@@ -243,11 +246,16 @@ def operator_name(operator: Any) -> str:
     return operator._schema.name.removeprefix("aten::")
 
 
-def eager() -> contextlib.AbstractContextManager[Any]:
-    """Run compiled code as the Python that it was written in."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Run compiled code as the Python that it was written in, and without cuDNN, whose RNNs need real weights."""
+    cudnn = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+            yield
+    finally:
+        torch._C._set_cudnn_enabled(cudnn)
 
 
 # Modules
@@ -331,13 +339,21 @@ def replace_step(optimizer: Any, around: Callable[..., Any]) -> Callable[[], Non
     return lambda: slots.pop("step") if previous is None else slots.update(step=previous)
 
 
-def share_overflow(scaler: Any, combine: Callable[[Tensor], Tensor]) -> Callable[[], None]:
-    """Make `scaler` pass its overflow flag through `combine`. Returns the function that undoes this."""
+def share_overflow(
+    scaler: Any, shares: Callable[[list[Tensor]], list[list[Tensor]]], combine: Callable[[Tensor], Tensor]
+) -> Callable[[], None]:
+    """Make `scaler` unscale the parameters in `shares`, and pass its overflow flag through `combine`.
+
+    Returns the function that undoes this.
+    """
     unscale = scaler._unscale_grads_
 
     def unscale_everywhere(optimizer: Any, inverse: Tensor, found: Tensor, allow_fp16: bool) -> Any:
-        flags = unscale(optimizer, inverse, found, allow_fp16)
-        return {found.device: combine(sum((flag.to(found.device) for flag in flags.values()), found))}
+        total = found
+        for share in shares([parameter for group in optimizer.param_groups for parameter in group["params"]]):
+            flags = unscale(types.SimpleNamespace(param_groups=[{"params": share}]), inverse, found, allow_fp16)
+            total = sum((flag.to(found.device) for flag in flags.values()), total)
+        return {found.device: combine(total)}
 
     scaler._unscale_grads_ = unscale_everywhere
     return lambda: vars(scaler).pop("_unscale_grads_", None)

@@ -1,12 +1,14 @@
 """Models whose values cross cuts in awkward ways, and the tables that collect all awkward models."""
 
 import collections
+import ctypes
 import dataclasses
 import types
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from nets import WIDTH, Block, Net, chain, mse
+from nets import WIDTH, Block, Net, chain, mse, recurrent
 from torch import nn
 
 import swaprt
@@ -40,6 +42,44 @@ def skips_through_a_list(net, x):
     for block in net.blocks[2:]:
         x = block(x * skips.pop())
     return x
+
+
+RIGHT["recurrent_layers"] = recurrent, mse, None
+
+
+def at_address(tensor):
+    return np.frombuffer((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()), np.float32)
+
+
+class Kernel(torch.autograd.Function):
+    """It reads and writes through raw addresses, as a Triton kernel does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x := x.contiguous(), weight)
+        out = torch.empty_like(x)
+        at_address(out)[:] = at_address(x) * np.tile(at_address(weight), len(x))
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x, weight), out = ctx.saved_tensors, gradient.clone(memory_format=torch.contiguous_format)
+        at_address(out)[:] *= np.tile(at_address(weight), len(x))
+        return out, (gradient * x).sum(0)
+
+
+class WithKernel(Block):
+    def __init__(self):
+        super().__init__()
+        self.scale = vector()
+
+    def forward(self, x):
+        return super().forward(Kernel.apply(x, self.scale))
+
+
+@case(block=WithKernel, count=2)
+def hand_written_kernels(net, x):
+    return chain(net, x)
 
 
 @case(act=lambda: nn.ReLU(inplace=True))

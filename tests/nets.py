@@ -37,6 +37,13 @@ class Net(nn.Module):
         return self.last(self.glue(self, self.first(x)))
 
 
+def recurrent():
+    def glue(net, x):
+        return net.gru(net.lstm(torch.stack([x, -x]))[0])[0][-1]
+
+    return Net(glue, count=0, lstm=lambda: nn.LSTM(WIDTH, WIDTH), gru=lambda: nn.GRU(WIDTH, WIDTH))
+
+
 def pairs(size=None):
     size = size or int(torch.randint(6, 10, ()))
     return torch.randn(size, WIDTH), torch.randn(size, WIDTH)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from nets import Lm, next_token, tokens
+from nets import Lm, Net, mse, next_token, pairs, recurrent, tokens
 from ranks import on_ranks
 from twins import Twins, adamw
 
@@ -37,21 +37,41 @@ def test_a_step_never_waits_for_the_device(job):
     assert torch.stack([*losses, norm]).isfinite().all()
 
 
+@on_ranks(1, wire="nccl")
+def test_a_pinned_batch_may_be_refilled_as_soon_as_the_step_returns(job):
+    with Twins(Net, mse, pairs()) as twins:
+        batch = tuple(tensor.pin_memory() for tensor in pairs())
+        twins.train(batch)
+        expected = twins.plain_loss(batch)
+        torch.cuda._sleep(5 * DELAY)
+        loss = twins.pipe.step(batch)
+        batch[0].zero_()
+        twins.close(loss, expected, "loss")
+
+
+@on_ranks(1, 2, wire="nccl")
+def test_recurrent_layers(job):
+    with Twins(recurrent, mse, pairs(), tolerance=1e-2) as twins:  # cuDNN may use TF32
+        twins.train(pairs(), pairs())
+
+
 @on_ranks(1, wire="nccl", length=[2, 128])
 def test_swapping_with_a_slow_copy_stream(job, length):
     device = job._world.device
     copying = device.copying
 
-    def slowly(after, tensor):
-        with copying(after, tensor):
+    def slowly(after):
+        with copying(after):
             torch.cuda._sleep(DELAY // 50)
-        return copying(after, tensor)
+        return copying(after)
 
     budget = "1.6MiB" if length == 2 else "14MiB"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device, "copying", slowly)
+        patch.setattr(Store, "bandwidth", lambda _: 1e12)  # or the plan would recompute instead
         with Twins(lambda: Lm(6), next_token, tokens(8, length), adamw, 1e-3, memory_budget=budget) as twins:
-            assert twins.pipe.plan.swaps
+            relief = twins.pipe.plan.ranks[0].relief
+            assert relief.paged if length == 2 else relief.swap
             twins.train(tokens(8, length), tokens(8, length))
 
 
@@ -59,7 +79,8 @@ def test_swapping_with_a_slow_copy_stream(job, length):
 @pytest.mark.parametrize("slow", ["compute", "copies"])
 def test_copies_wait_for_their_producers_and_consumers_for_the_copies(tmp_path, pool_bytes, slow):
     device = open_device(torch.device("cuda", 0))
-    store = Store(device, tmp_path, pool_bytes, window=1 << 30)
+    store = Store(device, tmp_path, window=1 << 30)
+    store.reserve(pool_bytes, pool_bytes)
 
     def delay():
         with torch.cuda.stream(device._copies if slow == "copies" else torch.cuda.current_stream()):

@@ -1,5 +1,6 @@
 """`swaprt.hooks`, with no distributed job."""
 
+import concurrent.futures
 import copy
 import gc
 import io
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from nets import Net, mse, pairs
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from swaprt.hooks import ParamOpHook, on_gradients, on_optimizer_step, on_phases, use_param_hooks
 
@@ -45,6 +47,19 @@ def test_backward_of_a_layer_ends_with_its_gradients_ready_and_before_the_layer_
         on_phases(layer, backward_begin=note, backward_end=note)
     net(torch.randn(2, 3, 4)).sum().backward()
     assert seen == [[False, False], [False, True], [False, True], [True, True]]
+
+
+def test_a_recomputation_in_another_thread_ends_no_outer_pass():
+    """Autograd runs a GPU's backward in a thread of its own, which numbers its nodes from zero."""
+    net, log = Net(lambda net, x: checkpoint(net.blocks[0], x, use_reentrant=True)), []
+    with on_phases(net, **logging(log)), on_phases(net.blocks[0], **logging(log, "inner ")):
+        with on_phases(net.first, **logging(log, "first ")), concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(mse(net, pairs()).backward).result(60)
+    assert [entry for entry in log if "backward_end" in entry] == [
+        "inner backward_end 1",
+        "first backward_end 0",
+        "backward_end 0",
+    ]
 
 
 def test_optimizer_hooks():

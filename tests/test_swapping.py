@@ -23,7 +23,7 @@ import swaprt
 from swaprt.device import Device
 from swaprt.errors import PlacementError, SwapError
 from swaprt.runtime import memory
-from swaprt.swap.pager import Proxy
+from swaprt.swap.pager import Proxy, cell_of
 from swaprt.swap.store import Store
 from swaprt.swap.tiers import PAGE, Extents, choose_folder
 
@@ -102,6 +102,24 @@ def test_weights_gradients_and_optimizer_state(job, kind):
     tight = train("1.6MiB", 2, between=look, kind=getattr(torch.optim, kind))
     assert all(rank.relief.paged for rank in tight[2].ranks)
     same(tight, train(None, 2, kind=getattr(torch.optim, kind)))
+
+
+@on_ranks(1)
+def test_the_users_parameter_hooks_neither_suspend_paging_nor_see_it(job):
+    class Note(swaprt.hooks.ParamOpHook):
+        def pre_forward(self, params):
+            seen.extend(params)
+
+    def look(pipe, model, step):
+        weights = [block.up.weight for block in model.blocks]
+        assert any(cell_of(weight).data.out for weight in weights)
+        for hooks in ((), (Note(),)):
+            with swaprt.hooks.use_param_hooks(*hooks):
+                assert all(weight.sum().isfinite() for weight in weights)
+        assert list(map(id, seen)) == list(map(id, weights))
+
+    seen = []
+    train("1.6MiB", 2, between=look, steps=1)
 
 
 @on_ranks(2, schedule=["gpipe", "1f1b", "interleaved", "zero-bubble"])
@@ -232,6 +250,36 @@ def test_writes_in_place_are_still_caught(job):
             pipe.step(tokens(8, 64))
 
 
+@on_ranks(1)
+def test_unscaling_fetches_one_gradient_at_a_time(job):
+    scaler = torch.amp.GradScaler("cpu", 4.0)
+    with Twins(lambda: Lm(6), next_token, tokens(8, 2), adamw, memory_budget="1.6MiB", scaler=scaler) as twins:
+        pager, batch, used = twins.pipe._engine.residence.memory.swapper.pager, tokens(8, 2), []
+        twins.pipe.step(batch)
+        twins.plain_loss(batch, 1.0)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(pager, "_look_ahead", lambda: used.append(pager.used))
+            scaler.unscale_(twins.optimizers[0])
+        assert 0 < max(used) <= pager.capacity
+        twins.update()
+
+
+def test_the_pool_covers_what_is_swapped_and_grows_while_it_is_empty(tmp_path):
+    def pooled(mebibytes):
+        return store.put(torch.zeros(mebibytes << 20, dtype=torch.uint8))
+
+    store = Store(Device(torch.device("cpu")), tmp_path, window=0)
+    store.reserve(5 << 20, allowed=31 << 20)
+    ticket = pooled(7)
+    store.reserve(1 << 30, allowed=31 << 20)
+    assert ticket.pooled and not pooled(9).pooled
+    store.drain()
+    del ticket
+    store.reserve(1 << 30, allowed=31 << 20)
+    assert not pooled(17).pooled and pooled(16).pooled
+    store.close()
+
+
 def test_swap_folders(tmp_path):
     (tmp_path / "file").touch()
     for unusable in (tmp_path / "file" / "below", "/proc/swap"):
@@ -255,7 +303,8 @@ def test_extents_never_overlap_and_merge_again():
 
 
 def test_the_pool_fills_before_the_disk(tmp_path):
-    store = Store(Device(torch.device("cpu")), tmp_path, pool_bytes=2 * PAGE, window=0)
+    store = Store(Device(torch.device("cpu")), tmp_path, window=0)
+    store.reserve(2 * PAGE, 2 * PAGE)
     data = [torch.randint(0, 256, (PAGE,), dtype=torch.uint8) for _ in range(4)]
     tickets = [store.put(part) for part in data]
     store.drain()

@@ -7,6 +7,7 @@ earlier span, or the end of the backward call. By then the span's weight gradien
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ class Span:
     """Create it before the stretch runs, and call `watch` after."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self._first = private.next_node_number()
+        self._first, self._thread = private.next_node_number(), threading.get_ident()
         self._older = [node for t in inputs for node in _makers(t)]
         self._exits: list[Any] = []
         self._entered = False
@@ -37,15 +38,15 @@ class Span:
     def _enter(self, _: Any) -> None:
         if self._entered:
             return
-        _leave_from(self._last)
+        self._leave_from(self._last)
         self._entered = True
         _open.append(self)
-        self._exits = [node.register_prehook(lambda _: _leave_from(self._first)) for node in self._older]
+        self._exits = [node.register_prehook(lambda _: self._leave_from(self._first)) for node in self._older]
         private.after_backward(self._finish)
         self._begin()
 
     def _finish(self) -> None:
-        _leave_from(self._first)
+        self._leave_from(self._first)
         self._entered = False  # a retained graph may be run again
 
     def _leave(self) -> None:
@@ -54,11 +55,11 @@ class Span:
             self._exits.pop().remove()
         self._end()
 
-
-def _leave_from(number: int) -> None:
-    for span in _open[::-1]:
-        if span._first >= number:
-            span._leave()
+    def _leave_from(self, number: int) -> None:
+        """Only one thread's numbers compare. On a GPU, a checkpoint is recomputed in another than its forward."""
+        for span in _open[::-1]:
+            if span._first >= number and span._thread == self._thread:
+                span._leave()
 
 
 def _makers(tensor: Tensor) -> list[Any]:

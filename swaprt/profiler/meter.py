@@ -225,7 +225,7 @@ class Meter(private.TorchDispatchMode):
             for leaf in leaves:
                 leaf.grad = None
             with private.emptied(hooks), torch.autocast(self.standins.device.type, enabled=False):
-                torch.autograd.backward(roots, [self.standins.fake(t) for t in roots])
+                private.run_backward(tuple(roots), tuple(map(self.standins.fake, roots)))
             self._close_part()
         except Exception:
             self.uncounted["backward (it needs real values, so it is taken as twice forward)"] += 1

@@ -3,9 +3,9 @@
 Whatever is computed from a stand-in is fake too. What is computed from the inputs alone, such as a
 mask, stays real, so the model's own checks of it still work.
 
-Code that branches on a computed value cannot run on fakes. With `real=True` the stand-ins remain,
-but each operator gets their true contents for as long as it runs, and autograd keeps only fakes. So
-even then the whole model is never resident.
+Code that branches on a computed value, or asks for its address, cannot run on fakes. With `real=True`
+the stand-ins remain, but each operator gets their true contents for as long as it runs, and autograd
+keeps only fakes. So even then the whole model is never resident.
 """
 
 from __future__ import annotations
@@ -94,6 +94,9 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self.substitute((args, kwargs or {}))
+        if func is Tensor.data_ptr and self.real and self.is_weight(args[0]):  # for a hand-written kernel
+            with private.no_torch_function(), private.no_dispatch_modes():
+                return self._true_contents(args[0]).data_ptr()
         return func(*args, **kwargs)
 
     def release(self) -> None:

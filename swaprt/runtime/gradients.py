@@ -36,7 +36,7 @@ class Sums:
                 teams[tuple(sorted(ranks)), state.tensor.dtype].append(state)
         self.buckets: list[Bucket] = []
         for (team, _), states in teams.items():
-            self._world.transport.wire.form_team(team)
+            self._world.transport.form_team(team)
             if self._world.rank in team:
                 self.buckets += [Bucket(team, share) for share in _fill_buckets(states)]
         self._started: list[tuple[Bucket, Tensor, Any]] = []

@@ -20,6 +20,7 @@ from swaprt.profiler.optimizers import Traits
 from swaprt.runtime.settings import Settings
 from swaprt.runtime.world import World
 from swaprt.split import interception
+from swaprt.swap.pager import in_shares
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Guards(Handle):
         self._world, self._lifted = world, False
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
-            self.add(private.share_overflow(settings.scaler, self._any_overflow))
+            self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow))
         if world.size == settings.replicas:
             return
         self.add(intercept(model, self._call, runtime=True).remove)

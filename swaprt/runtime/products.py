@@ -26,7 +26,7 @@ MIN_ELEMENTS = 1 << 19  # below this, the detour through Python costs as much as
 Product = tuple[Tensor, Callable[[Tensor, Tensor, Tensor], None], Tensor, Tensor]  # weight, how to add, factors
 
 _routed: set[int] = set()
-_sink: Callable[[Product], None] | None = None  # a global, because autograd runs a GPU's nodes on its own thread
+_sink: Callable[[Product], None] | None = None  # a global, as autograd moves deeply nested passes to other threads
 
 
 def qualifies(weight: Tensor) -> bool:

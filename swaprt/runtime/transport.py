@@ -106,6 +106,7 @@ class Transport:
         self._tails: list[tuple[Work, Tensor, int]] = []  # of long headers: only a peer that reads one takes it
         self._sent = 0
         self._warm: set[tuple[int, int]] = set()
+        self._teams: set[tuple[int, ...]] = set()
 
     @contextlib.contextmanager
     def blaming(self, peer: int | None) -> Iterator[None]:
@@ -249,12 +250,22 @@ class Transport:
             if self.rank in pair:
                 peer = sum(pair) - self.rank
                 self._state.activity = f"{activity}, opening the link to rank {peer}"
-                with self.blaming(peer):
-                    byte = self._zeros(1)
-                    self.wait((self.wire.send if self.rank < peer else self.wire.receive)(byte, peer), peer)
+                byte = self._zeros(1)
+                for sender in pair:  # NCCL connects each direction by itself
+                    with self.blaming(peer):
+                        self.wait((self.wire.send if self.rank == sender else self.wire.receive)(byte, peer), peer)
                 with self.blaming(peer):
                     self.device.synchronize()
         self._state.activity = activity
+
+    def form_team(self, ranks: tuple[int, ...]) -> None:
+        """Prepare sums among `ranks`, while no transfer is under way. Every rank calls this, in the same order."""
+        if ranks not in self._teams:
+            self._teams.add(ranks)
+            self.wire.form_team(ranks)
+            if self.rank in ranks:
+                with self.blaming(None):
+                    self.wait(self.wire.sum(torch.zeros(1, device=self.device.torch), ranks), None)
 
     # Agreements. Every rank takes part, with no message under way.
 

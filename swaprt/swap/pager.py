@@ -120,6 +120,11 @@ def cell_of(tensor: Tensor) -> Cell | None:
     return vars(tensor)[_CELL] if type(tensor) is Paged else None
 
 
+def in_shares(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    """For work on all of their gradients: each paged one alone, so that they are never resident together."""
+    return [[p for p in parameters if not cell_of(p)], *([p] for p in parameters if cell_of(p))]
+
+
 class _Fetch(ParamOpHook):
     """Has one operation's weights resident while it runs."""
 
@@ -292,7 +297,7 @@ class Pager:
     def _evict(self, slot: Slot) -> None:
         tensor = None if slot.out else slot.read()
         if slot.out and slot.ticket is not None:
-            slot.ticket.loading = None  # it was fetched early, in vain
+            slot.ticket.abandon()  # it was fetched early, in vain
         elif tensor is not None:
             # While something else refers to the memory, evicting frees nothing and could lose a write.
             if tensor.layout is not torch.strided or type(tensor) is Proxy:

@@ -9,7 +9,6 @@ Copies to disk are all on one thread, to the same effect.
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +22,8 @@ from swaprt import private
 from swaprt.device import Device
 from swaprt.swap.tiers import Disk, Extents
 
+PROBE = 2 << 20  # bytes with which bandwidth is measured
+
 
 class Ticket:
     """Bytes in a lower tier. Their place is freed with the ticket."""
@@ -32,20 +33,34 @@ class Ticket:
         self.source: Tensor | None = source  # until it is safely out
         self.loading: tuple[Tensor, Any] | None = None
 
+    def abandon(self) -> None:
+        """Drop what was fetched early."""
+        if self.loading is not None and self.pooled:
+            self.store.device.leave_to_copies(self.loading[0])
+        self.loading = None
+
     def __del__(self) -> None:
+        self.abandon()
         self.store.freed.append((self.pooled, self.offset, self.size))  # any thread may get here
 
 
 class Store:
-    def __init__(self, device: Device, folder: Path, pool_bytes: int, window: int) -> None:
+    def __init__(self, device: Device, folder: Path, window: int) -> None:
         """At most `window` bytes wait to go out, besides the newest ticket's."""
         self.device, self.disk, self.window = device, Disk(folder), window
         self.freed: deque[tuple[bool, int, int]] = deque()
         self.events: list[tuple[str, float, float]] | None = None  # set it to a list to trace
         self.held = self.most_held = self.leaving_bytes = 0
-        self._pool, self._pool_extents = device.host_buffer(pool_bytes), Extents(pool_bytes)
+        self._pool, self._pool_extents = torch.empty(0, dtype=torch.uint8, device="cpu"), Extents(0)
         self._thread = ThreadPoolExecutor(1, "swaprt-swap", initializer=device.enter_thread)
         self._leaving: deque[tuple[Ticket, Any]] = deque()
+
+    def reserve(self, wanted: int, allowed: int) -> None:
+        """Grow the pool, unless it holds something. Its size is a power of two, since torch pins no other."""
+        size = min(1 << (max(wanted, 2 * PROBE) - 1).bit_length(), 1 << allowed.bit_length() >> 1)
+        self.collect()
+        if size > len(self._pool) and self._pool_extents.free() == len(self._pool):
+            self._pool, self._pool_extents = self.device.host_buffer(size), Extents(size)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -116,17 +131,14 @@ class Store:
         if not ticket.pooled:
             return self._thread.submit(self._through_disk, [data], ticket.offset, ready, out)
         start, place = time.time(), self._pool[ticket.offset : ticket.offset + ticket.size]
-        with self.device.copying(ready, data):
+        with self.device.copying(ready):
             place.copy_(data, non_blocking=True) if out else data.copy_(place, non_blocking=True)
             self._note(out, start)
             return self.device.mark()
 
     def _through_disk(self, holder: list[Tensor], offset: int, ready: Any, out: bool) -> None:
         data, start = holder.pop(), time.time()  # so that the finished task does not keep it alive
-        with (
-            private.no_torch_function(),
-            self.device.copying(ready, data) if data.is_cuda else contextlib.nullcontext(),
-        ):
+        with private.no_torch_function(), self.device.copying(ready):
             staged = data.cpu() if out or data.is_cpu else torch.empty(data.shape, dtype=data.dtype, device="cpu")
             self.disk.transfer(staged, offset, out)
             if staged is not data and not out:
@@ -139,7 +151,7 @@ class Store:
 
     def bandwidth(self) -> float:
         """Bytes a second, by a short round trip."""
-        data, times = torch.ones(2 << 20, dtype=torch.uint8, device=self.device.torch), []
+        data, times = torch.ones(PROBE, dtype=torch.uint8, device=self.device.torch), []
         for _ in range(3):
             start = time.perf_counter()
             ticket = self.put(data)

@@ -28,8 +28,8 @@ from swaprt.swap.store import Store
 class Swapper:
     def __init__(self, device: Device, folder: Path, relief: Relief, sharing: int) -> None:
         # Ranks on a host share half of its free memory for their pinned pools. A CPU has no such tier.
-        pool = min(relief.swapped_bytes * 9 // 8, host_free_bytes() // (2 * sharing)) if device.asynchronous else 0
-        self.store = Store(device, folder, 1 << pool.bit_length() >> 1, relief.window)  # torch pins powers of two
+        self._pinnable = host_free_bytes() // (2 * sharing) if device.asynchronous else 0
+        self.store = Store(device, folder, relief.window)
         self.pager, self.usage, self.relief = Pager(self.store), Usage(), relief
         self._optimizers: Sequence[Optimizer] = ()
         self._streams = Handle()
@@ -42,6 +42,7 @@ class Swapper:
 
     def configure(self, relief: Relief, streamable: Sequence[Optimizer]) -> None:
         self.relief, self.store.window = relief, relief.window
+        self.store.reserve(relief.swapped_bytes * 9 // 8, self._pinnable)
         self.pager.capacity, self.usage.allowed = relief.capacity, relief.activation_bytes
         self._streams.remove()
         self._optimizers = streamable if relief.paged else ()

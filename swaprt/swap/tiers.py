@@ -31,6 +31,9 @@ class Extents:
                 return start
         return None
 
+    def free(self) -> int:
+        return sum(end - start for start, end in self._free)
+
     def give(self, start: int, size: int) -> None:
         end = start + -(-size // PAGE) * PAGE
         first = last = bisect.bisect(self._free, (start, end))
