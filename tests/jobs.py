@@ -24,7 +24,7 @@ def wait_until(condition, seconds=120):
 def environment(folder):
     """Jobs of different tests do not see each other, and all that they leave behind lands in `folder`."""
     Path(folder, "tmp").mkdir(exist_ok=True)
-    own = {"SWAPRT_RUNTIME_DIR": str(folder / "run"), "TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(TESTS)}
+    own = {"SWAPRT_RUNTIME_DIR": str(folder / "run"), "TMPDIR": str(folder / "tmp")}
     return CPU | own | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
 
 

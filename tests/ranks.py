@@ -22,7 +22,8 @@ import pytest
 
 SWAPRT = [sys.executable, "-m", "swaprt_launcher"]
 ROOT = Path(__file__).parents[1]
-CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}
+CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
 LIMIT = 2400
 WIRES = ["checking", "gloo", "nccl"]
 
@@ -130,6 +131,7 @@ def _work(wire, folder):
             failure = f"rank {job.rank}: {traceback.format_exc()}"
         gc.collect()
         gc.freeze()  # or each full collection would walk all of transformers again
+        gc.set_threshold(10_000)
         while True:  # a rank that failed alone takes the others out of the case with it
             try:
                 with job._world.call("the end of the case"):
