@@ -242,6 +242,14 @@ def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
     return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in operator._schema.arguments]
 
 
+def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator that is made of others as those, or return NotImplemented."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), composite):
+        return NotImplemented
+    return operator._op_dk(composite, *args, **kwargs)
+
+
 def operator_name(operator: Any) -> str:
     return operator._schema.name.removeprefix("aten::")
 
@@ -266,6 +274,17 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
+
+
+never_compiled: Any = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing until it is called
+
+
+def mark_as_hooked(module: nn.Module, hooked: bool) -> None:
+    """The compiler goes straight to `forward` unless a table of hooks has an entry. This one calls nothing."""
+    if hooked:
+        module._forward_hooks_with_kwargs[-1] = True
+    else:
+        module._forward_hooks_with_kwargs.pop(-1, None)
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:

@@ -97,7 +97,7 @@ def flatten(value: Any, stop: Callable[[Any], bool] | None = None) -> tuple[list
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    kind, name, keys, names, parts = structure
+    kind, name, keys, _, parts = structure
     children = [_build(part, leaves) for part in parts]
     if kind == _TUPLE:
         return tuple(children)
@@ -108,7 +108,12 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     cls = _find_class(name)
     if kind == _NAMED:
         return cls._make(children) if hasattr(cls, "_make") else cls(children)
-    value = cls.__new__(cls)
+    return fill(cls.__new__(cls), structure, children)
+
+
+def fill(value: Any, structure: Structure, children: list[Any]) -> Any:
+    """Set the items and attributes of a mapping or object, past any methods of its own."""
+    _, _, keys, names, _ = structure
     put: Any = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
     for key, child in zip(keys, children, strict=False):
         put(value, key, child)

@@ -147,6 +147,67 @@ def test_input_hook_when_no_input_needs_a_gradient():
     assert seen == [((None,), {})]
 
 
+def test_a_hooked_module_changes_the_callers_own_containers():
+    class Popping(nn.Module):
+        def forward(self, x, skips, notes):
+            notes["seen"] = True
+            return x * skips.pop()
+
+    module, leaf, seen = Popping(), torch.tensor(3.0, requires_grad=True), []
+    skips, notes = [kept := leaf + 1, leaf + 2], {"leaf": leaf}
+    with on_gradients(module, inputs=lambda _, gradients: seen.append(gradients[0])):
+        module(leaf, skips, notes).backward()
+    assert len(skips) == 1 and skips[0] is kept and notes["leaf"] is leaf and notes["seen"] and leaf.grad == 8
+    assert seen == [(5, [None, 3], {"leaf": 5})]
+
+
+def test_an_output_that_is_an_object():
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0)
+
+    policy, log = Policy(2, 2), []
+    with on_phases(policy, **logging(log)), on_gradients(policy, inputs=lambda *_: log.append("inputs")):
+        policy(torch.ones(2)).rsample().sum().backward()
+    assert sorted(log) == sorted(["inputs", *(f"{phase} 0" for phase in PHASES)])
+    with on_gradients(policy, outputs=print), pytest.warns(UserWarning, match="cannot fire"):
+        policy(torch.ones(2))
+
+
+def test_hooks_fire_inside_a_compiled_model():
+    net, log = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2)), []
+    with on_phases(net[2], **logging(log)), on_gradients(net[0], outputs=lambda _, gradient: gradient * 0):
+        torch.compile(net, backend="eager")(torch.ones(2)).sum().backward()
+    assert log == [f"{phase} 0" for phase in PHASES] and not net[0].weight.grad.any()
+    assert not net[2]._forward_hooks_with_kwargs
+
+
+def test_every_beginning_has_an_end_and_transposes_are_operations():
+    layer, log = nn.Linear(4, 4), []
+    hook = Noting(layer)
+    with on_phases(layer, **logging(log)), use_param_hooks(hook):
+        with pytest.raises(RuntimeError, match="shapes"):
+            layer(torch.ones(1, 3))
+        torch.ones(4) @ layer.weight.T
+    assert log == ["forward_begin 0", "forward_end 0"]
+    assert [entry[0] for entry in hook.log] == ["pre_forward", "post_forward"] * 2
+
+
+def test_a_backward_that_raises_keeps_no_activations_and_a_retained_graph_runs_again():
+    layer, log = nn.Linear(2, 2), []
+    with on_phases(layer, **logging(log)):
+        x = torch.ones(2, requires_grad=True).exp()
+        loss, saved = layer(x).sum(), weakref.ref(x.untyped_storage())
+        for _ in range(2):
+            loss.backward(retain_graph=True)
+        with layer.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            loss.backward()
+    del x, loss
+    torch.ones((), requires_grad=True).exp().backward()  # only this clears autograd's own queue
+    gc.collect()
+    assert saved() is None and log[2:] == ["backward_begin 0", "backward_end 0"] * 2 + ["backward_begin 0"]
+
+
 def test_removal_leaves_nothing():
     net, log = Net(), []
     before = dict(vars(net))

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from swaprt import private
@@ -34,7 +35,8 @@ class _Chain:
         if not self.user and len(self.runtime) == 1:  # the usual case
             module: Any = self.module()
             return self.runtime[0](module, self.compiled or private.plain_call(module), args, kwargs)
-        return self.proceed((*self.runtime, *self.user), *args, **kwargs)
+        proceed = self.proceed_eagerly if torch.compiler.is_compiling() else self.proceed
+        return proceed((*self.runtime, *self.user), *args, **kwargs)
 
     def proceed(self, rest: tuple[Around, ...], /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
@@ -43,6 +45,8 @@ class _Chain:
         if not rest:
             return call(*args, **kwargs)
         return rest[0](module, functools.partial(self.proceed, rest[1:]) if rest[1:] else call, args, kwargs)
+
+    proceed_eagerly = private.never_compiled(proceed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.user:
@@ -63,13 +67,17 @@ def intercept(module: nn.Module, around: Around, *, runtime: bool = False) -> Ha
     repair(module)
     group = chain.runtime if runtime else chain.user
     group.append(around)
+    private.mark_as_hooked(module, bool(chain.user))
     return Handle(functools.partial(_release, weakref.ref(chain), group, around))
 
 
 def _release(reference: weakref.ref[_Chain], group: list[Around], around: Around) -> None:
     group.remove(around)
     chain = reference()
-    if chain is None or chain.runtime or chain.user or (module := chain.module()) is None:
+    if chain is None or (module := chain.module()) is None:
+        return
+    private.mark_as_hooked(module, bool(chain.user))
+    if chain.runtime or chain.user:
         return
     repair(module)
     slots = vars(module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
+from swaprt.objects import all_tensors, update_tensors
 
 GradientHook = Callable[[nn.Module, Any], Any]
 
@@ -59,8 +61,19 @@ def _tap(value: Any, hook: Callable[[Any], Any], copy: bool) -> dict[int, tuple[
     return {id(leaves[p]): (leaves[p], new) for p, new in zip(positions, tapped, strict=True)}
 
 
-def _swap(value: Any, taps: dict[int, tuple[Tensor, Tensor]]) -> Any:
-    return tree.map_tensors(lambda t: taps[id(t)][1] if id(t) in taps else t, value) if taps else value
+def _tap_output(module: nn.Module, output: Any, arguments: list[Tensor], hook: Callable[[Any], Any]) -> Any:
+    with private.no_torch_function():
+        given = set(map(private.storage_id, arguments))
+        aliased = any(private.storage_id(t) in given for t in tree.tensors(output))
+    if taps := _tap(output, hook, copy=aliased):
+        return tree.map_tensors(lambda t: taps[id(t)][1] if id(t) in taps else t, output)
+    if any(tensor.requires_grad for tensor in all_tensors(output)):
+        warnings.warn(
+            f"This {type(module).__name__} returns its tensors inside an object, so its `outputs` hook cannot fire. "
+            "Return them in a tuple, dict or dataclass, or hook the layer that makes them.",
+            stacklevel=2,
+        )
+    return output
 
 
 def on_gradients(
@@ -82,21 +95,25 @@ def on_gradients(
 
         taps = _tap((args, kwargs), guarded(inputs), copy=True) if inputs else {}
         versions = [private.version(copy) for _, copy in taps.values()]
-        given = _swap((args, kwargs), taps)
+        stand_ins = {key: copy for key, (_, copy) in taps.items()}
+        originals = {id(copy): original for original, copy in taps.values()}
+        # The module gets the caller's own lists and dicts, since it may change them.
+        given = update_tensors(lambda t: stand_ins.get(id(t), t), (args, kwargs)) if taps else (args, kwargs)
+        leaves, structure = tree.flatten(given)
         span = Span(())
-        output = call(*given[0], **given[1])
+        try:
+            output = call(*given[0], **given[1])
+        finally:
+            if taps:
+                update_tensors(lambda t: originals.get(id(t), t), given)
         for (original, copy), before in zip(taps.values(), versions, strict=True):
             if private.version(copy) != before:  # the caller must see what the module wrote in place
                 original.copy_(copy)
         if outputs:
-            with private.no_torch_function():
-                arguments = {private.storage_id(t) for t in tree.tensors(given)}
-                aliased = any(private.storage_id(t) in arguments for t in tree.tensors(output))
-            output = _swap(output, _tap(output, guarded(outputs), copy=aliased))
+            output = _tap_output(module, output, tree.tensors(leaves), guarded(outputs))
         if inputs and not taps:  # no input needs a gradient, so the hook runs when backward leaves the module
-            leaves, structure = tree.flatten(given)
             nothing = tree.unflatten([None] * len(leaves), structure)
-            span.watch(tree.tensors(output), lambda: None, lambda: guarded(inputs)(nothing))
+            span.watch(all_tensors(output), lambda: None, lambda: guarded(inputs)(nothing))
         return output
 
     handle.add(intercept(module, around).remove)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from swaprt import private, tree
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
 from swaprt.metadata import METADATA
+
+_VIEWS = frozenset(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
 
 
 class ParamOpHook:
@@ -45,12 +47,14 @@ def observe(hooks: Sequence[ParamOpHook], func: Any, args: Any, kwargs: Any, run
     fire("pre_forward")
     with private.no_torch_function():
         span = Span(operands) if any(map(_follows_backward, hooks)) else None
-    result = run()
-    if span is not None:
-        with private.no_torch_function():
-            outputs = tree.tensors(args[0] if getattr(func, "__name__", "") == "__setitem__" else result)
-            span.watch(outputs, lambda: fire("pre_backward"), lambda: fire("post_backward"))
-    fire("post_forward")
+    try:
+        result = run()
+        if span is not None:
+            with private.no_torch_function():
+                outputs = tree.tensors(args[0] if getattr(func, "__name__", "") == "__setitem__" else result)
+                span.watch(outputs, lambda: fire("pre_backward"), lambda: fire("post_backward"))
+    finally:
+        fire("post_forward")
     return result
 
 
@@ -68,7 +72,7 @@ class _Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.replaced or not self.hooks or func in METADATA:
             return func(*args, **kwargs)
-        if getattr(func, "__name__", "") in ("__get__", "__set__"):
+        if getattr(func, "__name__", "") in ("__get__", "__set__") and func not in _VIEWS:
             return func(*args, **kwargs)
         return observe(self.hooks, func, args, kwargs, lambda: func(*args, **kwargs))
 

@@ -11,6 +11,7 @@ from swaprt import private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
+from swaprt.objects import all_tensors
 
 PhaseHook = Callable[[nn.Module, int], Any]
 
@@ -45,11 +46,13 @@ def on_phases(
         fire(forward_begin)
         with private.no_torch_function():
             span = Span(tree.tensors((args, kwargs)))
-        output = call(*args, **kwargs)
-        if backward_begin or backward_end:
-            with private.no_torch_function():
-                span.watch(tree.tensors(output), lambda: fire(backward_begin), lambda: fire(backward_end))
-        fire(forward_end)
+        try:
+            output = call(*args, **kwargs)
+            if backward_begin or backward_end:
+                with private.no_torch_function():
+                    span.watch(all_tensors(output), lambda: fire(backward_begin), lambda: fire(backward_end))
+        finally:  # a checkpoint ends its recomputation by raising
+            fire(forward_end)
         return output
 
     handle.add(intercept(module, around).remove)

@@ -8,6 +8,7 @@ earlier span, or the end of the backward call. By then the span's weight gradien
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,24 +43,31 @@ class Span:
         self._entered = True
         _open.append(self)
         self._exits = [node.register_prehook(lambda _: self._leave_from(self._first)) for node in self._older]
-        private.after_backward(self._finish)
+
+        def finish() -> None:
+            self._leave_from(self._first)
+            reset()
+
+        reset = weakref.finalize(finish, self._reset)  # a backward that raises drops `finish` uncalled
+        private.after_backward(finish)
         self._begin()
 
-    def _finish(self) -> None:
-        self._leave_from(self._first)
+    def _reset(self) -> None:
+        self._close()
         self._entered = False  # a retained graph may be run again
 
-    def _leave(self) -> None:
-        _open.remove(self)
+    def _close(self) -> None:
+        if self in _open:
+            _open.remove(self)
         while self._exits:
             self._exits.pop().remove()
-        self._end()
 
     def _leave_from(self, number: int) -> None:
         """Only one thread's numbers compare. On a GPU, a checkpoint is recomputed in another than its forward."""
         for span in _open[::-1]:
             if span._first >= number and span._thread == self._thread:
-                span._leave()
+                span._close()
+                span._end()
 
 
 def _makers(tensor: Tensor) -> list[Any]:

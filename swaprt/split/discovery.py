@@ -19,12 +19,13 @@ from torch import Tensor
 
 from swaprt import private, tree
 from swaprt.hooks.calls import intercept
+from swaprt.objects import reachable
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
 from swaprt.split import interception, replay, tape
 from swaprt.split.absent import is_away
 from swaprt.split.anatomy import Anatomy, join, why_sealed
-from swaprt.split.probe import Rehearsal, checksum, first_difference, reachable
+from swaprt.split.probe import Rehearsal, checksum, first_difference
 from swaprt.split.record import NEVER, Record
 from swaprt.split.recorder import Recorder, python_random
 from swaprt.split.route import RANDOM, Route

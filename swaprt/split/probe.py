@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from swaprt import private, tree
 from swaprt.split.absent import Ghost
@@ -22,21 +21,6 @@ def checksum(tensor: Tensor) -> Any:
         if private.is_fake(tensor) or tensor.is_meta or type(tensor) is Ghost or tensor.layout is not torch.strided:
             return None
         return repr(tensor.detach().sum(dtype=torch.complex128 if tensor.is_complex() else torch.float64).item())
-
-
-def reachable(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values in containers and in objects' attributes, each with its path."""
-    if isinstance(value, Tensor | bool | int | float | str | None):
-        yield path, value
-    elif depth and not isinstance(value, nn.Module | type) and not callable(value):
-        if isinstance(value, dict):
-            items: Any = [(f"[{key!r}]", item) for key, item in value.items()]
-        elif isinstance(value, list | tuple | deque):
-            items = [(f"[{index}]", item) for index, item in enumerate(value)]
-        else:
-            items = [(f".{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
-        for step, item in items:
-            yield from reachable(item, path + step, depth - 1)
 
 
 class Probe(Run):

@@ -17,9 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt import private, tree
 from swaprt.metadata import METADATA
+from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
 from swaprt.split.anatomy import Anatomy
-from swaprt.split.probe import Probe, reachable
+from swaprt.split.probe import Probe
 from swaprt.split.record import NEVER, Visit
 from swaprt.split.replay import HOST_READS
 from swaprt.split.route import Route
