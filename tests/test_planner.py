@@ -175,6 +175,8 @@ def test_a_plan_that_cannot_fit_says_who_lacks_what():
     problem = even(budget=410)
     with pytest.raises(PlacementError, match=r"Rank 0 needs 440 B for l0 … l3.*lacks 30 B.*more ranks.*microbatches"):
         check_fits(problem, make_plan(problem))
+    with pytest.raises(PlacementError, match=r"more ranks\.$"):
+        check_fits(replace(problem, divisible=False), make_plan(problem))
 
 
 def test_names_and_globs():

@@ -12,13 +12,16 @@ import torch.nn.functional as F
 from nets import Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from test_planner import even
+from test_profiler import with_autocast
 from torch import nn
 from torch.testing import assert_close
 
 import swaprt
 from swaprt import tree
+from swaprt.device import Device
 from swaprt.plan.problem import Load, Weight, Work
 from swaprt.plan.search import make_plan
+from swaprt.profiler.optimizers import study
 from swaprt.runtime.calibration import allocation_seconds, calibrated, enough, later_samples
 from swaprt.split.absent import is_away
 from swaprt.split.record import Visit
@@ -29,8 +32,10 @@ def convolutions():
     return nn.Sequential(*(nn.Sequential(nn.Conv2d(96, 96, 3, padding=1), nn.ReLU()) for _ in range(10)))
 
 
+HALVES = {"": 0, "blocks.[345]": 1, "head": 1}
 MODELS = {
-    "language": (lambda: Lm(6, width=256), next_token, lambda: tokens(8, 96), {"": 0, "blocks.[345]": 1, "head": 1}),
+    "language": (lambda: Lm(6, width=256), next_token, lambda: tokens(8, 96), HALVES),
+    "autocast": (lambda: Lm(6, width=256), with_autocast, lambda: tokens(8, 96), HALVES),
     "convolutions": (
         convolutions,
         lambda m, x: F.l1_loss(m(x), x),
@@ -103,6 +108,15 @@ def test_gradients_appear_as_backward_reaches_them(schedule, cleared):
     assert rank.peak_bytes == 800 + (8 if schedule == "gpipe" else 2) * 40
 
 
+@pytest.mark.parametrize(
+    ("kind", "for_gpu", "expected"), [("SGD", True, (0, 0)), ("AdamW", False, (2, 0)), ("AdamW", True, (0, 1))]
+)
+def test_an_optimizers_temporaries_are_measured(kind, for_gpu, expected):
+    optimizer = getattr(torch.optim, kind)(nn.Linear(2, 2).parameters())
+    traits = study(optimizer, Device(torch.device("cpu")), for_gpu)
+    assert (traits.temp_of_largest, traits.temp_of_all) == pytest.approx(expected, abs=0.01)
+
+
 def test_a_trial_goes_on_while_it_is_short_and_unsteady():
     assert not any(map(enough, ([], [60], [5, 1], [5, 1, 1.1])))
     assert all(map(enough, ([60, 30], [5, 1, 1.01], [5, 1, 1.1, 2])))
@@ -137,4 +151,4 @@ def test_calibration_evens_out_a_busy_rank_only_by_layers_that_matter():
     found = forward_seconds({"block 0": 1.0}, {"block 1": 1.5, "head": 6.0})
     assert found == pytest.approx({"block 0": 1.25, "block 1": 1.25, "head": 5.0})
     found = forward_seconds({"dropout": 0.001, "head": 6.0}, {"block 0": 1.0, "block 1": 1.0, "norm": 0.002})
-    assert (found["head"], found["block 0"]) == (6.0, 1.0)
+    assert (found["head"], found["block 0"]) == pytest.approx((6.0, 1.0))

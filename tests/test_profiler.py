@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import Lm, Net, chain, mse, next_token, pairs, tokens
+from nets import Lm, Net, chain, mse, next_token, pairs, recurrent, tokens
 from torch import nn
 from zoo import ZOO
 
@@ -98,6 +98,7 @@ def with_autocast(model, batch):
 
 
 MODELS = ZOO | {"own": (Lm, next_token, tokens), "autocast": (Lm, with_autocast, tokens)}
+MODELS["recurrent"] = recurrent, mse, pairs
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -127,6 +128,46 @@ def test_a_7b_llama_on_the_meta_device():
     assert parameters == 6_738_415_616 * 4
     assert flops == pytest.approx(2 * 2048 * products + 32 * 4 * 2048 * 2048 * 4096, rel=1e-6)
     assert kilobytes < 1 << 20
+
+
+@pytest.mark.parametrize("tokens", [63, 64])
+def test_logits_of_the_heads_own_shape_are_no_weight_gradient(tokens):
+    head, labels = nn.Linear(64, 1000), torch.zeros(tokens, dtype=torch.long)
+    found = swaprt.profile(lambda x: F.cross_entropy(head(x), labels), torch.randn(tokens, 64))
+    assert found.backward_temp_bytes == pytest.approx(2 * tokens * 1000 * 4, rel=0.01)
+
+
+def test_inference_mode_counts_alike():
+    layer, x = nn.TransformerEncoderLayer(32, 4), torch.randn(8, 2, 32)
+    with torch.inference_mode():
+        found = swaprt.profile(layer, x)
+    assert found.forward_flops == swaprt.profile(layer, x).forward_flops > 0 and not found.uncounted
+
+
+def test_no_fake_tensor_is_left_behind():
+    def train(x):
+        other.seen = other(x)
+        notes["last"] = other.seen.sum()
+        notes["last"].backward()
+        optimizers["adam"].step()
+
+    def append(x, cache):
+        cache.layers[0].keys = torch.cat([cache.layers[0].keys, x])
+
+    other, notes, keys, x = nn.Linear(4, 4), {}, torch.ones(1, 4), torch.ones(2, 4)
+    optimizers, cache = {"adam": torch.optim.Adam(other.parameters())}, Cache([Cache(keys=keys)])
+    swaprt.profile(train, x), swaprt.profile(append, x, cache)
+    assert not (optimizers["adam"].state or notes or hasattr(other, "seen")) and cache.layers[0].keys is keys
+    script = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    assert swaprt.profile(script, x).forward_flops == 2 * 2 * 4 * 4
+    assert {type(tensor) for tensor in (script(x), *script.state_dict().values())} == {torch.Tensor}
+    with pytest.raises(swaprt.SwaprtError, match="lazy modules"):
+        swaprt.profile(nn.LazyLinear(4), x)
+
+
+class Cache:
+    def __init__(self, layers=(), keys=None):
+        self.layers, self.keys = layers, keys
 
 
 def test_a_convolutions_weight_gradient_is_no_temporary():

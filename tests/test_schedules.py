@@ -97,6 +97,17 @@ def test_all_layer_norms_on_one_rank(job):
         assert all(is_away(block.norm.weight) == (job.rank == 0) for block in twins.model.blocks)
 
 
+@on_ranks(2, rank=[0, 1])
+def test_a_pin_on_a_tied_weights_second_name(job, rank):
+    with Twins(
+        lambda: Lm(tied=True), next_token, tokens(), placement={"embed": 1 - rank, "head.weight": rank}
+    ) as twins:
+        assert twins.pipe.placement["head"] == rank
+        twins.train(tokens())
+        with pytest.raises(swaprt.SwaprtError, match="Give the class itself"):
+            twins.pipe.reassign({"LayerNorm": 1})
+
+
 @on_ranks(2)
 def test_a_layer_too_coarse_to_balance_is_opened(job):
     class Lopsided(nn.Module):

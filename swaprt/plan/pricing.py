@@ -63,7 +63,7 @@ def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], entry: Ca
     for call, after in zip(calls, [*calls[1:], following], strict=True):
         saved += call.saved
         weights = [problem.weights[index] for index in problem.uses.get(call.unit, ())]
-        gradient = max((weight.gradient for weight in weights if not weight.direct), default=0)
+        gradient = max([call.gradient_temp, *(weight.gradient for weight in weights if not weight.direct)])
         forward = max(forward, saved + call.forward_temp + after.incoming - after.incoming_saved * problem.training)
         backward = max(backward, saved + call.backward_temp + after.incoming + gradient)
     if problem.training:

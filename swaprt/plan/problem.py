@@ -29,6 +29,7 @@ class Work:
     saved: int = 0
     forward_temp: int = 0
     backward_temp: int = 0
+    gradient_temp: int = 0  # a weight's gradient in two precisions at once, as under autocast
     # The products that make weight gradients: the weight's elements, the FLOPs, and the bytes of the factors.
     products: list[tuple[int, int, int]] = field(default_factory=list)
 
@@ -93,6 +94,7 @@ class Call:
     held: int = 0  # until the deferrable part has run
     forward_temp: int = 0
     backward_temp: int = 0
+    gradient_temp: int = 0  # what a weight's gradient takes on its way into `.grad`, even if it is `direct`
     incoming: int = 0  # what would cross a cut just before it
     incoming_saved: int = 0  # the part of that which an earlier call's `saved` includes
     no_cut: str = ""  # why there may be no such cut
@@ -133,6 +135,7 @@ class Problem:
     swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped
     swap_overlap: float = 0.0  # the share of a copy that compute can hide
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
+    divisible: bool = True  # the batch could be cut into more microbatches
     measured: bool = False  # times come from a clock, not from counts
 
     def link(self, one: int, other: int) -> Link:

@@ -254,7 +254,8 @@ def make_plan(problem: Problem) -> Plan:
         + " (chosen)" * (c is best)
         for c in candidates
     ]
-    return describe(problem, best.placement, best.price, best.relief, list(dict.fromkeys(reasons)))
+    reasons = [reason for reason in dict.fromkeys(reasons) if f"{reason} (chosen)" not in reasons]
+    return describe(problem, best.placement, best.price, best.relief, reasons)
 
 
 def plan_for(problem: Problem, placement: Placement) -> Plan:
@@ -272,7 +273,7 @@ def check_fits(problem: Problem, plan: Plan) -> None:
     )
     least = "all that can be swapped out" if problem.swap_bandwidth else "one microbatch in flight"
     remedies = ["use more ranks"] if not problem.pins else ["place fewer layers on it"]
-    if worst.resident_bytes < worst.budget or plan.swaps:
+    if problem.divisible and (worst.resident_bytes < worst.budget or plan.swaps):
         remedies.append(f"raise microbatches from {problem.microbatches * problem.replicas}")
     raise PlacementError(
         f"Rank {worst.rank} needs {format_bytes(worst.peak_bytes, round_up=True)} for {names or 'the batch'}, but "

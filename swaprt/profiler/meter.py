@@ -122,6 +122,10 @@ class Meter(private.TorchDispatchMode):
         if operator.namespace == "prim":
             return operator(*args, **kwargs)
         with private.no_torch_function():
+            if torch.is_inference_mode_enabled():  # otherwise autograd has taken such operators apart already
+                with self:
+                    if (result := private.decompose(operator, args, kwargs)) is not NotImplemented:
+                        return result
             return self._count(operator, args, kwargs)
 
     def _count(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -148,6 +152,7 @@ class Meter(private.TorchDispatchMode):
             and len(outputs) == 1
             and tuple(outputs[0].shape) in self._matrices[self._part]
             and not any(map(self._is_weight, operands))
+            and self._feeds_a_weight(private.current_node())
         )
         # A backward with several results, such as a convolution's, gives the weights' gradients after the input's.
         gradients = outputs if for_weight else [] if self._forward else self._weight_gradients(result)
@@ -169,9 +174,20 @@ class Meter(private.TorchDispatchMode):
             work.forward.add(count, moved)
         else:
             work.backward.add(count, moved)
+            if for_weight and operator is torch.ops.aten._to_copy.default:
+                work.gradient_temp = max(work.gradient_temp, _size(operands[0]) + _size(outputs[0]))
             if for_weight and count and outputs[0].dim() == 2:
                 work.products.append((outputs[0].numel(), count, sum(map(_size, operands))))
         return result
+
+    def _feeds_a_weight(self, node: Any) -> bool:
+        """Through nodes of one input at most. Shapes mislead if a microbatch has as many tokens as a layer's width."""
+        for step in [node, *(earlier for earlier, _ in getattr(node, "next_functions", ()))]:
+            while step is not None and len(step.next_functions) == 1:
+                step = step.next_functions[0][0]
+            if isinstance(leaf := getattr(step, "variable", None), Tensor) and self._is_weight(leaf):
+                return True
+        return False
 
     def _weight_gradients(self, result: Any) -> list[Tensor]:
         later = tree.tensors(result[1:]) if isinstance(result, tuple) else []

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from swaprt import tree
 from swaprt.device import Device
 from swaprt.profiler.hardware import best_time
+from swaprt.profiler.meter import Meter
+from swaprt.profiler.standins import StandIns
 
 
 @dataclass
@@ -23,7 +25,8 @@ class Traits:
     seconds: float = 0.0  # of a step, for each byte of weight
     separable: bool | None = None  # whether each parameter's update depends on that parameter alone
     streamable: bool = False  # it is torch's own and separable, so it can be stepped one parameter at a time
-    whole_group: bool = False  # its temporaries cover all parameters at once, not one at a time
+    temp_of_largest: float = 2.0  # a step's temporaries, for each byte of the largest weight
+    temp_of_all: float = 0.0  # and for each byte of all weights
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -57,11 +60,26 @@ def _after_steps(optimizer: Optimizer, weights: list[Tensor]) -> Tensor:
     return weights[0].detach()
 
 
-def study(optimizer: Optimizer, device: Device) -> Traits:
+def _temporaries(optimizer: Optimizer, count: int, device: torch.device, foreach: bool) -> float:
+    """Of a step over `count` equal weights, as a multiple of one."""
+    weights = [_weight(128, seed, device) for seed in range(count)]
+    copy = _copy(optimizer, weights)
+    if foreach:
+        copy.param_groups[0]["foreach"] = True
+    copy.step()  # this one makes the state
+    meter = Meter(StandIns(device, real=True), weights)
+    with meter.running():
+        copy.step()
+        meter.next_part()
+    return meter.parts[0].forward_temp / weights[0].nbytes
+
+
+def study(optimizer: Optimizer, device: Device, for_gpu: bool) -> Traits:
+    """`for_gpu` says where it will run, which need not be on `device`."""
     options, on = optimizer.defaults, device.torch
-    traits = Traits(
-        whole_group=bool(options.get("foreach", False) or (options.get("foreach", False) is None and on.type == "cuda"))
-    )
+    foreach = options.get("foreach", False)
+    foreach = bool(foreach or (foreach is None and for_gpu and not options.get("fused")))
+    traits = Traits(temp_of_largest=0.0, temp_of_all=1.0) if foreach else Traits()
     try:
         with warnings.catch_warnings(), torch.random.fork_rng([on] if on.type == "cuda" else []):
             warnings.simplefilter("ignore")
@@ -75,6 +93,9 @@ def study(optimizer: Optimizer, device: Device) -> Traits:
             copy = _copy(optimizer, [weight])
             traits.seconds = best_time(device, copy.step, repeats=3) / weight.nbytes
             traits.state = sum(t.nbytes for t in tree.tensors(copy.state[weight])) / weight.nbytes
+            one, two, four = (_temporaries(optimizer, count, on, foreach) for count in (1, 2, 4))
+            traits.temp_of_all = max(0.0, (four - two) / 2)
+            traits.temp_of_largest = max(0.0, one - traits.temp_of_all)
     except Exception:
         pass  # it is the user's own class, and may need arguments or gradients that the copy lacks
     return traits

@@ -14,6 +14,7 @@ from swaprt import private, tree
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.plan.problem import Work
+from swaprt.profiler import bystanders
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
 from swaprt.sizes import format_bytes, format_count
@@ -81,6 +82,8 @@ def profile(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile
     candidates = (target, getattr(target, "__self__", None), *args, *kwargs.values())
     model = next((item for item in candidates if isinstance(item, nn.Module)), None)
     anatomy = Anatomy(nn.Module() if model is None else model)
+    if any(nn.parameter.is_lazy(state.tensor) for state in anatomy.states):
+        raise UsageError("The model has lazy modules with no shapes yet. Call it once before you profile it.")
     with contextlib.suppress(Exception):  # if the fault is the target's own, the real run shows it
         return _profile(anatomy, target, args, kwargs, real=False)
     return _profile(anatomy, target, args, kwargs, real=True)
@@ -124,6 +127,7 @@ def _profile(anatomy: Anatomy, target: Callable[..., Any], args: Any, kwargs: An
             stack.enter_context(intercept(module, around(name), runtime=True))
         stack.enter_context(untouched(anatomy, device))
         standins.install(anatomy.modules)
+        stack.enter_context(bystanders.restored(target, (args, kwargs)))
         args, kwargs = tree.map_tensors(stand_in, (args, kwargs))
         meter = Meter(standins, [state.tensor for state in anatomy.states])
         with meter.running():

@@ -24,6 +24,7 @@ from swaprt import private, tree
 
 SMALL = 1 << 26  # bytes: a larger tensor is fake even if it comes from real inputs
 _SHAPED_BY_LATER_ARGUMENTS = ("index", "masked_select")
+_UNTRUE_WHEN_FAKE = ("mkldnn_rnn_layer",)  # it leaves out the workspace, which is most of what an LSTM saves
 
 
 def contents(tensor: Tensor) -> Tensor:
@@ -115,14 +116,15 @@ class StandIns(TorchFunctionMode):
             return self._run_on(self._true_contents, operator, args, kwargs)
         try:
             with _quiet():
-                return operator(*args, **kwargs)
+                if private.operator_name(operator) not in _UNTRUE_WHEN_FAKE:
+                    return operator(*args, **kwargs)
         except Exception as error:
             shape_is_known = private.operator_name(operator) in _SHAPED_BY_LATER_ARGUMENTS and not any(
                 map(private.is_fake, operands[1:])
             )
             if private.is_data_dependent(error) and not shape_is_known:
                 raise
-        result = self._run_on(_zeros, operator, args, kwargs)  # the operator has no fake form
+        result = self._run_on(_zeros, operator, args, kwargs)  # the operator has no fake form that will do
         return tree.map_tensors(lambda t: t if private.is_fake(t) else self.fake(t), result)
 
     def _run_on_real(self, operator: Any, args: Any, kwargs: Any, forward: bool) -> Any:

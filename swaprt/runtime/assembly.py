@@ -7,7 +7,7 @@ import os
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -133,14 +133,15 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> 
     device = world.device
     machines = preview.hardware if preview else hardware.measure(world)
     hosts = preview.hosts if preview else world.hosts
-    studied = world.from_main(lambda: [list(vars(optimizers.study(o, device)).values()) for o in settings.optimizers])
+    studied = world.from_main(
+        lambda: [astuple(optimizers.study(o, device, machines.rates.overlapped)) for o in settings.optimizers]
+    )
     traits = [optimizers.Traits(*values) for values in studied]
     for optimizer, found in zip(settings.optimizers, traits, strict=True):
         if found.separable is False and len(hosts) > settings.replicas:
             raise inseparable(optimizer)
         if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
             found.seconds = 4 * (2 + found.state) / machines.rates.bandwidth
-            found.whole_group |= machines.rates.overlapped and optimizer.defaults.get("foreach", False) is None
     here = [
         state.tensor for state in anatomy.states if not is_away(state.tensor) and state.tensor.device == device.torch
     ]

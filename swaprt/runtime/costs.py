@@ -60,7 +60,6 @@ class Costs:
                 )
             )
         recomputable = set(record.recomputable)
-        stateful = [traits for traits in self.traits if traits.state > 0.5]
         return Problem(
             calls=[self._call(visit, operator, visit.unit in recomputable) for visit in record.visits],
             ranks=self.ranks,
@@ -84,7 +83,10 @@ class Costs:
             ],
             allocation_seconds=self.allocation_seconds,
             update_seconds=max((traits.seconds for traits in self.traits), default=0.0),
-            update_temp=(0.0, 1.0) if any(t.whole_group for t in stateful) else (2.0 if stateful else 0.0, 0.0),
+            update_temp=(
+                max((traits.temp_of_largest for traits in self.traits), default=0.0),
+                max((traits.temp_of_all for traits in self.traits), default=0.0),
+            ),
         )
 
     def _call(self, visit: Visit, operator: float, recomputable: bool) -> Call:
@@ -102,6 +104,7 @@ class Costs:
             held=held,
             forward_temp=work.forward_temp,
             backward_temp=work.backward_temp,
+            gradient_temp=work.gradient_temp,
             incoming=visit.incoming,
             incoming_saved=visit.incoming_saved,
             no_cut=visit.no_cut,

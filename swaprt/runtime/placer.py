@@ -61,7 +61,8 @@ class Placer:
     def _problem(self, record: Record, pins: Mapping[str, int], times: Times) -> Problem:
         written = self.programs.written | set(record.written)
         problem = self.costs.problem(record, self.microbatches, self.training, written).timed(times)
-        return replace(problem, pins=unit_pins(pins, problem.units()))
+        divisible = not isinstance(self.example, Microbatches) and self.microbatches < batch_size(self.example)
+        return replace(problem, pins=unit_pins(pins, problem.units()), divisible=divisible)
 
     def _ask(self, request: PlanRequest) -> Decision:
         world = self.world

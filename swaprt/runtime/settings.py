@@ -124,4 +124,19 @@ def resolve(placement: Mapping[Any, int], anatomy: Anatomy, ranks: int) -> dict[
                 f"The model has no module that matches {key!r}. Give a name, a glob or a module class."
             )
         pins |= dict.fromkeys(found, check_rank(key, rank, ranks))
-    return pins | expand({k: rank for k, rank in placement.items() if isinstance(k, str)}, all_names(anatomy), ranks)
+    names, classes = all_names(anatomy), {type(module).__name__ for module in anatomy.modules}
+    if mistaken := classes.intersection(placement).difference(names):
+        raise PlacementError(f"{min(mistaken)!r} is the name of a class. Give the class itself, without quotes.")
+    pins |= expand({key: rank for key, rank in placement.items() if isinstance(key, str)}, names, ranks)
+    return _without_second_names(pins, anatomy)
+
+
+def _without_second_names(pins: Mapping[str, int], anatomy: Anatomy) -> dict[str, int]:
+    """A tied weight is placed under its first name. Another name means the module that has it under that one."""
+    kept = dict(pins)
+    for state in anatomy.states:
+        for name in [name for name in state.names[1:] if name in pins]:
+            owner = name.rpartition(".")[0]
+            is_leaf = not any(True for _ in anatomy.named[owner].children())
+            kept.setdefault(owner if is_leaf else state.name, kept.pop(name))
+    return kept

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import types
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -22,18 +23,21 @@ class Snapshot:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._kept: dict[int, tuple[Any, Any]] = {}
         for module in modules:
-            self._keep(vars(module), depth=2)
+            self.keep(vars(module), depth=2)
 
-    def _keep(self, value: Any, depth: int) -> None:
-        if isinstance(value, nn.Module | torch.Tensor | type) or callable(value):
+    def keep(self, value: Any, depth: int) -> None:
+        """What has been kept before stays as it was then."""
+        if isinstance(value, nn.Module | torch.Tensor | type | types.ModuleType) or callable(value):
             return
+        for item in value if isinstance(value, tuple) else ():
+            self.keep(item, depth)
         if not isinstance(value, dict | list | set | deque):
             value = getattr(value, "__dict__", None)
         if isinstance(value, dict | list | set | deque) and id(value) not in self._kept:
             copy = dict(value) if isinstance(value, dict) else list(value)
             self._kept[id(value)] = value, copy
             for item in (copy.values() if isinstance(copy, dict) else copy) if depth else ():
-                self._keep(item, depth - 1)
+                self.keep(item, depth - 1)
 
     def changes(self) -> list[tuple[Any, Any]]:
         """The containers that have changed, each with its earlier contents."""
@@ -53,6 +57,7 @@ def _identities(container: Any) -> list[int]:
 def untouched(anatomy: Anatomy, device: torch.device) -> Iterator[None]:
     """On leaving, attributes, hooks, slots and random state are as they were. Backward hooks do not fire."""
     snapshot = Snapshot(anatomy.modules)
+    tensors = [state.tensor for state in anatomy.states]  # TorchScript keeps them where a snapshot cannot see
     python, numpy = random.getstate(), np.random.get_state()
     hooks = [table for module in anatomy.modules for table in private.backward_hook_tables(module)]
     with private.no_torch_function():
@@ -62,5 +67,7 @@ def untouched(anatomy: Anatomy, device: torch.device) -> Iterator[None]:
             yield
     finally:
         snapshot.restore()
+        for state, tensor in zip(anatomy.states, tensors, strict=True):
+            state.rebind(tensor)
         random.setstate(python)
         np.random.set_state(numpy)
