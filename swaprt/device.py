@@ -144,9 +144,8 @@ class CudaDevice(Device):
             yield
 
     def leave_to_copies(self, tensor: Tensor) -> None:
-        tensor.record_stream(
-            self._copies
-        )  # for every copy, this would keep memory from reuse while the host runs ahead
+        # Done for every copy, this would keep memory from reuse while the host runs ahead.
+        tensor.record_stream(self._copies)
 
     def compute_after(self, mark: Any) -> None:
         torch.cuda.current_stream(self.torch).wait_event(mark)

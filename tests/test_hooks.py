@@ -97,6 +97,17 @@ def test_parameter_hooks_follow_each_operation_also_outside_its_module():
     ]
 
 
+def test_parameter_hooks_inside_a_reentrant_checkpoint():
+    def hooked(x):
+        with use_param_hooks(hook):
+            return layer(x)
+
+    layer = nn.Linear(4, 4)
+    hook = Noting(layer)
+    checkpoint(hooked, torch.ones(4, requires_grad=True), use_reentrant=True).sum().backward()
+    assert [entry[0] for entry in hook.log] == ["pre_forward", "post_forward"] * 2 + ["pre_backward", "post_backward"]
+
+
 def test_inner_parameter_hooks_replace_outer_ones():
     layer, x = nn.Linear(4, 4), torch.randn(2, 4)
     outer, inner = Noting(layer), Noting(layer)

@@ -156,6 +156,7 @@ def test_no_fake_tensor_is_left_behind():
 
     other, notes, keys, x = nn.Linear(4, 4), {}, torch.ones(1, 4), torch.ones(2, 4)
     optimizers, cache = {"adam": torch.optim.Adam(other.parameters())}, Cache([Cache(keys=keys)])
+    optimizers["a cycle"] = optimizers
     swaprt.profile(train, x), swaprt.profile(append, x, cache)
     assert not (optimizers["adam"].state or notes or hasattr(other, "seen")) and cache.layers[0].keys is keys
     script = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))

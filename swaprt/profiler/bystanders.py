@@ -8,10 +8,10 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from swaprt.objects import all_tensors
+from swaprt.objects import reachable
 from swaprt.split.snapshot import Snapshot
 
 DEPTH = 4
@@ -29,6 +29,10 @@ def _named_by(target: Any) -> list[Any]:
     return []
 
 
+def _tensors(value: Any) -> dict[int, Tensor]:
+    return {id(found): found for _, found in reachable(value) if isinstance(found, Tensor)}
+
+
 @contextlib.contextmanager
 def restored(target: Any, arguments: Any) -> Iterator[None]:
     """Put back the arguments, and each module that is called and optimizer that steps.
@@ -38,7 +42,7 @@ def restored(target: Any, arguments: Any) -> Iterator[None]:
     snapshot, others = Snapshot([]), []
     snapshot.keep(arguments, DEPTH)
     for value in _named_by(target):
-        others.append((value, all_tensors(value), Snapshot([])))
+        others.append((value, _tensors(value), Snapshot([])))
         others[-1][2].keep(value, DEPTH)
     with (
         nn.modules.module.register_module_forward_pre_hook(lambda module, _: snapshot.keep(vars(module), 2)),
@@ -49,5 +53,5 @@ def restored(target: Any, arguments: Any) -> Iterator[None]:
         finally:
             snapshot.restore()
             for value, tensors, own in others:
-                if not set(map(id, all_tensors(value))) <= set(map(id, tensors)):
+                if _tensors(value).keys() - tensors.keys():
                     own.restore()
