@@ -11,12 +11,13 @@ import pytest
 from swaprt.errors import PlacementError, UsageError
 from swaprt.plan.groups import expand
 from swaprt.plan.partition import Segment, partition
-from swaprt.plan.pricing import price
+from swaprt.plan.pricing import make_stages, price
 from swaprt.plan.problem import Call, Link, Problem, Rank, Weight
 from swaprt.plan.rebalance import WINDOW, Monitor, judge
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, partner, preset
 from swaprt.plan.search import check_fits, make_plan
 from swaprt.plan.simulate import DeadlockError, simulate
+from swaprt.runtime.timetable import common_stages
 from swaprt.sizes import parse_bytes
 
 NAMES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
@@ -80,6 +81,27 @@ def test_any_schedule_finishes_in_order_and_within_its_cap(seed):
             assert [k for done, k in own if done == kind] == list(range(count))
         in_flight = itertools.accumulate((kind == FORWARD) - (kind == last) for kind, _ in own)
         assert not training or max(in_flight) <= policy.window
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_deterministic_runs_add_to_a_shared_gradient_in_one_order_whatever_the_times(seed):
+    def some_stages():
+        calls = [Call(unit, *(rng.choice([0, 3 * rng.random()]) for _ in range(3))) for unit in placement]
+        problem = Problem(calls, [Rank(1 << 30)] * 4, count, [Weight(str(i), 8, 8) for i in range(4)], uses)
+        return make_stages(replace(problem, deterministic=True), placement)
+
+    rng = random.Random(seed)
+    placement = {str(index): stage.rank for index, stage in enumerate(random_stages(rng))}
+    uses, count = {unit: rng.sample(range(4), rng.randint(0, 2)) for unit in placement}, rng.randint(1, 9)
+    stages = common_stages([some_stages() for _ in range(rng.randint(1, 2))], False, deterministic=True)
+    policy = Policy(rng.choice(NAMES), rng.randint(0, 2), rng.choice([1, 2, 99]), rng.random() < 0.5, rng.random())
+    actions = make_schedule(stages, count, policy)
+    simulate(stages, actions, policy.split)
+    assert finishes_when_every_transfer_blocks_its_rank(stages, actions)
+    for rank, weight in itertools.product(actions, range(4)):
+        users = [int(unit) for unit in reversed(placement) if placement[unit] == rank and weight in uses[unit]]
+        adding = [(kind, s, k) for kind, s, k in actions[rank] if kind in (BACKWARD, WEIGHT) and s in users]
+        assert len(users) < 2 or adding == [(BACKWARD, s, k) for k in range(count) for s in users]
 
 
 def test_the_simulator_finds_a_deadlock():

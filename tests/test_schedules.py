@@ -5,6 +5,7 @@ import json
 import os
 import random
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,11 +16,11 @@ from ranks import on_ranks
 from test_planner import random_stages
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import Twins, adamw
+from twins import Twins, adamw, deterministic
 
 import swaprt
 from swaprt.plan.schedule import RECEIVE_GRADIENTS, RECEIVES, SEND_GRADIENTS, SENDS, WEIGHT, Policy, partner
-from swaprt.runtime import products
+from swaprt.runtime import calibration, products
 from swaprt.runtime.timetable import make_timetable
 from swaprt.split.absent import is_away
 
@@ -185,6 +186,29 @@ def test_autograd_grad_during_backward_adds_nothing_to_the_weights(job):
 
     with Twins(build, next_token, tokens(), schedule="zero-bubble") as twins:
         twins.train(tokens(), tokens())
+
+
+@on_ranks(2)
+def test_deterministic_algorithms_make_a_tied_weights_gradient_independent_of_measured_times(job):
+    def noisy(*samples):
+        times = calibrated(*samples)
+        factors = {unit: 10 ** rng.uniform(-1, 1) for unit in sorted(times.units)}
+        return replace(times, units={unit: tuple(x * factors[unit] for x in times.units[unit]) for unit in factors})
+
+    def gradient(schedule):
+        torch.manual_seed(0)
+        model, options = Lm(tied=True), {"placement": {"": 0, "blocks.[12]": 1}, "microbatches": 4}
+        with swaprt.Pipeline(model, next_token, example=tokens(), schedule=schedule, **options) as pipe:
+            pipe.step(tokens())
+            return model.embed.weight.grad.clone() if job.rank == 0 else None
+
+    rng, calibrated = random.Random(0), calibration.calibrated
+    with deterministic(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibration, "calibrated", noisy)
+        first, *others = map(gradient, [*SCHEDULES, *["zero-bubble"] * 3])
+    assert job.rank or all(torch.equal(first, other) for other in others)
+    with deterministic(job.rank == 0), pytest.raises(swaprt.SwaprtError, match="use_deterministic_algorithms"):
+        gradient("auto")
 
 
 @on_ranks(4, schedule=["1f1b", "zero-bubble"])

@@ -17,7 +17,7 @@ from nets import Block, Lm, chain, next_token, tokens
 from ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
-from twins import Twins, adamw
+from twins import Twins, adamw, deterministic
 
 import swaprt
 from swaprt.device import Device
@@ -42,15 +42,19 @@ class Awkward(Lm):
         return self.head(chain(self, left * right.sigmoid()))
 
 
-def train(budget, length, between=None, kind=torch.optim.AdamW, steps=3, **options):
+def train(budget, length, between=None, kind=torch.optim.AdamW, steps=3, head=0, **options):
     """Returns the losses and norms, the final state, and the first plan."""
     torch.manual_seed(1)
     model = Awkward()
     optimizer, hooks = kind(model.parameters(), lr=1e-3), []
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
-    placement = {"": 0, "blocks.[345]": swaprt.init().world_size - 1}
+    last = swaprt.init().world_size - 1
+    placement = {"": 0, "blocks.[345]": last, "head": head}
     options = {"microbatches": 2, "placement": placement, "memory_budget": budget, "rebalance": False, **options}
-    with swaprt.Pipeline(model, next_token, example=tokens(8, length), optimizer=optimizer, **options) as pipe:
+    with (
+        deterministic(head != last),  # then two stages of rank 0 add to the tied weight's gradient
+        swaprt.Pipeline(model, next_token, example=tokens(8, length), optimizer=optimizer, **options) as pipe,
+    ):
         optimizer.register_step_pre_hook(lambda *_: hooks.append(None))
         numbers, plan = [], pipe.plan
         for step in range(steps):
@@ -122,12 +126,12 @@ def test_the_users_parameter_hooks_neither_suspend_paging_nor_see_it(job):
     train("1.6MiB", 2, between=look, steps=1)
 
 
-@on_ranks(2, schedule=["gpipe", "1f1b", "interleaved", "zero-bubble"])
-def test_every_schedule_with_moves_while_swapped_out(job, schedule):
+@on_ranks(2, schedule=["gpipe", "1f1b", "interleaved", "zero-bubble"], head=[0, 1])
+def test_every_schedule_with_moves_while_swapped_out(job, schedule, head):
     def move(pipe, model, step):
         pipe.reassign({"blocks.2": 1 - step % 2, "blocks.4": step % 2})
 
-    same(train("2.2MiB", 8, between=move, schedule=schedule), train(None, 8, schedule=schedule))
+    same(train("2.2MiB", 8, between=move, head=head, schedule=schedule), train(None, 8, head=head, schedule=schedule))
 
 
 @on_ranks(1)

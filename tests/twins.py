@@ -1,5 +1,6 @@
 """A pipeline beside a plain PyTorch loop over the same microbatches, compared after every step."""
 
+import contextlib
 import copy
 
 import torch
@@ -16,6 +17,15 @@ def sgd(model):
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-3)  # a small eps turns rounding into whole steps
+
+
+@contextlib.contextmanager
+def deterministic(on=True):
+    torch.use_deterministic_algorithms(on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def chunks(batch, count):

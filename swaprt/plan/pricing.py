@@ -51,7 +51,20 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
         for weight in {i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].written}:
             if (first := first_writer.setdefault(weight, index)) != index:
                 stages[first].after = index
+    if problem.deterministic:
+        _take_turns(stages, problem, parts)
     return stages
+
+
+def _take_turns(stages: Sequence[Stage], problem: Problem, parts: Sequence[tuple[int, list[Call]]]) -> None:
+    """Have the calls that add to one gradient do so microbatch by microbatch, as in one process."""
+    users: dict[tuple[int, int], list[int]] = {}
+    for index, (rank, calls) in enumerate(parts):
+        for weight in (i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].gradient):
+            users.setdefault((rank, weight), []).append(index)
+    for indices in sorted((indices for indices in users.values() if len(indices) > 1), reverse=True):
+        for index in indices:  # the earliest stage to wait for comes last, and stays
+            stages[index].behind, stages[index].deferrable = indices[0], 0.0
 
 
 def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], entry: Call, following: Call) -> None:

@@ -32,6 +32,7 @@ class Stage:
     forward_temp: int = 0
     backward_temp: int = 0
     after: int = -1  # a later stage whose forward must be done with the previous microbatch: they share state
+    behind: int = -1  # an earlier stage of this rank whose backward must be done with the previous microbatch
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,12 @@ def _order_compute(
             ):
                 start = max(now, ends[s - 1][FORWARD][f] + stage.latency) if s else now
                 options.append((start, forward_rank, f // group, s, start, FORWARD, s))
-            if training and b < f and (s == last or len(ends[s + 1][BACKWARD]) > b):
+            if (
+                training
+                and b < f
+                and (s == last or len(ends[s + 1][BACKWARD]) > b)
+                and (stage.behind < 0 or len(ends[stage.behind][BACKWARD]) >= b)
+            ):
                 start = max(now, ends[s + 1][BACKWARD][b] + stages[s + 1].latency) if s < last else now
                 options.append((start, 1, b // group, -s, start, BACKWARD, s))
             if deferring[s] and w < b:

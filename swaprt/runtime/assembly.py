@@ -87,14 +87,14 @@ def assemble(
         if not preview:
             source.fill_buffers()
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
-        return zlib.crc32(
-            repr((shapes, sorted(pins.items()), settings.microbatches, settings.schedule, settings.replicas)).encode()
-        )
+        shared = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
+        return zlib.crc32(repr((shapes, sorted(pins.items()), shared)).encode())
 
     with world.call("Pipeline()", number, check) as digests:
         if len(set(digests)) > 1:
             raise OutOfStepError(
-                "The ranks built different models, or gave Pipeline different arguments. They must all agree."
+                "The ranks built different models, gave Pipeline different arguments, or differ in "
+                "torch.use_deterministic_algorithms. They must all agree."
             )
         function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
         source.seed = world.from_main(draw_seed)

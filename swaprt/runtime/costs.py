@@ -70,6 +70,7 @@ class Costs:
             schedule=settings.schedule,
             training=training,
             replicas=settings.replicas,
+            deterministic=settings.deterministic,
             near=self.hardware.near,
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,

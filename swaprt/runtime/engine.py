@@ -260,7 +260,8 @@ class Engine:
         key = placer.version, count, *(program.number for program in distinct)
         if key not in self._timetables:
             self._timetables = {k: v for k, v in list(self._timetables.items())[-32:] if k[0] == placer.version}
-            stages = common_stages([p.stages for p in distinct], any(p.record.written for p in distinct))
+            stateful = any(program.record.written for program in distinct)
+            stages = common_stages([program.stages for program in distinct], stateful, self.settings.deterministic)
             first = self.world.rank - self.world.rank % placer.stages
             self._timetables[key] = make_timetable(
                 stages, count, placer.plan.policy, call.training, first, self.world.rank

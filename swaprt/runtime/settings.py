@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Settings:
     replicas: int
     swap_dir: Any
     weights: Any
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
     def check(self, model: nn.Module, world_size: int) -> None:
         if not isinstance(model, nn.Module):

@@ -44,12 +44,17 @@ def _merge(one: list[Stage], other: list[Stage]) -> list[Stage]:
     return [stage for index, stage in enumerate(merged) if index == 0 or stage.rank != merged[index - 1].rank]
 
 
-def common_stages(variants: Sequence[list[Stage]], stateful: bool) -> list[Stage]:
-    if len({tuple((stage.rank, stage.after) for stage in stages) for stages in variants}) == 1:
+def common_stages(variants: Sequence[list[Stage]], stateful: bool, deterministic: bool) -> list[Stage]:
+    alike = len({tuple((stage.rank, stage.after) for stage in stages) for stages in variants}) == 1
+    if len(variants) == 1 or (alike and not deterministic):
         return variants[0]
+    # A layer may run in different stages for different microbatches, which must then not overtake each other.
     stages = [replace(stage, after=-1) for stage in functools.reduce(_merge, variants)]
-    if stateful:  # a layer may run in different stages for different microbatches, which must not overtake each other
+    if stateful:
         stages[0].after = len(stages) - 1
+    if deterministic:
+        ranks = [stage.rank for stage in stages]
+        stages = [replace(stage, behind=ranks.index(stage.rank), deferrable=0.0) for stage in stages]
     return stages
 
 
