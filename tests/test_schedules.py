@@ -104,6 +104,9 @@ def test_a_pin_on_a_tied_weights_second_name(job, rank):
         lambda: Lm(tied=True), next_token, tokens(), placement={"embed": 1 - rank, "head.weight": rank}
     ) as twins:
         assert twins.pipe.placement["head"] == rank
+        if job.rank == 0:
+            with swaprt.connect(job.name) as client:
+                assert client.reassign({"head.weight": 1 - rank}, dry_run=True).moved == {"head": (rank, 1 - rank)}
         twins.train(tokens())
         with pytest.raises(swaprt.SwaprtError, match="Give the class itself"):
             twins.pipe.reassign({"LayerNorm": 1})

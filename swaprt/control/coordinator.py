@@ -20,7 +20,7 @@ from swaprt.control.health import Health
 from swaprt.control.messages import Adoption, Heartbeat, Move, Order, Outcome, PlanRequest, Reassign, check
 from swaprt.control.server import Server
 from swaprt.errors import ControlError
-from swaprt.plan.groups import expand
+from swaprt.plan.groups import expand, without_aliases
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Problem
 from swaprt.plan.rebalance import Monitor, Verdict, judge
@@ -213,7 +213,8 @@ class Coordinator:
         adoption, monitor = self._current()
         problem, plan = adoption.problem, adoption.decision.plan
         problem = problem if plan.swaps else problem.timed(monitor.times())
-        change = replace(request.change, pins=expand(request.change.pins, adoption.names, len(problem.ranks)))
+        pins = expand(request.change.pins, adoption.names, len(problem.ranks))
+        change = replace(request.change, pins=without_aliases(pins, adoption.aliases))
         if opening := layers_to_open(change.pins, problem.units()):
             if request.dry_run:
                 layer = min(opening.intersection(plan.placement))

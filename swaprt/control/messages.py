@@ -100,6 +100,7 @@ class Adoption:
     problem: Problem
     decision: Decision
     names: list[str]  # of all modules and parameters
+    aliases: dict[str, str]  # what the further names of tied weights stand for
     rebalance: bool
 
 

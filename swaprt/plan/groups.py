@@ -43,6 +43,14 @@ def expand(pins: Mapping[str, int], names: Sequence[str], ranks: int) -> dict[st
     return matched | exact
 
 
+def without_aliases(pins: Mapping[str, int], aliases: Mapping[str, str]) -> dict[str, int]:
+    """Replace each alias by what it stands for, unless that has a pin of its own."""
+    kept = dict(pins)
+    for alias in filter(pins.__contains__, aliases):
+        kept.setdefault(aliases[alias], kept.pop(alias))
+    return kept
+
+
 def bonds(problem: Problem) -> Iterator[tuple[str, str, str]]:
     """Pairs of units that cannot be on different ranks, and why."""
     for before, call in itertools.pairwise(problem.calls):

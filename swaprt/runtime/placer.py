@@ -25,7 +25,7 @@ from swaprt.runtime.costs import Costs, choose_microbatches
 from swaprt.runtime.microbatches import Microbatches, Piece, batch_size, split
 from swaprt.runtime.programs import Function, Program, Programs
 from swaprt.runtime.residence import Homes
-from swaprt.runtime.settings import all_names
+from swaprt.runtime.settings import aliases, all_names
 from swaprt.sizes import format_bytes
 from swaprt.split.anatomy import why_sealed
 from swaprt.split.record import Record
@@ -188,7 +188,8 @@ class Placer:
             raise
         if self.world.rank == 0:
             problem = replace(self._problem(record, decision.pins, decision.times), drained=decision.drained)
-            adoption = Adoption(self.number, problem, decision, all_names(self.anatomy), self.settings.rebalance)
+            names = all_names(self.anatomy), aliases(self.anatomy)
+            adoption = Adoption(self.number, problem, decision, *names, self.settings.rebalance)
             self.world.agent.tell("adopted", adoption)
         return size
 

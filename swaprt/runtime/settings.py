@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from swaprt import private
 from swaprt.errors import PlacementError, UsageError
 from swaprt.hooks.calls import is_compiled
-from swaprt.plan.groups import check_rank, expand
+from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
 from swaprt.split.anatomy import Anatomy
@@ -129,15 +129,14 @@ def resolve(placement: Mapping[Any, int], anatomy: Anatomy, ranks: int) -> dict[
     if mistaken := classes.intersection(placement).difference(names):
         raise PlacementError(f"{min(mistaken)!r} is the name of a class. Give the class itself, without quotes.")
     pins |= expand({key: rank for key, rank in placement.items() if isinstance(key, str)}, names, ranks)
-    return _without_second_names(pins, anatomy)
+    return without_aliases(pins, aliases(anatomy))
 
 
-def _without_second_names(pins: Mapping[str, int], anatomy: Anatomy) -> dict[str, int]:
+def aliases(anatomy: Anatomy) -> dict[str, str]:
     """A tied weight is placed under its first name. Another name means the module that has it under that one."""
-    kept = dict(pins)
+    found = {}
     for state in anatomy.states:
-        for name in [name for name in state.names[1:] if name in pins]:
+        for name in state.names[1:]:
             owner = name.rpartition(".")[0]
-            is_leaf = not any(True for _ in anatomy.named[owner].children())
-            kept.setdefault(owner if is_leaf else state.name, kept.pop(name))
-    return kept
+            found[name] = state.name if any(True for _ in anatomy.named[owner].children()) else owner
+    return found
