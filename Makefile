@@ -1,14 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+# What a GPU machine with torch and transformers may still lack
+CARRIED := click msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools
+
+.PHONY: demo test test-all test-gpu wheels lint setup
 
 demo: setup
-	[ "$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count())')" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
-	$(BIN)/swaprt launch --nproc 2 examples/finetune_gpt2.py
+	$(BIN)/swaprt launch --nproc 2 --share-gpus examples/finetune_gpt2.py
 
 test: lint
 	$(BIN)/pytest
+
+test-all: lint
+	$(BIN)/pytest -m ''
+
+# Needs no network, and installs nothing outside build/.
+test-gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --find-links wheels --upgrade --target build/gpu . wheels/*.whl
+	PYTHONPATH=$(CURDIR)/build/gpu HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu -rs
+
+wheels: setup
+	rm -rf wheels
+	$(BIN)/pip download --quiet --dest wheels --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(CARRIED)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ def cli() -> None:
 
 @cli.command(context_settings=_SCRIPT)
 @_flag("--nproc", "--nproc-per-node", default="auto", help="Processes on this host. Default: one for each GPU, or 1.")
+@_flag("--share-gpus", is_flag=True, help="Allow more processes than GPUs. It is slow: use it to try a job out.")
 @_flag("--name", help="A name for the job, for --job.")
 @_flag("--timeout", type=float, default=1800.0, show_default=True, help="Seconds until a stuck rank ends the job.")
 @_flag("--grace", type=float, default=5.0, show_default=True, help="Seconds that workers get to exit after SIGTERM.")
@@ -78,6 +79,16 @@ def plan(**options: Any) -> None:
     from swaprt_launcher.preview import run
 
     run(**options)
+
+
+@cli.command()
+@click.option("--nproc", type=click.IntRange(min=1), help="Processes. Default: one for each GPU, and at least 2.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end.")
+def doctor(nproc: int | None, as_json: bool) -> None:
+    """Prove that this host's devices and links can train, move layers, swap and save."""
+    from swaprt_launcher.doctor import run
+
+    sys.exit(0 if run(nproc, as_json) else 1)
 
 
 @cli.command()

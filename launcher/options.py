@@ -21,6 +21,7 @@ class Options:
     module: bool
     args: tuple[str, ...]
     nproc: str
+    share_gpus: bool
     name: str
     timeout: float
     grace: float
@@ -66,10 +67,10 @@ class Options:
         if self.nproc == "gpu" and not gpus:
             raise UsageError("--nproc gpu was given, but torch sees no GPU. Give a number to use CPU processes.")
         count = {"auto": gpus or 1, "gpu": gpus, "cpu": cores()}.get(self.nproc) or int(self.nproc)
-        if 0 < gpus < count:
+        if 0 < gpus < count and not self.share_gpus:
             raise UsageError(
-                f"--nproc {count} needs {count} GPUs, and this host has {gpus}. Use --nproc {gpus}, or set "
-                "CUDA_VISIBLE_DEVICES= to run on CPUs."
+                f"--nproc {count} needs {count} GPUs, and this host has {gpus}. Use --nproc {gpus}, add "
+                "--share-gpus, or set CUDA_VISIBLE_DEVICES= to run on CPUs."
             )
         if (self.min_nproc or 0) > count:
             raise UsageError(f"--min-nproc is {self.min_nproc}, which is more than --nproc {count}.")

@@ -69,7 +69,7 @@ def run(
 
     hosts = [str(rank // nproc) for rank in range(size)]
     assembly.preview = assembly.Preview(
-        Hardware(rates, [1.0] * size, near, far), int(capacity * (1 - HEADROOM)), hosts, show
+        Hardware(rates, rates, [1.0] * size, near, far), int(capacity * (1 - HEADROOM)), hosts, show
     )
     job.pretend(size, World(0, 1, torch.device("cpu")))
     try:

@@ -16,9 +16,14 @@ from typing import Any
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from swaprt.control.registry import JOB_VARIABLE
+from swaprt.gpus import SHARE_VARIABLE
 from swaprt_launcher.options import Options, cores
 
 SETTLE_SECONDS = 3.0  # to wait for the real culprit, when only its peers have spoken
+OUT_OF_MEMORY = (
+    " If nobody killed it, the host may have run out of memory. Every rank loads its own copy of the model, unless "
+    'it is built under torch.device("meta") and Pipeline gets weights=.'
+)
 
 
 @dataclass
@@ -65,6 +70,7 @@ class Workers:
             "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             JOB_VARIABLE: options.name,
+            **({SHARE_VARIABLE: 1} if options.share_gpus else {}),
             **environment,
         }
         kind = "module" if options.module else "script"
@@ -119,7 +125,7 @@ class Workers:
             return None
         if status > 0:
             return Failure(f"rank {rank} exited with status {status}.", status)
-        hint = " If nobody killed it, the host may have run out of memory." * (status == -signal.SIGKILL)
+        hint = OUT_OF_MEMORY * (status == -signal.SIGKILL)
         return Failure(f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}", 128 - status, killed=True)
 
     def send(self, number: int, whole_groups: bool = False) -> None:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
 
-_MMAP_THRESHOLD = -3
+from swaprt import host
+
 HEADROOM = 0.1  # of free memory, left for fragmentation, library workspaces and the user's own tensors
+LINK_BYTES = 384 << 20  # what an NCCL communicator may take on a GPU, outside torch's allocator
 
 
 class Device:
     """A CPU. Work is finished when its call returns, so a mark is just the time."""
 
     asynchronous = False
+    link_bytes = 0
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device
@@ -67,9 +68,11 @@ class Device:
         """Make later compute wait for a mark that was taken while `copying`."""
 
     def return_freed_memory(self) -> None:
-        """From now on, freed tensors go back to the system. glibc would keep those of up to 32 MiB."""
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 18)
+        """From now on, what tensors free is free for others."""
+        host.keep_no_freed_memory()
+
+    def release_cache(self) -> None:
+        """Make the memory that torch has cached available to NCCL."""
 
     @contextlib.contextmanager
     def starting_polite_threads(self) -> Iterator[None]:
@@ -92,9 +95,13 @@ class Device:
         """Bytes on the host that the device can copy to and from without stalling."""
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    def free_bytes(self, sharing: int) -> int:
-        """What this rank may allocate, given that `sharing` ranks run on its host."""
-        return int(host_free_bytes() * (1 - HEADROOM)) // sharing
+    def identity(self) -> str:
+        """Equal for the ranks of a host that take their memory from the same device."""
+        return "cpu"
+
+    def free_bytes(self) -> int:
+        """What the ranks on this device may still allocate, all together."""
+        return int(host.free_bytes() * (1 - HEADROOM))
 
     def used_bytes(self) -> int:
         return psutil.Process().memory_info().rss
@@ -102,6 +109,7 @@ class Device:
 
 class CudaDevice(Device):
     asynchronous = True
+    link_bytes = LINK_BYTES
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -153,6 +161,9 @@ class CudaDevice(Device):
     def return_freed_memory(self) -> None:
         """The caching allocator reuses it."""
 
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
+
     @contextlib.contextmanager
     def starting_polite_threads(self) -> Iterator[None]:
         yield  # no thread on the host can interrupt a GPU
@@ -166,10 +177,12 @@ class CudaDevice(Device):
     def host_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def free_bytes(self, sharing: int) -> int:
-        free, _ = torch.cuda.mem_get_info(self.torch)
-        cached = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
-        return int((free + cached) * (1 - HEADROOM))
+    def identity(self) -> str:
+        return str(torch.cuda.get_device_properties(self.torch).uuid)
+
+    def free_bytes(self) -> int:
+        self.release_cache()
+        return int(torch.cuda.mem_get_info(self.torch)[0] * (1 - HEADROOM))
 
     def used_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.torch)
@@ -186,13 +199,3 @@ def _switch_policy(old: int, new: int) -> bool:
 
 def open_device(device: torch.device) -> Device:
     return CudaDevice(device) if device.type == "cuda" else Device(device)
-
-
-def host_free_bytes() -> int:
-    """Available host memory, within the container's limit if there is one."""
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return free

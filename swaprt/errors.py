@@ -23,6 +23,10 @@ class PlacementError(SwaprtError, ValueError):
     """The layers cannot be placed as asked, or do not fit."""
 
 
+class OverBudgetError(PlacementError):
+    """No plan keeps every rank within its memory."""
+
+
 class TooFewLayersError(PlacementError):
     """There are more ranks than places to cut the model."""
 
@@ -31,7 +35,11 @@ class OutOfStepError(SwaprtError):
     """The ranks made different calls or got different batches."""
 
 
-class PeerError(SwaprtError):
+class LinkError(SwaprtError):
+    """This rank cannot use a link, so it cannot tell the others either."""
+
+
+class PeerError(LinkError):
     """This rank cannot go on because another one failed or left."""
 
     secondhand = True

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from swaprt.errors import UsageError
+from swaprt import gpus
 from swaprt.runtime import randomness
 from swaprt.runtime.world import World
 
@@ -68,15 +68,11 @@ def pretend(size: int, world: World) -> None:
 def _adopt_group() -> torch.device:
     if not torch.cuda.is_available() or dist.get_backend() == "gloo":
         return torch.device("cpu")
-    return _take_gpu(torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK", 0)))
-
-
-def _take_gpu(index: int) -> torch.device:
-    count = torch.cuda.device_count()
-    if index >= count > 1:
-        raise UsageError(f"This is process {index + 1} on a host with {count} GPUs. Start one process for each GPU.")
-    torch.cuda.set_device(index % count)  # a scheduler may show each process only its own
-    return torch.device("cuda", index % count)
+    bound = dist.group.WORLD and dist.group.WORLD.bound_device_id
+    if bound and bound.index is not None:
+        return gpus.take(bound.index)
+    local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "0")
+    return gpus.take(torch.cuda.current_device() or int(local_rank))
 
 
 def _start_group() -> torch.device:
@@ -84,7 +80,7 @@ def _start_group() -> torch.device:
     if "RANK" not in environment and "SLURM_STEP_NODELIST" in environment:
         environment.update(slurm_variables(environment))
     environment.setdefault("CUDA_MODULE_LOADING", "EAGER")  # loading a kernel late can wait on a pending receive
-    device = _take_gpu(int(environment.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
+    device = gpus.take(int(environment.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
     if "RANK" in environment and "WORLD_SIZE" in environment:
         if environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -376,3 +377,23 @@ def share_overflow(
 
     scaler._unscale_grads_ = unscale_everywhere
     return lambda: vars(scaler).pop("_unscale_grads_", None)
+
+
+# CUDA and process groups
+
+
+def allocator_settings() -> str:
+    """What the user has set, in the environment or by a call."""
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def set_allocator(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
+    options._timeout = timeout

@@ -189,7 +189,7 @@ _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.val
 
 def _encode(value: Any) -> Any:
     fields: tuple[Any, ...]
-    if type(value) is tuple:
+    if isinstance(value, tuple) and not isinstance(value, torch.Size):
         return list(value)
     if isinstance(value, enum.Enum):
         fields = ("enum", class_name(type(value)), value.name)

@@ -41,8 +41,8 @@ class CheckedWork:
 class CheckingWire(Wire):
     patience = 120
 
-    def __init__(self, device):
-        super().__init__(device)
+    def __init__(self, *args):
+        super().__init__(*args)
         self.unwaited, self.transfers = set(), 0
         self._queue, self._thread = queue.SimpleQueue(), threading.current_thread()
         threading.Thread(target=self._serve, daemon=True).start()
@@ -69,7 +69,7 @@ class CheckingWire(Wire):
     def _match(self, kind, tensor, peer):
         mine = torch.tensor([kind, tensor.numel(), DTYPES.index(tensor.dtype)])
         theirs = torch.empty_like(mine)
-        for work in (self._group.send([mine], peer, 1), self._group.recv([theirs], peer, 1)):
+        for work in (self._links.send([mine], peer, 1), self._links.recv([theirs], peer, 1)):
             work.wait()
         require(theirs[0] != kind, "both peers send first, or both receive first")
         require(torch.equal(mine[1:], theirs[1:]), "the two sides differ in size or dtype")

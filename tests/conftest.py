@@ -1,22 +1,19 @@
 import pytest
 import torch
-from ranks import WIRES, Launches
+from ranks import RIGS, Launches, rig_of
 
 
 @pytest.fixture(scope="session", autouse=True)
 def launches(request):
-    """A job's ranks mostly wait for each other, so those on the checking wire run beside the other tests."""
-    by_wire = {wire: Launches(request.session.items, wire) for wire in WIRES}
-    yield by_wire
-    for own in by_wire.values():
+    """A job's ranks mostly wait for each other, so those on the strict rig run beside the other tests."""
+    by_rig = {rig: Launches(request.session.items, rig) for rig in RIGS}
+    yield by_rig
+    for own in by_rig.values():
         own.stop()
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: [None, *WIRES].index(getattr(item.function, "wire", None)))
-    gpus = torch.cuda.device_count()
+    items.sort(key=lambda item: [None, *RIGS].index(rig_of(item)))
     for item in items:
-        if item.get_closest_marker("gpu"):
-            needed = getattr(item, "callspec", None) and item.callspec.params.get("nproc")
-            if gpus < (needed or 1):
-                item.add_marker(pytest.mark.skip(reason=f"needs {needed or 1} GPU(s)"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -2,6 +2,13 @@
 
 @on_ranks(2, 3, size=[1, 5])
 def test_something(job, size): ...
+
+A case runs on one or more rigs:
+
+- cpu: CPU processes, with every setting as users get it
+- strict: the same over a wire that enforces NCCL's rules, where even small weights' gradients are deferred
+- late: a double of a GPU whose streams run late
+- gpu: a real one, which the ranks share if they must
 """
 
 import collections
@@ -22,14 +29,16 @@ import pytest
 
 SWAPRT = [sys.executable, "-m", "swaprt_launcher"]
 ROOT = Path(__file__).parents[1]
-CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+GPU = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split()])}
+CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
 LIMIT = 2400
-WIRES = ["checking", "gloo", "nccl"]
+RIGS = ["strict", "cpu", "late", "gpu"]
 
 
-def on_ranks(*counts, wire="checking", **parameters):
-    """`wire` is "checking", "gloo" for the transport as users get it on CPUs, or "nccl"."""
+def on_ranks(*counts, rig="strict", **parameters):
+    """`rig` is one name, or several with spaces between them."""
+    rigs = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in rig.split()]
 
     def decorate(case):
         choices = [dict(zip(parameters, values, strict=True)) for values in itertools.product(*parameters.values())]
@@ -38,31 +47,36 @@ def on_ranks(*counts, wire="checking", **parameters):
         @pytest.mark.timeout(2 * LIMIT)
         @pytest.mark.parametrize("choice", choices, ids=ids)
         @pytest.mark.parametrize("nproc", counts)
-        def test(launches, nproc, choice):
-            outcomes, log = launches[wire].result(nproc)
+        @pytest.mark.parametrize("rig", rigs)
+        def test(launches, rig, nproc, choice):
+            outcomes, log = launches[rig].result(nproc)
             name = json.dumps([case.__module__, case.__name__, choice])
             if failures := outcomes.get(name, [f"The job ended before this case did:\n{log}"]):
                 pytest.fail("\n".join(failures), pytrace=False)
 
-        test.case, test.wire = case, wire
+        test.case = case
         return test
 
     return decorate
 
 
-class Launches:
-    """The jobs of one wire, longest first. Each thread that works on them takes the next one."""
+def rig_of(item):
+    return item.callspec.params["rig"] if hasattr(item.function, "case") else None
 
-    def __init__(self, items, wire):
+
+class Launches:
+    """The jobs of one rig, longest first. Each thread that works on them takes the next one."""
+
+    def __init__(self, items, rig):
         cases = collections.defaultdict(list)
         for item in items:
-            if getattr(item.function, "wire", None) == wire and not item.get_closest_marker("skip"):
+            if rig_of(item) == rig and not item.get_closest_marker("skip"):
                 case, params = item.function.case, item.callspec.params
                 cases[params["nproc"]].append([case.__module__, case.__name__, params["choice"]])
-        self._wire, self._results, self._launchers = wire, {}, []
+        self._rig, self._results, self._launchers = rig, {}, []
         self._waiting = collections.deque(sorted(cases.items(), key=lambda entry: -len(entry[1])))
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
-        self._background = self._pool.submit(self._work if wire == "checking" else lambda: None)
+        self._background = self._pool.submit(self._work if rig == "strict" else lambda: None)
 
     def result(self, nproc):
         self._work()
@@ -86,9 +100,10 @@ class Launches:
     def _launch(self, cases, nproc):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "cases.json").write_text(json.dumps(cases))
-            command = [*SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "200", __file__, self._wire, folder]
+            flags = "--nproc", str(nproc), "--share-gpus", "--timeout", "60" if self._rig == "gpu" else "200"
+            command = [*SWAPRT, "launch", *flags, __file__, self._rig, folder]
             with Path(folder, "log").open("w") as log:
-                env = None if self._wire == "nccl" else CPU
+                env = GPU if self._rig == "gpu" else CPU
                 launcher = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=log)
             self._launchers.append(launcher)
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -104,29 +119,29 @@ class Launches:
             return ended, Path(folder, "log").read_text()[-6000:]
 
 
-def _work(wire, folder):
+def _work(rig, folder):
     import torch
     from checking import CheckingWire
 
     import swaprt
     from swaprt.errors import OutOfStepError
     from swaprt.plan.problem import Link
-    from swaprt.profiler.hardware import NOMINAL, Hardware
+    from swaprt.profiler.hardware import NOMINAL_CPU, Hardware
     from swaprt.runtime import calibration, products, transport
 
     products.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
-    if wire == "checking":
+    if rig == "strict":
         transport.Wire, transport.INLINE = CheckingWire, -1
         calibration.ROUNDS = 1
     job = swaprt.init()
-    if wire == "checking":  # which layers are opened must not depend on how busy the machine is
-        job._world.hardware = Hardware(NOMINAL["cpu"], [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
+    if rig == "strict":  # which layers are opened must not depend on how busy the machine is
+        job._world.hardware = Hardware(NOMINAL_CPU, NOMINAL_CPU, [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
     for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
         failure = ""
         torch.manual_seed(0)
         try:
             getattr(importlib.import_module(module), name).case(job, **choice)
-            assert wire != "checking" or job.world_size == 1 or not job._world.transport.wire.unwaited
+            assert rig != "strict" or job.world_size == 1 or not job._world.transport.wire.unwaited
         except (Exception, pytest.fail.Exception):
             failure = f"rank {job.rank}: {traceback.format_exc()}"
         gc.collect()

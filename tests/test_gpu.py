@@ -1,20 +1,27 @@
-"""The CUDA path. These tests skip on a machine with too few GPUs."""
+"""The CUDA path. These tests skip on a machine without a GPU. With one, two ranks share it."""
+
+import json
+import socket
+import subprocess
+import sys
 
 import pytest
 import torch
+from jobs import TESTS
 from nets import Lm, Net, mse, next_token, pairs, recurrent, tokens
-from ranks import on_ranks
+from ranks import GPU, SWAPRT, on_ranks
 from twins import Twins, adamw
 
 import swaprt
 from swaprt.device import open_device
+from swaprt.runtime.wire import Wire
 from swaprt.swap.store import Store
 
 pytestmark = pytest.mark.gpu
 DELAY = 200_000_000  # cycles, about 0.1 s
 
 
-@on_ranks(1, 2, wire="nccl", schedule=["1f1b", "zero-bubble", "interleaved"])
+@on_ranks(1, 2, rig="gpu", schedule=["1f1b", "zero-bubble", "interleaved"])
 def test_a_batch_on_the_cpu_gives_the_numbers_of_one_process(job, schedule):
     with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, tolerance=1e-3, schedule=schedule) as twins:
         assert job.device.type == "cuda" and all(p.device == job.device for p in twins.model.parameters())
@@ -24,7 +31,7 @@ def test_a_batch_on_the_cpu_gives_the_numbers_of_one_process(job, schedule):
         twins.check_state_dict()
 
 
-@on_ranks(1, 2, wire="nccl")
+@on_ranks(1, 2, rig="gpu")
 def test_a_step_never_waits_for_the_device(job):
     with swaprt.Pipeline(Lm(tied=True), next_token, example=tokens(), microbatches=4, rebalance=False) as pipe:
         pipe.step(tokens())
@@ -37,7 +44,7 @@ def test_a_step_never_waits_for_the_device(job):
     assert torch.stack([*losses, norm]).isfinite().all()
 
 
-@on_ranks(1, wire="nccl")
+@on_ranks(1, rig="gpu")
 def test_a_pinned_batch_may_be_refilled_as_soon_as_the_step_returns(job):
     with Twins(Net, mse, pairs()) as twins:
         batch = tuple(tensor.pin_memory() for tensor in pairs())
@@ -49,13 +56,13 @@ def test_a_pinned_batch_may_be_refilled_as_soon_as_the_step_returns(job):
         twins.close(loss, expected, "loss")
 
 
-@on_ranks(1, 2, wire="nccl")
+@on_ranks(1, 2, rig="gpu")
 def test_recurrent_layers(job):
     with Twins(recurrent, mse, pairs(), tolerance=1e-2) as twins:  # cuDNN may use TF32
         twins.train(pairs(), pairs())
 
 
-@on_ranks(1, wire="nccl", length=[2, 128])
+@on_ranks(1, rig="gpu", length=[2, 128])
 def test_swapping_with_a_slow_copy_stream(job, length):
     device = job._world.device
     copying = device.copying
@@ -99,3 +106,67 @@ def test_copies_wait_for_their_producers_and_consumers_for_the_copies(tmp_path, 
         assert (store.get(ticket) == value).all()
         del ticket
     store.close()
+
+
+@on_ranks(2, rig="gpu")
+def test_a_script_survives_running_out_of_memory(job):
+    def loss_fn(model, batch):
+        logits = model(batch["ids"])
+        return logits.new_ones(1 << (50 if len(logits) > 2 else 0)).sum() * logits.square().mean()
+
+    with Twins(Lm, loss_fn, tokens(4), microbatches=2, tolerance=1e-3) as twins:
+        with pytest.raises(torch.OutOfMemoryError):
+            twins.pipe.step(tokens(8))
+        twins.model.zero_grad()
+        twins.train(tokens(4))
+
+
+@on_ranks(2, rig="gpu")
+def test_segments_expand_and_links_take_no_more_than_is_set_aside(job):
+    world, held = job._world, torch.empty(1 << 24, device=job.device)
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+    world.transport.open_usual_links()
+    wire = Wire(job.rank, job.world_size, job.device, "a test")
+
+    def free():
+        torch.cuda.synchronize()
+        world.transport.exchange(None)
+        return world.transport.exchange(torch.cuda.mem_get_info()[0])[job.rank]
+
+    sharing, before = world.seats.count(world.seats[job.rank]), free()
+    for sender in (0, 1):
+        (wire.send if job.rank == sender else wire.receive)(held, 1 - job.rank).wait()
+    assert 0 < before - (between := free()) <= sharing * world.device.link_bytes
+    wire.form_team((0, 1))
+    wire.sum(held, (0, 1)).wait()
+    assert 0 < between - free() <= sharing * world.device.link_bytes
+    wire.close(failed=False)
+
+
+def test_doctor():
+    done = subprocess.run([*SWAPRT, "doctor", "--json"], capture_output=True, text=True, timeout=200)
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and report["ok"] and "NCCL" in str(report), done.stdout + done.stderr
+
+
+def test_an_adopted_group_with_a_device_id():
+    command = [*SWAPRT, "launch", "--nproc", "2", "--share-gpus", TESTS / "scripts/own_group.py", "--adopt"]
+    done = subprocess.run(command, env=GPU, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and done.stdout.count("trained on cuda with 2 ranks") == 2, done.stderr
+
+
+@pytest.mark.parametrize("share", ["1", ""])
+def test_srun_with_one_gpu_for_each_task(share):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = GPU | {"MASTER_PORT": str(free.getsockname()[1]), "SWAPRT_SHARE_GPUS": share, "CUDA_VISIBLE_DEVICES": "0"}
+    env |= {"SLURM_STEP_NODELIST": "gpu01", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_JOB_ID": "1"}
+    command, output = [sys.executable, TESTS / "scripts/own_group.py"], {"stdout": -1, "stderr": -2, "text": True}
+    tasks = [subprocess.Popen(command, env=env | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **output) for r in "01"]
+    try:
+        for task in tasks:
+            said = task.communicate(timeout=120)[0]
+            assert ("trained on cuda with 2 ranks" if share else "Ranks 0 and 1 are on the same GPU") in said
+            assert task.returncode == (not share)
+    finally:
+        for task in tasks:
+            task.kill()

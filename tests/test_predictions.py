@@ -56,7 +56,7 @@ def most_allocated(work):
     return int(torch.tensor([e["args"]["Bytes"] for e in sorted(events, key=lambda e: e["ts"])]).cumsum(0).max())
 
 
-@on_ranks(2, wire="gloo", name=MODELS, schedule=["gpipe", "zero-bubble"])
+@on_ranks(2, rig="cpu", name=MODELS, schedule=["gpipe", "zero-bubble"])
 def test_peak_memory_with_and_without_accumulation(job, name, schedule):
     build, loss_fn, make_batch, placement = MODELS[name]
     model, batch = build(), make_batch()

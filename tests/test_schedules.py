@@ -73,7 +73,7 @@ def test_random_schedules_deliver_every_message(job):
         assert transport.exchange(len(incoming)) == [0] * job.world_size
 
 
-@on_ranks(2, wire="gloo", length=[2, 512])
+@on_ranks(2, rig="cpu", length=[2, 512])
 def test_small_and_large_messages_on_plain_gloo(job, length):
     with Twins(lambda: Lm(tied=True), next_token, tokens(), placement={"embed": 0, "head": 1}) as twins:
         twins.at_every_cut(lambda: tokens(length=length))
@@ -84,7 +84,7 @@ def test_small_and_large_messages_on_plain_gloo(job, length):
         )
 
 
-@on_ranks(2, wire="gloo")
+@on_ranks(2, rig="cpu")
 def test_only_the_transports_threads_give_way_to_compute(job):
     policies = [os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")]
     assert os.SCHED_BATCH in policies and os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -13,11 +13,22 @@ class Load:
     flops: int = 0
     traffic: int = 0  # bytes read and written
     operators: int = 0
+    by_dtype: dict[str, int] = field(default_factory=dict)  # of the FLOPs. Any that it leaves out are in float32.
+    weight_traffic: int = 0  # the part of the traffic that does not grow with the microbatch
 
-    def add(self, flops: int, traffic: int) -> None:
+    def add(self, flops: int, dtype: str, traffic: int, weight_traffic: int) -> None:
         self.flops += flops
         self.traffic += traffic
+        self.weight_traffic += weight_traffic
         self.operators += 1
+        if flops:
+            self.by_dtype[dtype] = self.by_dtype.get(dtype, 0) + flops
+
+    def resized(self, factor: float) -> Load:
+        """The same operators on `factor` times as many samples."""
+        traffic = self.weight_traffic + int((self.traffic - self.weight_traffic) * factor)
+        by_dtype = {dtype: int(flops * factor) for dtype, flops in self.by_dtype.items()}
+        return Load(int(self.flops * factor), traffic, self.operators, by_dtype, self.weight_traffic)
 
 
 @dataclass
@@ -34,7 +45,7 @@ class Work:
     products: list[tuple[int, int, int]] = field(default_factory=list)
 
     def assume_backward(self) -> None:
-        self.backward = Load(2 * self.forward.flops, 2 * self.forward.traffic, 2 * self.forward.operators)
+        self.backward = replace(self.forward.resized(2), operators=2 * self.forward.operators)
         self.backward_temp, self.products = 2 * self.forward_temp, []
 
 
@@ -42,13 +53,16 @@ class Work:
 class Rates:
     """How fast a device is."""
 
-    flops: float  # a second
+    flops: float  # a second, in float32 and in any dtype that `by_dtype` leaves out
     bandwidth: float  # of its memory, in bytes a second
     operator: float  # seconds to dispatch one operator
     overlapped: bool = False  # dispatch runs ahead of the device, as on a GPU
+    by_dtype: dict[str, float] = field(default_factory=dict)
 
     def seconds(self, load: Load) -> float:
-        device, host = load.flops / self.flops + load.traffic / self.bandwidth, load.operators * self.operator
+        device = (load.flops - sum(load.by_dtype.values())) / self.flops + load.traffic / self.bandwidth
+        device += sum(flops / self.by_dtype.get(dtype, self.flops) for dtype, flops in load.by_dtype.items())
+        host = load.operators * self.operator
         return max(device, host) if self.overlapped else device + host
 
 

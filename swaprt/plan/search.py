@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from swaprt.errors import PlacementError, TooFewLayersError
+from swaprt.errors import OverBudgetError, TooFewLayersError
 from swaprt.plan.groups import Group, bonds, check_placement, make_groups
 from swaprt.plan.partition import Segment, partition
 from swaprt.plan.plan import Plan, describe, span
@@ -275,7 +275,7 @@ def check_fits(problem: Problem, plan: Plan) -> None:
     remedies = ["use more ranks"] if not problem.pins else ["place fewer layers on it"]
     if problem.divisible and (worst.resident_bytes < worst.budget or plan.swaps):
         remedies.append(f"raise microbatches from {problem.microbatches * problem.replicas}")
-    raise PlacementError(
+    raise OverBudgetError(
         f"Rank {worst.rank} needs {format_bytes(worst.peak_bytes, round_up=True)} for {names or 'the batch'}, but "
         f"its budget is {format_bytes(worst.budget)}: it lacks "
         f"{format_bytes(worst.peak_bytes - worst.budget, round_up=True)}, even with {least}. Raise memory_budget to "

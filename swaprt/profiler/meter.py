@@ -167,13 +167,14 @@ class Meter(private.TorchDispatchMode):
             self.uncounted[str(operator.overloadpacket)] += 1
         count = formula(args, result) if formula else 0
         moved = 0 if operator.is_view else sum(map(_size, outputs))
+        fixed = moved * for_weight
         if moved and "embedding" not in private.operator_name(operator):  # a lookup reads only its rows
             moved += sum(min(_size(t), self.block(t).size) for t in operands)
+            fixed += sum(min(_size(t), self.block(t).size) for t in operands if self._is_weight(t))
         work = self.parts[self._part]
-        if self._forward:
-            work.forward.add(count, moved)
-        else:
-            work.backward.add(count, moved)
+        dtype = tree.dtype_name(operands[0].dtype) if count else ""  # autocast has cast it by now
+        (work.forward if self._forward else work.backward).add(count, dtype, moved, fixed)
+        if not self._forward:
             if for_weight and operator is torch.ops.aten._to_copy.default:
                 work.gradient_temp = max(work.gradient_temp, _size(operands[0]) + _size(outputs[0]))
             if for_weight and count and outputs[0].dim() == 2:

@@ -16,11 +16,13 @@ from torch import nn
 from swaprt import tree
 from swaprt.checkpoint.source import Source
 from swaprt.errors import OutOfStepError, UsageError
+from swaprt.integrations.accelerate import refuse_device_map
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Rank
 from swaprt.profiler import hardware, optimizers
 from swaprt.runtime.costs import Costs
 from swaprt.runtime.engine import Engine
+from swaprt.runtime.failures import over_budget_as_out_of_memory
 from swaprt.runtime.guards import Guards
 from swaprt.runtime.memory import Memory
 from swaprt.runtime.microbatches import Microbatches, refuse_graphs, split
@@ -74,6 +76,7 @@ def assemble(
     def check() -> Any:
         nonlocal anatomy, pins, source, memory
         settings.check(model, size)
+        refuse_device_map(model)
         if settings.loss_fn is not None and size > 1:
             refuse_graphs(example)
         anatomy = Anatomy(model)
@@ -103,7 +106,8 @@ def assemble(
         cleanup.callback(programs.close)
         placer = Placer(number, programs, _costs(world, anatomy, settings, example), function, example)
         memory.streamable = [o for o, t in zip(settings.optimizers, placer.costs.traits, strict=True) if t.streamable]
-        placer.first_plan(pins)
+        with over_budget_as_out_of_memory():
+            placer.first_plan(pins)
         if preview is not None:
             preview.show(placer.plan)
         signature = split(example, placer.microbatches)[0].signature()
@@ -145,7 +149,7 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> 
     here = [
         state.tensor for state in anatomy.states if not is_away(state.tensor) and state.tensor.device == device.torch
     ]
-    free = device.free_bytes(world.hosts.count(world.hosts[world.rank])) + sum(t.numel() * t.itemsize for t in here)
+    free = world.free_bytes() + sum(t.numel() * t.itemsize for t in here)
     budgets = world.transport.exchange(settings.memory_budget or free)
     if preview is not None:
         budgets = [settings.memory_budget or preview.memory] * len(hosts)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from swaprt.plan.problem import Call, Load, Problem, Rank, Weight
-from swaprt.profiler.hardware import NOMINAL, Hardware
+from swaprt.plan.problem import Call, Load, Problem, Rank, Rates, Weight
+from swaprt.profiler.hardware import Hardware
 from swaprt.profiler.optimizers import Traits
 from swaprt.runtime import products
 from swaprt.runtime.settings import Settings
@@ -95,11 +95,12 @@ class Costs:
         deferred = [(flops, size) for elements, flops, size in work.products if elements >= products.MIN_ELEMENTS]
         held = sum(size for _, size in deferred)
         backward = rates.seconds(work.backward)
+        share = work.backward.resized(sum(flops for flops, _ in deferred) / (work.backward.flops or 1))
         return Call(
             visit.unit,
             forward=rates.seconds(work.forward),
             backward=backward,
-            deferrable=min(backward, rates.seconds(Load(sum(flops for flops, _ in deferred), held, len(deferred)))),
+            deferrable=min(backward, rates.seconds(Load(share.flops, held, len(deferred), share.by_dtype))),
             replay=visit.replayed * REPLAY_OPERATORS * operator,
             saved=work.saved,
             held=held,
@@ -113,16 +114,14 @@ class Costs:
         )
 
 
-def choose_microbatches(record: Record, recorded_size: int, size: int, stages: int, replicas: int, kind: str) -> int:
-    """The count that balances the bubble against what every microbatch costs, on a nominal device."""
-    rates = NOMINAL[kind]
+def choose_microbatches(record: Record, recorded_size: int, size: int, stages: int, replicas: int, rates: Rates) -> int:
+    """The count that balances the bubble against what every microbatch costs, however small it is."""
     loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
-    fixed = rates.operator * (sum(load.operators for load in loads) + 2 * STAGE_OPERATORS * stages)
-    fixed += 3 * sum(elements * 4 for v in record.visits for elements, _, _ in v.work.products) / rates.bandwidth
-    per_sample = sum(load.flops for load in loads) / rates.flops / recorded_size
+    overhead = 2 * STAGE_OPERATORS * stages * rates.operator
 
     def seconds(count: int) -> float:
-        work = per_sample * -(-size // (count * replicas))
-        return (count + stages - 1) * (max(fixed, work) if rates.overlapped else fixed + work)
+        samples = -(-size // (count * replicas))
+        whole_model = sum(rates.seconds(load.resized(samples / recorded_size)) for load in loads) + overhead
+        return (count + stages - 1) * whole_model
 
     return min(size, replicas * min(range(stages, 8 * stages + 1), key=seconds))

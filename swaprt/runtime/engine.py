@@ -22,6 +22,7 @@ from swaprt.plan.revise import Change
 from swaprt.runtime import calibration, microbatches, products, randomness, stopwatch
 from swaprt.runtime.carried import Carried
 from swaprt.runtime.executor import Execution, Task
+from swaprt.runtime.failures import is_out_of_memory, over_budget_as_out_of_memory, raise_together, report
 from swaprt.runtime.gradients import Sums
 from swaprt.runtime.microbatches import Piece
 from swaprt.runtime.outsiders import Outsiders
@@ -31,7 +32,6 @@ from swaprt.runtime.results import Losses, Outputs, join
 from swaprt.runtime.telemetry import Telemetry
 from swaprt.runtime.timetable import Timetable, common_stages, make_timetable
 from swaprt.runtime.trace import Trace
-from swaprt.runtime.world import raise_together, report
 from swaprt.split.record import NEVER
 from swaprt.split.snapshot import untouched
 
@@ -149,7 +149,8 @@ class Engine:
                 self._obey(msgspec.convert(notes[0][2], Order))
             self._compare(name, [digests for digests, _, _ in notes])
             if function is self.placer.function and training == self.placer.training:
-                self.placer.fit(batch, call.pieces)
+                with over_budget_as_out_of_memory():
+                    self.placer.fit(batch, call.pieces)
             fresh: dict[int, Program] = {}
             for index, numbers in enumerate(zip(*(numbers for _, numbers, _ in notes), strict=True)):
                 program = self.programs.known.get(numbers[0]) if len(set(numbers)) == 1 else None
@@ -286,7 +287,8 @@ class Engine:
         sums = Sums(self.residence) if call.training else None
         direct = {id(w): w for program in distinct for w in program.direct} if call.training else {}
         with contextlib.ExitStack() as stack:
-            execution.on_error = lambda error: stack.callback(_exit_unless_cancelled(error).cancel)  # type: ignore[assignment]
+            patience = DRAIN_SECONDS + 2 * max(self.placer.plan.step_seconds, world.state.step_seconds)
+            execution.on_error = lambda error: stack.enter_context(_exiting_after(patience, error))
             execution.attempt(self.programs.check_hooks, *distinct)
             with (
                 torch.set_grad_enabled(call.training),
@@ -317,16 +319,23 @@ class Engine:
         return execution, [note for note, _, _ in notes], vectors
 
 
-def _exit_unless_cancelled(error: Exception) -> threading.Timer:
-    """A rank that failed waits for its peers to finish what they are computing, but not for long."""
+@contextlib.contextmanager
+def _exiting_after(seconds: float, error: Exception) -> Iterator[None]:
+    """A rank that failed waits for its peers to finish what they are computing, but a stuck one must not hide why.
+
+    It waits as long as it takes after the errors that the pipeline or a script recovers from.
+    """
 
     def give_up() -> None:
-        if not isinstance(error, RemoteValueError):
+        if not isinstance(error, RemoteValueError) and not is_out_of_memory(error):
             sys.excepthook(type(error), error, error.__traceback__)
             sys.stderr.flush()
             os._exit(1)
 
-    timer = threading.Timer(DRAIN_SECONDS, give_up)
+    timer = threading.Timer(seconds, give_up)
     timer.daemon = True
     timer.start()
-    return timer
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +17,11 @@ import torch
 from torch import Tensor
 
 from swaprt import private
-from swaprt.errors import PeerError
+from swaprt.errors import LinkError, PeerError
 from swaprt.plan.schedule import Action
 from swaprt.runtime import products, randomness
 from swaprt.runtime.carried import Carried
+from swaprt.runtime.failures import is_out_of_memory
 from swaprt.runtime.gradients import Sums
 from swaprt.runtime.microbatches import Piece
 from swaprt.runtime.programs import Function, Program
@@ -58,6 +60,7 @@ class Flight:
     """A microbatch in a stage, between its forward and its backward."""
 
     outputs: list[Tensor] = field(default_factory=list)  # those that need gradients
+    output_sizes: list[int] = field(default_factory=list)
     seeds: list[Tensor] | None = None  # their gradients, on the last stage
     input_sizes: list[int] = field(default_factory=list)
     input_gradients: list[Tensor | None] = field(default_factory=list)
@@ -112,7 +115,7 @@ class Execution:
                 self._do(action)
             for bucket in sums.buckets if sums is not None else ():
                 self._finish_weights({id(s.tensor) for s in bucket.states})
-                sums.start(bucket)  # type: ignore[union-attr]
+                self._insist(functools.partial(sums.start, bucket))  # type: ignore[union-attr]
             for action in self.timetable.trailing:
                 self._do(action)
             transport.flush()
@@ -148,11 +151,34 @@ class Execution:
             self._started = self.world.device.mark()  # waiting for the message is no part of the work
         try:
             work(*args)
-        except PeerError:
+        except LinkError:
             raise
         except Exception as error:
-            self._failed, self.error = True, error
+            self._fail(error)
+
+    def _insist(self, transfer: Callable[[], None]) -> None:
+        """Peers count on a transfer even if the call has failed, and failing makes room for it."""
+        try:
+            transfer()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._fail(error)
+            transfer()
+
+    def _fail(self, error: Exception) -> None:
+        """From now on this rank only keeps the transfers going, so it lets go of all its activations."""
+        if self.error is None:
+            self.error = error
             self.on_error(error)
+        self._failed = True
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # a script that handles it needs that memory
+        for flight in self._flights.values():
+            flight.outputs, flight.seeds = [], None
+            flight.input_gradients[:] = [None] * len(flight.input_gradients)
+        self._outgoing.clear()
+        self._deferred.clear()
 
     def _message(self, key: Key) -> tuple[Any, list[Any]]:
         data, tensors = self.world.transport.finish(self._incoming.pop(key))
@@ -222,6 +248,7 @@ class Execution:
         assert out is not None
         needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
         flight.outputs = [out.tensors[index] for index in needy]
+        flight.output_sizes = [_size(tensor) for tensor in flight.outputs]
         states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
         self._outgoing[stage, microbatch] = ([out.tape, out.reads, out.numbers, needy, states], out.tensors)
 
@@ -231,10 +258,16 @@ class Execution:
         return tensor.clone() if placed is tensor else placed
 
     def _send_values(self, stage: int, microbatch: int) -> None:
-        self.world.transport.send(self.timetable.ranks[stage + 1], *self._outgoing.pop((stage, microbatch), (None, ())))
+        key, peer = (stage, microbatch), self.timetable.ranks[stage + 1]
+        self._insist(lambda: self.world.transport.send(peer, *self._outgoing.get(key, (None, ()))))
+        self._outgoing.pop(key, None)
 
     def _receive_values(self, stage: int, microbatch: int) -> None:
-        self._incoming[stage, microbatch] = self.world.transport.receive(self.timetable.ranks[stage - 1])
+        self._receive((stage, microbatch), self.timetable.ranks[stage - 1], None)
+
+    def _receive(self, key: Key, peer: int, sizes: list[int] | None) -> None:
+        incoming = self._incoming[key] = self.world.transport.expect(peer)
+        self._insist(lambda: self.world.transport.post(incoming, sizes))
 
     # Backward
 
@@ -291,12 +324,14 @@ class Execution:
             queue[:] = [entry for entry in queue if id(entry[0]) not in weights]
 
     def _send_gradients(self, stage: int, microbatch: int) -> None:
-        flight, peer = self._flights.pop((stage, microbatch)), self.timetable.ranks[stage - 1]
-        self.world.transport.send(peer, None if self._failed else True, flight.input_gradients, flight.input_sizes)
+        flight, peer = self._flights[stage, microbatch], self.timetable.ranks[stage - 1]
+        send = self.world.transport.send
+        self._insist(lambda: send(peer, None if self._failed else True, flight.input_gradients, flight.input_sizes))
+        del self._flights[stage, microbatch]
 
     def _receive_gradients(self, stage: int, microbatch: int) -> None:
-        sizes = [_size(tensor) for tensor in self._flights[stage, microbatch].outputs]
-        self._incoming[-1 - stage, microbatch] = self.world.transport.receive(self.timetable.ranks[stage + 1], sizes)
+        sizes = self._flights[stage, microbatch].output_sizes
+        self._receive((-1 - stage, microbatch), self.timetable.ranks[stage + 1], sizes)
 
 
 def _size(tensor: Tensor) -> int:

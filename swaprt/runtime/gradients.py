@@ -56,8 +56,9 @@ class Sums:
             if gradient is not None:
                 self.had[state.index] = gradient.is_sparse
             gradients.append(torch.zeros_like(state.tensor) if gradient is None else gradient.to_dense())
-            state.tensor.grad = None
         flat = gradients[0].reshape(-1) if len(gradients) == 1 else torch.cat([g.reshape(-1) for g in gradients])
+        for state in bucket.states:  # only now, so that this can be called again if memory ran out
+            state.tensor.grad = None
         with self._world.transport.blaming(None):
             real = torch.view_as_real(flat) if flat.is_complex() else flat
             self._started.append((bucket, flat, self._world.transport.wire.sum(real, bucket.ranks)))

@@ -94,8 +94,8 @@ class Placer:
         record = self._record_for(pins, self._record(opened, self.microbatches))
         if automatic and self.stages > 1:
             recorded = -(-size // self.microbatches)
-            kind = "cuda" if self.costs.hardware.rates.overlapped else "cpu"
-            self.microbatches = choose_microbatches(record, recorded, size, self.stages, settings.replicas, kind)
+            rates = self.costs.hardware.nominal
+            self.microbatches = choose_microbatches(record, recorded, size, self.stages, settings.replicas, rates)
             if -(-size // self.microbatches) != recorded:
                 record = self._record(set(record.opened), self.microbatches)
         record, decision = self._plan_with_enough_layers(record, pins)
@@ -226,14 +226,16 @@ class Placer:
                 lambda: programs.residence.memory.prepare(relief, [w.pageable for w in problem.weights])
             )
         self.version += 1
-        size = programs.residence.move(homes, moved)
-        self.world.transport.warm(
+        self.world.transport.warm(  # before the weights come, since a link needs memory too
             (base + one.rank, base + other.rank)
             for program in programs.known.values()
             for one, other in itertools.pairwise(program.stages)
             for base in range(0, self.world.size, self.stages)
         )
-        return size
+        for state in self.anatomy.parameters if self.training else ():
+            if len(homes[state.index]) > 1 and state.tensor.requires_grad:
+                self.world.transport.form_team(tuple(sorted(homes[state.index])))
+        return programs.residence.move(homes, moved)
 
     def _problem_of(self, program: Program) -> Problem:
         problem = self.costs.problem(program.record, self.microbatches, program.training, self.programs.written)

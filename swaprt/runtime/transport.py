@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
+import re
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from swaprt import tree
 from swaprt.control.messages import Heartbeat
 from swaprt.device import Device
-from swaprt.errors import PeerError
+from swaprt.errors import LinkError, PeerError
 from swaprt.runtime import layouts
-from swaprt.runtime.wire import PATIENCE, Wire, Work
+from swaprt.runtime.failures import is_out_of_memory
+from swaprt.runtime.wire import Wire, Work, make_group
 
 FRAME = 48 << 10  # a header's receive is posted before its length is known. A longer one comes in two parts.
 INLINE = 512 << 10  # on CPUs. A second message would wait for the busy sender's background thread to get a core.
@@ -31,6 +33,8 @@ SCALAR = 16  # bytes. A host tensor this small rides in the header even between 
 MAX_PENDING = 8  # sends to one peer
 _MESSAGES, _AGREEMENTS = 0, 2  # gloo tags. The next one up carries the rest of a long header.
 _LENGTH = struct.Struct("<Q")
+_FROM_THE_DEVICE = re.compile(r"NCCL (communicator|error)|CUDA error|nccl\w+Error")
+_FROM_THE_PEER = re.compile(r"ncclRemoteError|remote process exited|Connection (closed|reset|refused)")
 
 
 class _Headers:
@@ -97,8 +101,8 @@ class Transport:
         self.inline = -1 if device.asynchronous else INLINE
         if size > 1:
             with device.starting_polite_threads():
-                self.host: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-                self.wire = Wire(device.torch)
+                self.host: Any = make_group("headers", rank, range(size))
+                self.wire = Wire(rank, size, device.torch)
         self._messages = [_Headers(self, peer, _MESSAGES, FRAME + max(self.inline, 0)) for peer in range(size)]
         self._agreements = [_Headers(self, peer, _AGREEMENTS, FRAME) for peer in range(size)]
         self._unread: dict[int, deque[Incoming]] = defaultdict(deque)
@@ -120,12 +124,24 @@ class Transport:
             self._state.waiting = False
 
     def _lost(self, peer: int | None, error: Exception) -> BaseException:
-        if isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error):
+        """The exception for a transfer that failed."""
+        doing, text = self._state.activity or "swaprt.init()", str(error)
+        if _FROM_THE_DEVICE.search(text) and not _FROM_THE_PEER.search(text):
+            link = "the other ranks" if peer is None else f"rank {peer}"
+            remedy = "Run swaprt doctor with NCCL_DEBUG=WARN to see more."
+            if "out of memory" in text:
+                remedy = "NCCL needs memory outside torch's allocator: lower memory_budget."
+            return LinkError(f"Rank {self.rank} could not use its link to {link} in {doing}. {remedy}\n{text}")
+        if is_out_of_memory(error):
             return error
         return PeerError(
             f"{'Another rank' if peer is None else f'Rank {peer}'} left the job while rank {self.rank} was in "
-            f"{self._state.activity or 'swaprt.init()'}. Every rank must make the same pipeline calls."
+            f"{doing}. Every rank must make the same pipeline calls."
         )
+
+    def close(self, failed: bool) -> None:
+        if self.size > 1:
+            self.wire.close(failed)
 
     def wait(self, work: Work, peer: int | None) -> None:
         self._state.waiting = True
@@ -145,7 +161,10 @@ class Transport:
     def send(
         self, peer: int, data: Any, tensors: Sequence[Tensor | None] = (), sizes: Sequence[int] | None = None
     ) -> None:
-        """If the receiver relies on `sizes`, a tensor that is None travels as that many zeros."""
+        """If the receiver relies on `sizes`, a tensor that is None travels as that many zeros.
+
+        If this runs out of memory, nothing has been sent.
+        """
         packed = [(None, None) if tensor is None else layouts.dense(tensor) for tensor in tensors]
         scalar = SCALAR if sizes is None else -1
         if sizes is None:
@@ -158,14 +177,16 @@ class Transport:
             for t, _ in packed
         ]
         header = tree.pack_quickly([data, [layout for _, layout in packed], inline])
+        payloads = [
+            self._zeros(size) if tensor is None else layouts.as_bytes(tensor).to(self.device.torch)
+            for (tensor, _), size, carried in zip(packed, sizes, inline, strict=True)
+            if size and carried is None and not small
+        ]
         try:
             works = self._messages[peer].send(header)
             if len(works) > 1:
                 self._tails.append((*works.pop(), peer))
-            for (tensor, _), size, carried in () if small else zip(packed, sizes, inline, strict=True):
-                if size and carried is None:
-                    flat = self._zeros(size) if tensor is None else layouts.as_bytes(tensor).to(self.device.torch)
-                    works.append((self.wire.send(flat, peer), flat))
+            works += [(self.wire.send(flat, peer), flat) for flat in payloads]
         except RuntimeError as error:
             raise self._lost(peer, error) from error
         self._sent += 1
@@ -176,14 +197,19 @@ class Transport:
     def _zeros(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=self.device.torch)
 
-    def receive(self, peer: int, sizes: Sequence[int] | None = None) -> Incoming:
-        """Post the receives of the next message. Without `sizes` this waits for its header."""
+    def expect(self, peer: int) -> Incoming:
+        """The next message from `peer`. `post` follows, before any other transfer."""
         incoming = Incoming(peer, self._sent)
         self._unread[peer].append(incoming)
         try:  # the sender may wait for this message to be taken long before this rank reads it
             self._messages[peer].expect(len(self._unread[peer]))
         except RuntimeError as error:
             raise self._lost(peer, error) from error
+        return incoming
+
+    def post(self, incoming: Incoming, sizes: Sequence[int] | None = None) -> None:
+        """Post its receives. Without `sizes` this waits for its header. If it runs out of memory, call it again."""
+        peer = incoming.peer
         if sizes is None:
             self._read_header(incoming)
             pairs = zip(*incoming.header[1:], strict=True)
@@ -195,7 +221,6 @@ class Transport:
             with self.blaming(peer), self.device.beside_compute():
                 incoming.buffers = [torch.empty(size, dtype=torch.uint8, device=self.device.torch) for size in sizes]
                 incoming.works = [self.wire.receive(buffer, peer) for buffer in incoming.buffers if len(buffer)]
-        return incoming
 
     def _read_header(self, incoming: Incoming) -> None:
         try:
@@ -226,7 +251,9 @@ class Transport:
         return data, tensors
 
     def take(self, peer: int) -> tuple[Any, list[Any]]:
-        return self.finish(self.receive(peer))
+        incoming = self.expect(peer)
+        self.post(incoming)
+        return self.finish(incoming)
 
     def _retire(self, peer: int, through: int) -> None:
         sending = self._sending[peer]
@@ -250,6 +277,7 @@ class Transport:
             if self.rank in pair:
                 peer = sum(pair) - self.rank
                 self._state.activity = f"{activity}, opening the link to rank {peer}"
+                self.device.release_cache()
                 byte = self._zeros(1)
                 for sender in pair:  # NCCL connects each direction by itself
                     with self.blaming(peer):
@@ -262,10 +290,22 @@ class Transport:
         """Prepare sums among `ranks`, while no transfer is under way. Every rank calls this, in the same order."""
         if ranks not in self._teams:
             self._teams.add(ranks)
-            self.wire.form_team(ranks)
             if self.rank in ranks:
-                with self.blaming(None):
+                self.device.release_cache()
+                with self.blaming(None), self.device.starting_polite_threads():
+                    self.wire.form_team(ranks)
                     self.wait(self.wire.sum(torch.zeros(1, device=self.device.torch), ranks), None)
+
+    def open_usual_links(self) -> None:
+        """Those that nearly every plan needs, so that they have their memory before the weights come."""
+        self.warm(itertools.pairwise(range(self.size)))
+        if self.size > 1 and self.inline < 0:
+            self.form_team(tuple(range(self.size)))
+
+    def unopened_links(self) -> int:
+        """How many more this rank may need: those between rank 0 and the others, and a team for a tied weight."""
+        later = [(0, peer) for peer in range(1, self.size) if self.rank in (0, peer)]
+        return len(set(later) - self._warm) + (self.size > 2)
 
     # Agreements. Every rank takes part, with no message under way.
 
@@ -287,16 +327,19 @@ class Transport:
             with self.blaming(peer):
                 notes.append(self._agreements[peer].read())
         if self.rank and self.size > 2:
-            notes = tree.unpack(notes[0])
+            runs = tree.unpack(notes[0])
         else:
             notes.insert(self.rank, mine)
+            # Ranks mostly say the same, so the answer to each does not grow with their number.
+            runs = [(packed, len(list(same))) for packed, same in itertools.groupby(notes)]
+        answer = b"" if speaks_first else tree.pack(runs)
         for peer in () if speaks_first else peers:
             with self.blaming(peer):
-                sends += [(work, part, peer) for work, part in self._agreements[peer].send(tree.pack(notes))]
+                sends += [(work, part, peer) for work, part in self._agreements[peer].send(answer)]
         for work, _, peer in sends:
             self.wait(work, peer)
         self._state.progress += 1
-        return [tree.unpack(packed) for packed in notes]
+        return [note for packed, count in runs for note in [tree.unpack(packed)] * count]
 
     def exchange_numbers(self, note: Any, numbers: Tensor | None) -> tuple[list[Any], list[Tensor]]:
         """The same with a vector of float64 from each rank, which on a GPU never visits the host."""
@@ -307,6 +350,7 @@ class Transport:
         if self.inline >= 0:
             notes = self.exchange([note, numbers.tolist()])
             return [n for n, _ in notes], [torch.tensor(v, dtype=torch.float64, device="cpu") for _, v in notes]
+        self.form_team(tuple(range(self.size)))
         notes = self.exchange([note, len(numbers)])
         padded = numbers.new_zeros(max(1, *(length for _, length in notes)))
         padded[: len(numbers)] = numbers

@@ -8,18 +8,19 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from swaprt import errors
+from swaprt import gpus
 from swaprt.control import registry
 from swaprt.control.agent import Agent
 from swaprt.control.coordinator import DEFAULT_TIMEOUT, Coordinator
 from swaprt.control.messages import Heartbeat
 from swaprt.device import open_device
-from swaprt.errors import OutOfStepError, PeerError, SwaprtError
+from swaprt.errors import LinkError, OutOfStepError, SwaprtError
+from swaprt.runtime.failures import raise_together, report
 from swaprt.runtime.transport import Transport
 
 if TYPE_CHECKING:
@@ -28,29 +29,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def report(error: BaseException | None) -> Any:
-    """An exception as plain data, for `raise_together`."""
-    return None if error is None else (type(error).__name__, str(error)[:4000], isinstance(error, SwaprtError))
-
-
-def raise_together(own: BaseException | None, reports: Sequence[Any]) -> None:
-    """If any rank failed, raise on this one too, so that all leave the call at the same point."""
-    if own is not None:
-        raise own
-    for rank, failure in enumerate(reports):
-        if failure is not None:
-            name, message, ours = failure
-            error = errors.by_name(name)(message) if ours else PeerError(f"Rank {rank} raised {name}: {message}")
-            error.secondhand = True
-            raise error
-
-
 class World:
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size, self.device = rank, size, open_device(device)
         self.state = Heartbeat(rank)
         self.transport = Transport(rank, size, self.device, self.state)
-        self.hosts: list[str] = self.transport.exchange(f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}")
+        host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
+        self.seats = [gpus.Seat(*seat) for seat in self.transport.exchange((host, self.device.identity()))]
+        self.hosts = [seat.host for seat in self.seats]
+        if device.type == "cuda":
+            gpus.prepare_nccl(rank, self.seats)
         self.pipeline_numbers = itertools.count()
         self.hardware: Hardware | None = None  # measured when the first pipeline needs it
         self._coordinator: Coordinator | None = None
@@ -81,6 +69,12 @@ class World:
             self.agent.close()
             if self._coordinator is not None:
                 self._coordinator.close()
+            self.transport.close(failed=self.broken is not None or hasattr(sys, "last_value"))
+
+    def free_bytes(self) -> int:
+        """What this rank may allocate, after the links that it may yet open."""
+        unopened = self.transport.unopened_links() * self.device.link_bytes
+        return max(0, self.device.free_bytes() // self.seats.count(self.seats[self.rank]) - unopened)
 
     @contextlib.contextmanager
     def call(self, name: str, pipeline: int = -1, note: Callable[[], Any] = lambda: None) -> Iterator[list[Any]]:
@@ -115,7 +109,7 @@ class World:
         result, error = None, None
         try:
             result = work()
-        except PeerError:
+        except LinkError:
             raise
         except Exception as caught:
             error = caught

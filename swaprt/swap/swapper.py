@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from swaprt import private
-from swaprt.device import Device, host_free_bytes
+from swaprt import host, private
+from swaprt.device import Device
 from swaprt.hooks.handle import Handle
 from swaprt.plan.relief import Relief
 from swaprt.plan.schedule import BACKWARD, FORWARD, Action
@@ -28,7 +28,7 @@ from swaprt.swap.store import Store
 class Swapper:
     def __init__(self, device: Device, folder: Path, relief: Relief, sharing: int) -> None:
         # Ranks on a host share half of its free memory for their pinned pools. A CPU has no such tier.
-        self._pinnable = host_free_bytes() // (2 * sharing) if device.asynchronous else 0
+        self._pinnable = host.free_bytes() // (2 * sharing) if device.asynchronous else 0
         self.store = Store(device, folder, relief.window)
         self.pager, self.usage, self.relief = Pager(self.store), Usage(), relief
         self._optimizers: Sequence[Optimizer] = ()

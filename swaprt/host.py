@@ -1,0 +1,52 @@
+"""The host's memory: how much of it this process may take, and giving back what it has freed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+OWN_GROUPS, GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MMAP_THRESHOLD = -3
+
+# By controller (none in version 2): the file with the limit, and the entries of memory.stat that cannot be reclaimed.
+_CGROUP_FILES = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+
+
+def free_bytes() -> int:
+    """Available memory, within the limits of a container or a Slurm job."""
+    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """A limit may be on this process's group or on any group around it."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, counted = _CGROUP_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = GROUP_ROOT / controller / group
+            with contextlib.suppress(OSError, ValueError):  # a group that is not mounted here, or a limit of "max"
+                limit = int((folder / limit_file).read_text())
+                usage = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                yield limit - sum(int(usage.get(key, 0)) for key in counted)
+
+
+def keep_no_freed_memory() -> None:
+    """From now on, freed tensors go back to the system. glibc would keep those of up to 32 MiB."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 18)
+
+
+def return_freed_memory() -> None:
+    """Give the system what glibc has kept so far."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,1 @@
+"""The conventions of other libraries. Nothing here needs those libraries to be installed."""
