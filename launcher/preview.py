@@ -59,18 +59,19 @@ def run(
     import torch
 
     from swaprt import job
-    from swaprt.device import HEADROOM
+    from swaprt.device import HEADROOM, LINK_BYTES
     from swaprt.profiler.hardware import Hardware
     from swaprt.runtime import assembly
-    from swaprt.runtime.world import World
+    from swaprt.runtime.world import World, spare_links, usual_links
 
     def show(plan: Plan) -> NoReturn:
         raise _Planned(plan)
 
     hosts = [str(rank // nproc) for rank in range(size)]
-    assembly.preview = assembly.Preview(
-        Hardware(rates, rates, [1.0] * size, near, far), int(capacity * (1 - HEADROOM)), hosts, show
-    )
+    links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
+    links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
+    budget = int((capacity - links) * (1 - HEADROOM))
+    assembly.preview = assembly.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show)
     job.pretend(size, World(0, 1, torch.device("cpu")))
     try:
         with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):

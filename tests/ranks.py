@@ -54,7 +54,7 @@ def on_ranks(*counts, rig="strict", **parameters):
             if failures := outcomes.get(name, [f"The job ended before this case did:\n{log}"]):
                 pytest.fail("\n".join(failures), pytrace=False)
 
-        test.case = case
+        test.case, test.counts, test.rigs, test.choices = case, counts, rig.split(), choices
         return test
 
     return decorate
@@ -119,7 +119,10 @@ class Launches:
             return ended, Path(folder, "log").read_text()[-6000:]
 
 
-def _work(rig, folder):
+def _work(rig, folder, *flags):
+    if rig == "late":
+        importlib.import_module("late").install()
+
     import torch
     from checking import CheckingWire
 
@@ -132,9 +135,10 @@ def _work(rig, folder):
     products.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
     if rig == "strict":
         transport.Wire, transport.INLINE = CheckingWire, -1
+    if rig in ("strict", "late"):
         calibration.ROUNDS = 1
     job = swaprt.init()
-    if rig == "strict":  # which layers are opened must not depend on how busy the machine is
+    if rig in ("strict", "late"):  # which layers are opened must not depend on how busy the machine is
         job._world.hardware = Hardware(NOMINAL_CPU, NOMINAL_CPU, [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
     for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
         failure = ""
@@ -143,6 +147,8 @@ def _work(rig, folder):
             getattr(importlib.import_module(module), name).case(job, **choice)
             assert rig != "strict" or job.world_size == 1 or not job._world.transport.wire.unwaited
         except (Exception, pytest.fail.Exception):
+            if "--exitfirst" in flags:
+                raise
             failure = f"rank {job.rank}: {traceback.format_exc()}"
         gc.collect()
         gc.freeze()  # or each full collection would walk all of transformers again

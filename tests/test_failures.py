@@ -102,7 +102,7 @@ def test_a_host_that_never_joins_is_named(tmp_path, hosts):
         assert waiting.end() == 130 and "Traceback" not in waiting.output()
 
 
-@pytest.mark.chaos
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_twenty_kills_end_with_the_weights_of_an_undisturbed_run(tmp_path, monkeypatch):
     from swaprt import SwaprtError, connect

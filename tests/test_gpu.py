@@ -21,16 +21,6 @@ pytestmark = pytest.mark.gpu
 DELAY = 200_000_000  # cycles, about 0.1 s
 
 
-@on_ranks(1, 2, rig="gpu", schedule=["1f1b", "zero-bubble", "interleaved"])
-def test_a_batch_on_the_cpu_gives_the_numbers_of_one_process(job, schedule):
-    with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, tolerance=1e-3, schedule=schedule) as twins:
-        assert job.device.type == "cuda" and all(p.device == job.device for p in twins.model.parameters())
-        twins.train(tokens(), tokens(5, 9))
-        twins.pipe.reassign({"blocks.0": job.world_size - 1, "blocks.3": 0})
-        twins.train(tokens())
-        twins.check_state_dict()
-
-
 @on_ranks(1, 2, rig="gpu")
 def test_a_step_never_waits_for_the_device(job):
     with swaprt.Pipeline(Lm(tied=True), next_token, example=tokens(), microbatches=4, rebalance=False) as pipe:

@@ -71,3 +71,28 @@ def partition(
         sizes.append(end - int(starts[end]))
         end = int(starts[end])
     return sizes[::-1]
+
+
+def even_out(seconds: Sequence[float], segments: Sequence[Segment], cuts: Sequence[int]) -> list[int]:
+    """Where a rank has several segments, even segments need not add up to even ranks.
+
+    So pass an item from a segment of the busiest rank along to another segment, for as long as that helps.
+    """
+    elapsed = np.concatenate([[0.0], np.cumsum(seconds)])
+    shares = np.zeros((len(segments), 1 + max(segment.rank for segment in segments)))
+    for index, segment in enumerate(segments):
+        shares[index, segment.rank] = 1 / segment.speed
+    edges, positions = np.array([0, *cuts, len(seconds)]), np.arange(len(segments) + 1)
+    takers = np.arange(len(segments))[:, None]
+    for _ in seconds:
+        loads = np.diff(elapsed[edges]) @ shares
+        givers = np.flatnonzero((shares[:, loads.argmax()] > 0) & (np.diff(edges) > 1))
+        if not len(givers):
+            break
+        # An item leaves the giver and enters the taker if all the edges between them shift by one.
+        options = np.concatenate([edges + (positions > takers).astype(int) - (positions > giver) for giver in givers])
+        unevenness = ((np.diff(elapsed[options]) @ shares) ** 4).sum(axis=1)
+        if unevenness.min() > (loads**4).sum() * (1 - 1e-6):
+            break
+        edges = options[unevenness.argmin()]
+    return edges[1:-1].tolist()

@@ -95,9 +95,10 @@ class Price:
     step: float  # seconds in `Pipeline.step`
     update: float  # seconds in the optimizer
     resident: list[int]  # by rank: weights, gradients and optimizer state
-    update_temp: list[int]
+    update_temp: list[int]  # between steps
     peak: list[int]
     lacking: int  # bytes over budget, on the worst rank
+    simulations: int = 1  # that it took to find the policy's limits
 
     @property
     def cost(self) -> tuple[int, float]:
@@ -105,7 +106,7 @@ class Price:
 
 
 def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
-    """Price `policy`, with fewer microbatches in flight if that is what it takes to fit."""
+    """Price `policy`, with less in flight if that is what it takes to fit."""
     ranks = range(len(problem.ranks))
     resident, gradients, largest, summing = ([0] * len(ranks), [0] * len(ranks), [0] * len(ranks), [0.0] * len(ranks))
     for index, owners in holders(problem, placement).items():
@@ -118,24 +119,36 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
             summing[rank] += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth
     update = max(gradients[r] * problem.update_seconds / problem.ranks[r].speed for r in ranks)
     update_temp = [int(problem.update_temp[0] * largest[r] + problem.update_temp[1] * gradients[r]) for r in ranks]
+    update_temp[0] = max(update_temp[0], problem.recording)
     once = max(summing) + max(gradients) * problem.allocation_seconds
     stages = make_stages(problem, placement)
 
+    simulations = itertools.count(1)
+
     def run(policy: Policy) -> Price:
+        next(simulations)
         actions = make_schedule(stages, problem.microbatches, policy, problem.training)
         timeline = simulate(stages, actions, policy.split)
         peak = [resident[r] + problem.everywhere + max(timeline.peak.get(r, 0), update_temp[r]) for r in ranks]
         lacking = max(0, *(peak[r] - problem.ranks[r].budget for r in ranks))
         return Price(policy, stages, timeline, timeline.seconds + once, update, resident, update_temp, peak, lacking)
 
-    best = run(policy)
-    if not best.lacking or not problem.training:
+    def loosest(limit: str, tightest: Price, high: int) -> Price:
+        """`limit` is 1 in `tightest`, and `high` is too much."""
+        best, low = tightest, 1
+        while not best.lacking and high - low > 1:
+            middle = (low + high) // 2
+            if (tried := run(replace(tightest.policy, **{limit: middle}))).lacking:  # type: ignore[arg-type]
+                high = middle
+            else:
+                best, low = tried, middle
         return best
-    best, low, high = run(replace(policy, window=1)), 1, min(problem.microbatches, policy.window)
-    while not best.lacking and high - low > 1:
-        middle = (low + high) // 2
-        if (tried := run(replace(policy, window=middle))).lacking:
-            high = middle
-        else:
-            best, low = tried, middle
+
+    best = run(policy)
+    if best.lacking and problem.training and policy.split:
+        # Under checkpointing, what a pending weight gradient holds is far more than what a forward pass saves.
+        best = loosest("backlog", run(replace(policy, backlog=1)), min(len(stages), policy.backlog))
+    if best.lacking and problem.training:
+        best = loosest("window", run(replace(best.policy, window=1)), min(problem.microbatches, policy.window))
+    best.simulations = next(simulations) - 1
     return best

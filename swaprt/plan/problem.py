@@ -143,6 +143,7 @@ class Problem:
     far: Link = field(default_factory=Link)
     overhead: float = 0.0  # seconds that the runtime adds to a stage's forward, and to its backward
     everywhere: int = 0  # bytes on every rank: the batch, and buffers that glue reads
+    recording: int = 0  # bytes that rank 0 needs between steps to record the model, if that takes real tensors
     allocation_seconds: float = 0.0  # for each byte of gradient, which a step's first microbatch writes to new memory
     update_seconds: float = 0.0  # of the optimizer's step, for each byte of gradient
     update_temp: tuple[float, float] = (0.0, 0.0)  # its temporaries, as multiples of the largest gradient and of all

@@ -100,9 +100,8 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
         peak, paging = fixed + max(activations, base.update_temp[rank]), 0.0
         if peak > budget and movable:
             # Stepped one at a time, a parameter needs temporaries for itself alone. One more may be on its way out.
-            rest = (
-                fixed - sum(movable.values()) + max(activations, 3 * largest * problem.training) + max(largest, window)
-            )
+            between_steps = max(3 * largest * problem.training, problem.recording if rank == 0 else 0)
+            rest = fixed - sum(movable.values()) + max(activations, between_steps) + max(largest, window)
             capacity = min(max(least, budget - rest), sum(movable.values()))
             if rest + capacity < peak:
                 out = sum(movable.values()) - capacity

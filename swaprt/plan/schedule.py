@@ -45,6 +45,7 @@ class Policy:
     forward_first: bool = False
     patience: float = 0.1  # how much of a weight action's length to wait for other work instead
     whole: bool = False  # never split backward
+    backlog: int = 1 << 30  # at most this many backward passes of a stage wait for their weight gradients
 
     @property
     def split(self) -> bool:
@@ -111,6 +112,7 @@ def _order_compute(
             if (
                 training
                 and b < f
+                and (not deferring[s] or b - w < policy.backlog)
                 and (s == last or len(ends[s + 1][BACKWARD]) > b)
                 and (stage.behind < 0 or len(ends[stage.behind][BACKWARD]) >= b)
             ):

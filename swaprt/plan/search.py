@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from swaprt.errors import OverBudgetError, TooFewLayersError
 from swaprt.plan.groups import Group, bonds, check_placement, make_groups
-from swaprt.plan.partition import Segment, partition
+from swaprt.plan.partition import Segment, even_out, partition
 from swaprt.plan.plan import Plan, describe, span
 from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem
@@ -73,7 +73,10 @@ class _Search:
                 if sizes := partition(
                     self.seconds if flying else self.resident, segments, self.resident, self.saved, wanted
                 ):
-                    yield list(itertools.accumulate(sizes))[:-1]
+                    cuts = list(itertools.accumulate(sizes))[:-1]
+                    yield cuts
+                    if flying == count > len(set(self.layout)):
+                        yield even_out(self.seconds, segments, cuts)
             if self.best is not None and not self.best[2].lacking:
                 return
 
@@ -133,7 +136,7 @@ class _Search:
 
 
 def _actions(problem: Problem, priced: Price) -> int:
-    return 3 * len(priced.stages) * problem.microbatches
+    return 3 * len(priced.stages) * problem.microbatches * priced.simulations
 
 
 def _presets(problem: Problem) -> list[Policy]:
@@ -164,7 +167,7 @@ def _layouts(
 
 def _tune(problem: Problem, candidate: Candidate) -> Candidate:
     """Try the schedule's other settings on a placement."""
-    start = replace(candidate.price.policy, window=Policy.window)
+    start = replace(candidate.price.policy, window=Policy.window, backlog=Policy.backlog)
     plain = len(candidate.price.stages) <= len(problem.ranks) and problem.schedule in ("gpipe", "1f1b")
     if plain or not problem.training or len(candidate.price.stages) == 1:
         return candidate
@@ -174,7 +177,7 @@ def _tune(problem: Problem, candidate: Candidate) -> Candidate:
         for slack, name, first in itertools.product((0, 1, len(problem.ranks)), names, (False, True))
         for patience in ((0.1, 1.0) if name == "zero-bubble" else (0.1,))
     ]
-    for policy in options[: EFFORT // 2 // _actions(problem, candidate.price)]:
+    for policy in options[: 3 * EFFORT // _actions(problem, candidate.price)]:
         if policy != start and _beats(priced := price(problem, candidate.placement, policy), candidate.price):
             candidate = replace(candidate, price=priced)
     return candidate

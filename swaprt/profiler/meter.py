@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import math
 import weakref
 from collections import Counter
@@ -22,7 +21,7 @@ from torch import Tensor
 from swaprt import private, tree
 from swaprt.plan.problem import Work
 from swaprt.profiler import flops
-from swaprt.profiler.standins import StandIns
+from swaprt.profiler.standins import StandIns, written_by
 
 
 @dataclass(eq=False)
@@ -40,23 +39,6 @@ class Block:
         return self.saved_by < math.inf
 
 
-@functools.cache
-def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    arguments = private.operator_arguments(operator)
-    undeclared = ("running_mean", "running_var") if "batch_norm" in private.operator_name(operator) else ()
-    return [(i, name) for i, (name, written) in enumerate(arguments) if written or name in undeclared]
-
-
-def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    positions = _written_arguments(operator)
-    if not positions or torch.Tag.inplace_view in operator.tags:
-        return []
-    named = dict(zip((name for name, _ in private.operator_arguments(operator)), args, strict=False)) | kwargs
-    if "running_mean" in named and not named.get("training", "no_" not in private.operator_name(operator)):
-        return []
-    return tree.tensors([named.get(name) for _, name in positions])
-
-
 def _size(tensor: Tensor) -> int:
     return tensor.numel() * tensor.itemsize
 
@@ -68,6 +50,7 @@ class Meter(private.TorchDispatchMode):
         self.parts: list[Work] = []
         self.uncounted: Counter[str] = Counter()
         self.random_operators = 0
+        self.real_bytes = 0  # the most that weights and activations have really taken at once
         self.on_operator: Callable[[], None] = lambda: None
         self.on_write: Callable[[Tensor], None] = lambda _: None
         self._weights = {private.storage_id(t) for t in weights}
@@ -139,7 +122,7 @@ class Meter(private.TorchDispatchMode):
                 self._leaves[id(tensor)] = tensor
             if self._forward and tensor.requires_grad and self._is_weight(tensor):
                 self._matrices[self._part] |= {tuple(tensor.shape), tuple(tensor.shape)[::-1]}
-        for tensor in _written(operator, args, kwargs):
+        for tensor in written_by(operator, args, kwargs):
             self._back_up(tensor)
             if self._forward:
                 self.on_write(tensor)
@@ -162,6 +145,8 @@ class Meter(private.TorchDispatchMode):
                 block.counted = True
                 self._live += block.size
         self._peak = max(self._peak, self._live)
+        if self.standins.real and self._forward:
+            self.real_bytes = max(self.real_bytes, self._live + self.standins.fetched_bytes())
         formula = flops.formula(operator)
         if formula is None and operands:
             self.uncounted[str(operator.overloadpacket)] += 1

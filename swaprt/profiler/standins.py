@@ -1,7 +1,8 @@
 """Runs a model on stand-ins for its weights, which have shapes and no storage.
 
 Whatever is computed from a stand-in is fake too. What is computed from the inputs alone, such as a
-mask, stays real, so the model's own checks of it still work.
+mask, keeps its contents, so the model's own checks of it still work: it is real, or if it is large, it
+has a recipe.
 
 Code that branches on a computed value, or asks for its address, cannot run on fakes. With `real=True`
 the stand-ins remain, but each operator gets their true contents for as long as it runs, and autograd
@@ -11,6 +12,7 @@ keeps only fakes. So even then the whole model is never resident.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -21,8 +23,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from swaprt import private, tree
+from swaprt.profiler import recipes
 
-SMALL = 1 << 26  # bytes: a larger tensor is fake even if it comes from real inputs
+SMALL = 1 << 21  # bytes: a larger tensor that comes from the inputs is kept as a recipe
+COPIED = 1 << 26  # bytes: a larger buffer gets a stand-in, like a weight
+_EXPORTS = Tensor.numpy, Tensor.tolist, Tensor.__array__  # they read contents without an operator
 _SHAPED_BY_LATER_ARGUMENTS = ("index", "masked_select")
 _UNTRUE_WHEN_FAKE = ("mkldnn_rnn_layer",)  # it leaves out the workspace, which is most of what an LSTM saves
 
@@ -33,6 +38,23 @@ def contents(tensor: Tensor) -> Tensor:
         return tensor.detach()
     made = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     return made.normal_(0, 0.02, generator=torch.Generator()) if made.is_floating_point() else made
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = private.operator_arguments(operator)
+    undeclared = ("running_mean", "running_var") if "batch_norm" in private.operator_name(operator) else ()
+    return [(i, name) for i, (name, written) in enumerate(arguments) if written or name in undeclared]
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    positions = _written_arguments(operator)
+    if not positions or torch.Tag.inplace_view in operator.tags:
+        return []
+    named = dict(zip((name for name, _ in private.operator_arguments(operator)), args, strict=False)) | kwargs
+    if "running_mean" in named and not named.get("training", "no_" not in private.operator_name(operator)):
+        return []
+    return tree.tensors([named.get(name) for _, name in positions])
 
 
 class StandIns(TorchFunctionMode):
@@ -55,7 +77,7 @@ class StandIns(TorchFunctionMode):
         if id(tensor) not in self._twins:
             with private.no_torch_function(), private.no_dispatch_modes():
                 parameter = isinstance(tensor, nn.Parameter)
-                if parameter or absent or tensor.is_meta or tensor.numel() * tensor.itemsize > SMALL:
+                if parameter or absent or tensor.is_meta or tensor.numel() * tensor.itemsize > COPIED:
                     with self._mode:
                         twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
                     self._originals[private.storage_id(twin)] = tensor
@@ -98,7 +120,13 @@ class StandIns(TorchFunctionMode):
         if func is Tensor.data_ptr and self.real and self.is_weight(args[0]):  # for a hand-written kernel
             with private.no_torch_function(), private.no_dispatch_modes():
                 return self._true_contents(args[0]).data_ptr()
+        if func in _EXPORTS:
+            with private.no_torch_function(), private.no_dispatch_modes():
+                args = (recipes.contents(args[0]), *args[1:]) if recipes.recipe_of(args[0]) else args
         return func(*args, **kwargs)
+
+    def fetched_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._fetched.values())
 
     def release(self) -> None:
         """Forget the contents fetched so far."""
@@ -108,8 +136,10 @@ class StandIns(TorchFunctionMode):
         """Run one operator, below autograd."""
         operands = tree.tensors((args, kwargs))
         fakes = [t for t in operands if private.is_fake(t)]
-        if not fakes:
-            return self._run_on_real(operator, args, kwargs, forward)
+        if all(map(recipes.recipe_of, fakes)) and operator.namespace != "prim":
+            return self._run_on_known(operator, args, kwargs, operands, forward)
+        for tensor in written_by(operator, args, kwargs):
+            recipes.forget(tensor)
         if self.real and forward and not operator.is_view and all(map(self.is_weight, fakes)):
             if operator.namespace == "prim":  # a question about the fake itself, such as its device
                 return operator(*args, **kwargs)
@@ -120,21 +150,40 @@ class StandIns(TorchFunctionMode):
                     return operator(*args, **kwargs)
         except Exception as error:
             shape_is_known = private.operator_name(operator) in _SHAPED_BY_LATER_ARGUMENTS and not any(
-                map(private.is_fake, operands[1:])
+                map(_is_unknown, operands[1:])
             )
             if private.is_data_dependent(error) and not shape_is_known:
                 raise
-        result = self._run_on(_zeros, operator, args, kwargs)  # the operator has no fake form that will do
+        result = self._run_on(_known_or_zeros, operator, args, kwargs)  # the operator has no fake form that will do
         return tree.map_tensors(lambda t: t if private.is_fake(t) else self.fake(t), result)
 
-    def _run_on_real(self, operator: Any, args: Any, kwargs: Any, forward: bool) -> Any:
-        allocates = not operator.is_view and not private.operator_name(operator).endswith("_")
-        if allocates and not (self.real and forward) and _bound(args) * 8 > SMALL:
-            with contextlib.suppress(Exception), _quiet(), self._mode:
-                result = operator(*args, **kwargs)
-                if sum(t.numel() * t.itemsize for t in tree.tensors(result)) > SMALL:
+    def _run_on_known(self, operator: Any, args: Any, kwargs: Any, operands: list[Tensor], forward: bool) -> Any:
+        """The contents of all operands are known. The result is real if it is small."""
+        written = written_by(operator, args, kwargs)
+        if operator.is_view or torch.Tag.inplace_view in operator.tags:
+            return operator(*args, **kwargs)
+        if written:
+            postpone = all(map(private.is_fake, written))
+        else:
+            postpone = not (self.real and forward) and _bound(args) * 8 > SMALL
+        if postpone:
+            with contextlib.suppress(Exception), _quiet():  # if it has no fake form, it runs for real
+                with self._mode:
+                    result = operator(*args, **kwargs)
+                made = tree.tensors(result)
+                if written or sum(t.numel() * t.itemsize for t in made) > SMALL:
+                    if torch.Tag.nondeterministic_seeded not in operator.tags:
+                        recipes.note(operator, args, kwargs, made, written)
+                    elif written:
+                        recipes.forget(written[0])
                     return result
-        return operator(*args, **kwargs)
+        if not any(map(private.is_fake, operands)):
+            return operator(*args, **kwargs)
+        return self._run_on(recipes.contents, operator, args, kwargs)
+
+    def unmetered(self) -> contextlib.AbstractContextManager[object]:
+        """Run the operators of a forward pass as a `Meter` would, without counting them."""
+        return _Unmetered(self)
 
     def _run_on(self, fill: Callable[[Tensor], Tensor], operator: Any, args: Any, kwargs: Any) -> Any:
         filled: dict[int, tuple[Tensor, Tensor]] = {}
@@ -158,13 +207,29 @@ class StandIns(TorchFunctionMode):
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+class _Unmetered(private.TorchDispatchMode):
+    def __init__(self, standins: StandIns) -> None:
+        super().__init__()
+        self._standins = standins
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with private.no_torch_function():
+            return self._standins.run(operator, args, kwargs or {}, forward=True)
+
+
+def _is_unknown(tensor: Tensor) -> bool:
+    return private.is_fake(tensor) and recipes.recipe_of(tensor) is None
+
+
 def _bound(args: Any) -> int:
     """Roughly the most elements that an operator could make from these tensors and sizes."""
     sizes = (leaf.numel() if isinstance(leaf, Tensor) else leaf for leaf in tree.flatten(args)[0])
     return math.prod(size for size in sizes if type(size) is int and size > 0)
 
 
-def _zeros(like: Tensor) -> Tensor:
+def _known_or_zeros(like: Tensor) -> Tensor:
+    if not _is_unknown(like):
+        return recipes.contents(like)
     made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
     private.clear_storage(made)
     return made

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from swaprt import tree
+from swaprt import host, tree
 from swaprt.checkpoint.source import Source
 from swaprt.errors import OutOfStepError, UsageError
 from swaprt.integrations.accelerate import refuse_device_map
@@ -32,6 +33,7 @@ from swaprt.runtime.randomness import draw_seed
 from swaprt.runtime.residence import Residence
 from swaprt.runtime.settings import Settings, inseparable, resolve
 from swaprt.runtime.world import World
+from swaprt.sizes import format_bytes
 from swaprt.split.absent import is_away
 from swaprt.split.anatomy import Anatomy
 
@@ -89,6 +91,7 @@ def assemble(
         memory = Memory(world, anatomy, settings.swap_dir)
         if not preview:
             source.fill_buffers()
+            _warn_of_copies(world, anatomy)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         shared = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
         return zlib.crc32(repr((shapes, sorted(pins.items()), shared)).encode())
@@ -113,6 +116,7 @@ def assemble(
         signature = split(example, placer.microbatches)[0].signature()
         cleanup.callback(world.agent.tell, "closed", number)
         placer.adopt(placer.record, placer.decision, lambda: (programs.setting(function, placer.training), signature))
+        host.return_freed_memory()  # of the copies of weights that this rank does not hold
         programs.check_hooks(*programs.known.values())
         guards, engine = cleanup.enter_context(Guards(world, model, settings, placer.costs.traits)), Engine(placer)
         if world.size > 1:
@@ -122,6 +126,20 @@ def assemble(
         if placer.stages > 1 or placer.plan.swaps:
             engine.calibrate()
     return engine, guards
+
+
+def _warn_of_copies(world: World, anatomy: Anatomy) -> None:
+    """Until the layers are placed, each rank has the whole model on the host."""
+    ranks, tensors = world.hosts.count(world.hosts[world.rank]), [state.tensor for state in anatomy.states]
+    one_copy = sum(t.numel() * t.itemsize for t in tensors if t.is_cpu and not is_away(t))
+    first_here = world.hosts.index(world.hosts[world.rank]) == world.rank
+    if first_here and ranks > 1 and ranks * one_copy > (free := host.free_bytes()):
+        warnings.warn(
+            f"The {ranks} ranks on this host each loaded the whole model, {format_bytes(ranks * one_copy)} in all, and "
+            f'only {format_bytes(free)} is left. Build it under torch.device("meta") and pass Pipeline weights=, so '
+            "that each rank reads only its own layers.",
+            stacklevel=2,
+        )
 
 
 def _refuse_shared_memory(anatomy: Anatomy) -> None:
@@ -145,7 +163,8 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> 
         if found.separable is False and len(hosts) > settings.replicas:
             raise inseparable(optimizer)
         if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
-            found.seconds = 4 * (2 + found.state) / machines.rates.bandwidth
+            largest = max(optimizer.param_groups[0]["params"], key=torch.numel, default=torch.empty(1))
+            found.seconds = 4 * (2 + found.state_bytes(0, largest) / largest.nbytes) / machines.rates.bandwidth
     here = [
         state.tensor for state in anatomy.states if not is_away(state.tensor) and state.tensor.device == device.torch
     ]

@@ -32,10 +32,10 @@ class Costs:
 
     def problem(self, record: Record, microbatches: int, training: bool, written: set[int]) -> Problem:
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
-        per_byte = {
-            id(parameter): traits.state
+        state_bytes = {
+            id(parameter): traits.state_bytes(number, parameter)
             for optimizer, traits in zip(settings.optimizers, self.traits, strict=True)
-            for group in optimizer.param_groups
+            for number, group in enumerate(optimizer.param_groups)
             for parameter in group["params"]
         }
         whole = [o for o, traits in zip(settings.optimizers, self.traits, strict=True) if not traits.streamable]
@@ -45,7 +45,7 @@ class Costs:
             tensor = state.tensor
             size = tensor.numel() * tensor.itemsize
             gradient = size * (training and tensor.requires_grad)
-            optimizer_state = int(gradient * per_byte.get(id(tensor), 0))
+            optimizer_state = state_bytes.get(id(tensor), 0) if gradient else 0
             pageable = state.is_parameter and size >= SMALLEST and id(tensor) not in fixed
             pageable = pageable and state.index not in written and state.index not in compiled
             weights.append(
@@ -75,6 +75,7 @@ class Costs:
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,
             everywhere=self.batch_bytes + sum(weights[index].size for index in record.everywhere),
+            recording=record.real_bytes,
             swap_bandwidth=self.swap_bandwidth,
             swap_overlap=self.swap_overlap,
             notes=[

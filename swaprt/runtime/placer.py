@@ -106,9 +106,8 @@ class Placer:
         check_fits(self._problem(self.record, pins, Times()), self.plan)
 
     def _openable(self, record: Record, names: Any) -> list[str]:
-        modules = {
-            name: self.anatomy.named[name] for name in names if name in record.layers and name not in record.follows
-        }
+        candidates = set(record.layers).difference(record.follows, record.checkpointed)
+        modules = {name: self.anatomy.named[name] for name in names if name in candidates}
         return [
             name for name, module in modules.items() if any(True for _ in module.children()) and not why_sealed(module)
         ]

@@ -123,13 +123,16 @@ def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> A
     return _Linear.apply(x, weight, bias, flipped)
 
 
-def _embedding(indices: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **options: Any) -> Any:
-    plain = max_norm is None and not options.get("scale_grad_by_freq") and not options.get("sparse")
-    if (
-        not plain or id(weight) not in _routed or not weight.requires_grad or weight.itemsize < 4
-    ):  # rows must not be summed in half precision
-        return NotImplemented
-    return _Lookup.apply(indices, weight, padding_idx)
+def _plain_lookup(indices: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **options: Any) -> bool:
+    """Rows must not be summed in half precision, so autograd's own kernel makes such a gradient."""
+    special = max_norm is not None or options.get("scale_grad_by_freq") or options.get("sparse")
+    return not special and weight.itemsize >= 4
+
+
+def _embedding(indices: Any, weight: Any, padding_idx: Any = None, *more: Any, **options: Any) -> Any:
+    if id(weight) in _routed and weight.requires_grad and _plain_lookup(indices, weight, padding_idx, *more, **options):
+        return _Lookup.apply(indices, weight, padding_idx)
+    return NotImplemented
 
 
 def _matmul(x: Any, weight: Any) -> Any:
@@ -142,6 +145,13 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
     F.embedding: _embedding,
     **dict.fromkeys([torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
 }
+
+
+def adds_in_place(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether this use of a large weight gets by without a temporary gradient of the weight's size."""
+    if func is F.embedding:
+        return _plain_lookup(*args, **kwargs)
+    return (func in _ROUTES and not kwargs) or func is F.multi_head_attention_forward
 
 
 class Routed(nn.Parameter):

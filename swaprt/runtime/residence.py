@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 from swaprt import private, tree
 from swaprt.checkpoint.source import Source
 from swaprt.errors import PlacementError
+from swaprt.profiler.recipes import checksum
 from swaprt.runtime import layouts
 from swaprt.runtime.memory import Memory
 from swaprt.runtime.world import World
 from swaprt.split import absent
 from swaprt.split.anatomy import Anatomy, State
-from swaprt.split.probe import checksum
 from swaprt.swap.pager import cell_of
 
 Homes = list[frozenset[int]]  # by state: ranks of the job

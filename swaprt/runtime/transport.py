@@ -234,6 +234,8 @@ class Transport:
         self._read_header(incoming)
         for work in incoming.works:
             self.wait(work, incoming.peer)
+        for buffer in incoming.buffers:
+            self.device.hand_to_compute(buffer)
         self._retire(incoming.peer, incoming.sent_before)  # the peer took those before it sent this
         data, described, inline = incoming.header
         tensors: list[Tensor | None] = []
@@ -242,7 +244,6 @@ class Transport:
                 tensors.append(None)
                 continue
             if inline[position] is None:
-                self.device.hand_to_compute(incoming.buffers[position])
                 tensor = layouts.from_bytes(incoming.buffers[position], layout)
             else:
                 tensor = layouts.empty(layout, "cpu")
@@ -294,18 +295,14 @@ class Transport:
                 self.device.release_cache()
                 with self.blaming(None), self.device.starting_polite_threads():
                     self.wire.form_team(ranks)
-                    self.wait(self.wire.sum(torch.zeros(1, device=self.device.torch), ranks), None)
+                    number = torch.zeros(1, device=self.device.torch)
+                    self.wait(self.wire.sum(number, ranks), None)
 
     def open_usual_links(self) -> None:
         """Those that nearly every plan needs, so that they have their memory before the weights come."""
         self.warm(itertools.pairwise(range(self.size)))
         if self.size > 1 and self.inline < 0:
             self.form_team(tuple(range(self.size)))
-
-    def unopened_links(self) -> int:
-        """How many more this rank may need: those between rank 0 and the others, and a team for a tied weight."""
-        later = [(0, peer) for peer in range(1, self.size) if self.rank in (0, peer)]
-        return len(set(later) - self._warm) + (self.size > 2)
 
     # Agreements. Every rank takes part, with no message under way.
 

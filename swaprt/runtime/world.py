@@ -29,6 +29,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def usual_links(size: int) -> int:
+    """The communicators that a rank opens at the start: to its neighbours, and that of all ranks."""
+    return min(size, 3) if size > 1 else 0
+
+
+def spare_links(size: int) -> int:
+    """Those that a plan may add: from the last rank to the first, and a team for a tied weight."""
+    return 2 if size > 2 else 0
+
+
 class World:
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size, self.device = rank, size, open_device(device)
@@ -73,7 +83,7 @@ class World:
 
     def free_bytes(self) -> int:
         """What this rank may allocate, after the links that it may yet open."""
-        unopened = self.transport.unopened_links() * self.device.link_bytes
+        unopened = spare_links(self.size) * self.device.link_bytes
         return max(0, self.device.free_bytes() // self.seats.count(self.seats[self.rank]) - unopened)
 
     @contextlib.contextmanager

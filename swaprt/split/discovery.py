@@ -21,11 +21,12 @@ from swaprt import private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Meter
+from swaprt.profiler.recipes import checksum
 from swaprt.profiler.standins import StandIns
 from swaprt.split import interception, replay, tape
 from swaprt.split.absent import is_away
 from swaprt.split.anatomy import Anatomy, join, why_sealed
-from swaprt.split.probe import Rehearsal, checksum, first_difference
+from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import NEVER, Record
 from swaprt.split.recorder import Recorder, python_random
 from swaprt.split.route import RANDOM, Route
@@ -172,7 +173,7 @@ class Discovery:
         with self._experiment(layers) as (route, standins), private.eager():
             route.local = frozenset()
             rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads)))
-            with contextlib.suppress(Exception, replay.Unwind):
+            with contextlib.suppress(Exception, replay.Unwind), standins.unmetered():
                 self._run(rehearsal, standins, self._fresh_batch())
         site = first_difference(recorder.prints, rehearsal.prints)
         if site is None or any(first <= site + 1 and last == math.inf for first, last, _ in recorder.no_cuts):

@@ -5,22 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from swaprt import private, tree
+from swaprt.profiler.recipes import checksum
 from swaprt.split.absent import Ghost
 from swaprt.split.replay import Run
 from swaprt.split.route import Route
 from swaprt.split.tape import END, Handover
-
-
-def checksum(tensor: Tensor) -> Any:
-    """Something that changes with the tensor's contents, where it has any."""
-    with private.no_torch_function(), private.no_dispatch_modes():
-        if private.is_fake(tensor) or tensor.is_meta or type(tensor) is Ghost or tensor.layout is not torch.strided:
-            return None
-        return repr(tensor.detach().sum(dtype=torch.complex128 if tensor.is_complex() else torch.float64).item())
 
 
 class Probe(Run):

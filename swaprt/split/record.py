@@ -36,6 +36,7 @@ class Record:
     uses: dict[str, list[int]]  # by unit: indices of parameters and buffers
     follows: dict[str, str]  # a unit that was never called, and the one that it stays with
     recomputable: list[str]
+    checkpointed: list[str]  # layers that are one checkpointed region, so that opening them would allow no cut
     assigned: list[str]  # the names of the attributes that layers set on themselves
     written: list[int]
     kept: list[int]  # written buffers that backward also reads
@@ -49,6 +50,7 @@ class Record:
     writes_batch: bool
     caches: list[str]  # classes of the objects that layers are handed and that cannot travel
     hooked: list[str]  # modules that glue hooks and then unhooks
+    real_bytes: int  # the memory that the recording took, if it needed real tensors
     counters: list[tuple[str, str, int | float]] = field(default_factory=list)  # module, attribute, increment
     resets: list[tuple[str, str]] = field(default_factory=list)  # attributes that glue sets and sets back
 

@@ -19,6 +19,7 @@ from swaprt import private, tree
 from swaprt.metadata import METADATA
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
+from swaprt.runtime import products
 from swaprt.split.anatomy import Anatomy
 from swaprt.split.probe import Probe
 from swaprt.split.record import NEVER, Visit
@@ -65,6 +66,7 @@ class Recorder(Probe):
         self.lives: dict[Value, Life] = {}
         self.uses: dict[str, set[int]] = {}
         self.regions: list[Any] = []  # by site: the checkpoint that it runs in
+        self.weight_regions: dict[tuple[str, int], set[Any]] = {}  # by layer call: those that it uses weights in
         self.to_open: dict[str, tuple[int, str]] = {}  # by layer: the site, and what the layer does
         self.no_cuts: list[tuple[int, float, str]] = []  # no cut at sites first to last, and why
         self.written: set[int] = set()
@@ -123,12 +125,21 @@ class Recorder(Probe):
         drawn = self.meter.random_operators
         result = super().__torch_function__(func, types, args, kwargs)
         drew = self.meter.random_operators != drawn
+        if contents and self.visits and any(t.requires_grad for t in tree.tensors(result)):
+            self._count_temporary_gradients(func, args, kwargs or {}, operands)
         if call is not None and contents:
             derived = drew or any(id(t) in call.derived for t in operands)
             self._made(call, tree.tensors(result) + operands[:derived], operands, derived)
         elif drew and not self.inside and self._applying is None:
             self.random_names.add(func.__name__)
         return result
+
+    def _count_temporary_gradients(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+        work = self.visits[-1].work
+        for weight in operands:
+            if id(weight) in self._state_ids and weight.requires_grad and products.qualifies(weight):
+                if not products.adds_in_place(func, args, kwargs):
+                    work.gradient_temp = max(work.gradient_temp, weight.numel() * weight.itemsize)
 
     def _made(self, call: Call, results: list[Tensor], operands: list[Tensor], derived: bool) -> None:
         for tensor in results:
@@ -165,6 +176,7 @@ class Recorder(Probe):
         elif (index := self._state_ids.get(id(tensor))) is not None:
             if call is not None:
                 self.uses[call.name].add(index)
+                self.weight_regions.setdefault((call.name, call.site), set()).add(private.checkpoint_region())
             elif self._applying is not None and self.visits and self.visits[-1].site == self.count:
                 self.uses[self.visits[-1].unit].add(index)
             if call is None:

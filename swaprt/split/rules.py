@@ -93,6 +93,7 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
     placed = set().union(*recorder.uses.values())
     constant = [s.index for s in states if not s.is_parameter and s.index not in written]
     kept = [i for block, i in recorder.state_blocks.items() if block.saved and not states[i].is_parameter]
+    checkpointed = [name for (name, _), seen in recorder.weight_regions.items() if len(seen) == 1 and None not in seen]
     return Record(
         layers=layers,
         opened=sorted(opened),
@@ -100,6 +101,7 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
         uses={unit: sorted(indices) for unit, indices in recorder.uses.items()},
         follows=follows,
         recomputable=[name for name in recorder.calls if name not in recorder.impure],
+        checkpointed=checkpointed,
         assigned=sorted(recorder.assigned),
         written=sorted(recorder.written),
         kept=[index for index in kept if index in recorder.written],
@@ -113,4 +115,5 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
         writes_batch=recorder.writes_batch,
         caches=sorted(recorder.caches),
         hooked=recorder.hooked,
+        real_bytes=recorder.meter.real_bytes,
     )
