@@ -17,8 +17,6 @@ from swaprt.profiler import hardware
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
 
-HALVES = {"": 0, "blocks.[23]": 1, "head": 1}
-
 
 def shared_folder(job):
     return Path(job._world.from_main(tempfile.mkdtemp))
@@ -35,10 +33,14 @@ def test_steps_sums_and_moves(job, schedule):
         twins.check_state_dict()
 
 
-@on_ranks(2, rig="late gpu")
+@on_ranks(2, 3, rig="late gpu")
 def test_the_host_runs_several_steps_ahead(job):
     batches = [tokens(12) for _ in range(3)]
-    options = {"microbatches": 12, "schedule": "gpipe", "placement": HALVES}
+    options = {
+        "microbatches": 12,
+        "schedule": "gpipe",
+        "placement": {"": 0, "blocks.[23]": 1, "head": job.world_size - 1},
+    }
     with Twins(lambda: Lm(tied=True), next_token, batches[0], **options) as twins:
         results = []
         for batch in batches:

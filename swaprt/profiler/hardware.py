@@ -139,7 +139,6 @@ def measure_link(world: World, one: int, other: int) -> Link:
 def measure(world: World) -> Hardware:
     """Every rank calls this, and all get the same answer."""
     if world.hardware is None:
-        world.transport.open_usual_links()
         found = [Rates(*rates) for rates in world.together(lambda: astuple(measure_rates(world.device)))]
         nominal = Rates(*world.from_main(lambda: astuple(_nominal(world.device.torch))))
         sample = Load(10**9, 10**7, 20)

@@ -153,6 +153,7 @@ def _refuse_shared_memory(anatomy: Anatomy) -> None:
 
 def _costs(world: World, anatomy: Anatomy, settings: Settings, example: Any) -> Costs:
     device = world.device
+    world.transport.open_usual_links()
     machines = preview.hardware if preview else hardware.measure(world)
     hosts = preview.hosts if preview else world.hosts
     studied = world.from_main(

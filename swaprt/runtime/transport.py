@@ -284,7 +284,7 @@ class Transport:
                     with self.blaming(peer):
                         self.wait((self.wire.send if self.rank == sender else self.wire.receive)(byte, peer), peer)
                 with self.blaming(peer):
-                    self.device.synchronize()
+                    self.device.wait_for(self.device.mark())
         self._state.activity = activity
 
     def form_team(self, ranks: tuple[int, ...]) -> None:

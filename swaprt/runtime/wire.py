@@ -38,7 +38,7 @@ def make_group(name: str, rank: int, ranks: Sequence[int], nccl: bool = False, b
     store = dist.PrefixStore(f"swaprt/{name}", private.default_store())
     if not nccl:
         return dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), PATIENCE)
-    options = dist.ProcessGroupNCCL.Options()
+    options: Any = dist.ProcessGroupNCCL.Options()
     options.group_name, options.global_ranks_in_group = f"swaprt {name}", list(ranks)
     private.set_timeout(options, PATIENCE)
     if blocks is not None:
