@@ -15,7 +15,7 @@ import transformers
 from common import launch, print_table, quiet_pipeline, time_step, with_update
 
 from swaprt import tree
-from swaprt.split.absent import is_away
+from swaprt.model.absent import is_away
 
 RUNS, STEPS = 9, 4
 
@@ -69,7 +69,7 @@ def run(job, name, with_memory):
         resting += tree.tensors([batch, list(optimizer.state.values())])
         for steps, field in ((1, "cleared_peak_bytes"), (2, "peak_bytes")) if with_memory else ():
             own = peak_bytes(with_update(lambda n=steps: [pipe.step(batch) for _ in range(n)], optimizer), resting)
-            pairs = zip(job._world.transport.exchange(own), plan.ranks, strict=True)
+            pairs = zip(job._world.exchange("sharing peaks", int, own), plan.ranks, strict=True)
             peaks.append([(peak, getattr(rank, field) / peak - 1) for peak, rank in pairs])
     return times[1:], plan.step_seconds / statistics.median(times[1:]) - 1, peaks
 

@@ -69,7 +69,7 @@ def serve(name, how, budget):
     for _ in sys.stdin:
         start = time.perf_counter()
         step()
-        swapper = pipe and pipe._engine.residence.memory.swapper
+        swapper = pipe and pipe._weights.memory.swapper
         own = [pipe.plan.ranks[0].peak_bytes, swapper.store.disk.size(), pipe.plan.notes] if swapper else None
         print(json.dumps([time.perf_counter() - start, status_bytes("VmHWM") - before, own]), flush=True)
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import swaprt
+from swaprt.comm.world import World
+from swaprt.driver import hardware
 from swaprt.errors import LinkError, SwaprtError
-from swaprt.profiler import hardware
-from swaprt.runtime.world import World
 from swaprt.sizes import format_bytes, format_count, format_seconds
 from swaprt_launcher.doctor import MARKER, Finding
 
@@ -80,7 +80,7 @@ class Pair:
                 optimizer.step()
                 optimizer.zero_grad()
         state = self.pipe.state_dict()
-        return self.world.from_main(lambda: self._compare(state))
+        return self.world.from_main("comparing weights", str, lambda: self._compare(state))
 
     def _compare(self, state: dict[str, Tensor]) -> str:
         expected = self.plain.state_dict()
@@ -101,7 +101,7 @@ def check_device(world: World, rank: int) -> str:
         speed = format_count(hardware.measure_rates(device).flops)
         return f"{name}{shared}, {format_bytes(device.free_bytes())} usable, {speed}FLOP/s in float32"
 
-    return world.together(look)[rank]
+    return world.gather("looking at a device", str, look)[rank]
 
 
 def check_link(world: World, one: int, other: int) -> str:
@@ -112,14 +112,14 @@ def check_link(world: World, one: int, other: int) -> str:
         for sender, receiver in ((one, other), (other, one)):
             pattern = torch.arange(1 << 20, device=world.device.torch) * (sender + 1)
             if world.rank == sender:
-                transport.send(receiver, None, [pattern])
+                transport.send(receiver, "a pattern", tensors=[pattern])
             elif world.rank == receiver:
-                intact = torch.equal(transport.take(sender)[1][0], pattern)
+                intact = torch.equal(transport.take(sender, "a pattern").tensors[0], pattern)
         transport.flush()
         if not intact:
             raise SwaprtError(f"the bytes that reached rank {world.rank} are not those that were sent")
 
-    world.together(carry)
+    world.together("checking a link", carry)
     backend = "NCCL" if world.device.asynchronous else "gloo"
     return f"{backend}, {format_bytes(link.bandwidth)}/s, latency {format_seconds(link.latency)}"
 
@@ -143,7 +143,7 @@ def check_swapping(world: World) -> str:
     pair = Pair(world, budget)
     with pair.pipe:
         verdict = pair.train()
-        if not (swapped := min(world.together(lambda: world.state.swapped))):
+        if not (swapped := min(world.exchange("adding up swapped bytes", int, world.state.swapped))):
             raise SwaprtError("a rank swapped nothing, although its layers do not fit")
         return f"at least {format_bytes(swapped)} swapped out on each rank; {verdict}"
 

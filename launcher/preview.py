@@ -37,6 +37,13 @@ def _parse_rate(text: str, flag: str) -> float:
     return parse_bytes(text.removesuffix("/s"), flag)
 
 
+def _as_json(plan: Plan) -> dict[str, object]:
+    fields = {key: value for key, value in asdict(plan).items() if key not in ("policy", "number", "measured")}
+    for rank in fields["ranks"]:
+        rank["relief"] = rank.pop("swapping")  # the key that scripts know
+    return fields
+
+
 def run(
     script: str,
     module: bool,
@@ -58,11 +65,10 @@ def run(
 
     import torch
 
-    from swaprt import job
+    from swaprt import build, job
+    from swaprt.comm.world import World, spare_links, usual_links
     from swaprt.device import HEADROOM, LINK_BYTES
-    from swaprt.profiler.hardware import Hardware
-    from swaprt.runtime import assembly
-    from swaprt.runtime.world import World, spare_links, usual_links
+    from swaprt.driver.hardware import Hardware
 
     def show(plan: Plan) -> NoReturn:
         raise _Planned(plan)
@@ -71,14 +77,13 @@ def run(
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
     budget = int((capacity - links) * (1 - HEADROOM))
-    assembly.preview = assembly.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show)
+    build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show)
     job.pretend(size, World(0, 1, torch.device("cpu")))
     try:
         with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
             run_script(script, module, args)
     except _Planned as planned:
         plan = planned.args[0]
-        hidden = ("policy", "number", "measured")
-        print(json_module.dumps({k: v for k, v in asdict(plan).items() if k not in hidden}) if json else plan.explain())
+        print(json_module.dumps(_as_json(plan)) if json else plan.explain())
     else:
         raise UsageError(f"{script} ended without building a swaprt.Pipeline, so there is nothing to plan.")

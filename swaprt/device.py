@@ -17,6 +17,8 @@ from swaprt import host
 HEADROOM = 0.1  # of free memory, left for fragmentation, library workspaces and the user's own tensors
 LINK_BYTES = 384 << 20  # what an NCCL communicator may take on a GPU, outside torch's allocator
 
+Mark = Any  # a point in a device's work: a time on a CPU, and an event on a GPU
+
 
 class Device:
     """A CPU. Work is finished when its call returns, so a mark is just the time."""
@@ -31,30 +33,30 @@ class Device:
     def enter_thread(self) -> None:
         """Call this first in any new thread that will use the device."""
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         """A point in the device's work, for `seconds` and `wait_for`."""
         return time.perf_counter()
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def seconds(self, start: Mark, end: Mark) -> float:
         return end - start
 
-    def reached(self, mark: Any) -> bool:
+    def reached(self, mark: Mark) -> bool:
         return True
 
-    def wait_for(self, mark: Any) -> None:
+    def wait_for(self, mark: Mark) -> None:
         """Block the host until the device has reached `mark`."""
 
     def synchronize(self) -> None:
         """Block the host until the device is idle."""
 
-    def beside_compute(self) -> contextlib.AbstractContextManager[Any]:
+    def beside_compute(self) -> contextlib.AbstractContextManager[object]:
         """Work issued in this context does not wait for the compute that is already queued."""
         return contextlib.nullcontext()
 
     def hand_to_compute(self, tensor: Tensor) -> None:
         """Note that compute will use `tensor`, which was allocated in `beside_compute`."""
 
-    def copying(self, after: Any) -> contextlib.AbstractContextManager[Any]:
+    def copying(self, after: Mark) -> contextlib.AbstractContextManager[object]:
         """Copies in this context run beside compute, once that has reached the mark `after`.
 
         The caller keeps their tensors until it, or compute, has waited for them.
@@ -64,7 +66,7 @@ class Device:
     def leave_to_copies(self, tensor: Tensor) -> None:
         """Note that `tensor` is dropped although nothing has waited for its copy."""
 
-    def compute_after(self, mark: Any) -> None:
+    def compute_after(self, mark: Mark) -> None:
         """Make later compute wait for a mark that was taken while `copying`."""
 
     def return_freed_memory(self) -> None:
@@ -120,18 +122,18 @@ class CudaDevice(Device):
     def enter_thread(self) -> None:
         torch.cuda.set_device(self.torch)  # or it would open a context on the first GPU
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.torch))
         return event
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def seconds(self, start: Mark, end: Mark) -> float:
         return start.elapsed_time(end) / 1e3
 
-    def reached(self, mark: Any) -> bool:
+    def reached(self, mark: Mark) -> bool:
         return mark.query()
 
-    def wait_for(self, mark: Any) -> None:
+    def wait_for(self, mark: Mark) -> None:
         mark.synchronize()
 
     def synchronize(self) -> None:
@@ -146,7 +148,7 @@ class CudaDevice(Device):
         tensor.record_stream(torch.cuda.current_stream(self.torch))
 
     @contextlib.contextmanager
-    def copying(self, after: Any) -> Iterator[None]:
+    def copying(self, after: Mark) -> Iterator[None]:
         self._copies.wait_event(after)
         with torch.cuda.stream(self._copies):
             yield
@@ -155,7 +157,7 @@ class CudaDevice(Device):
         # Done for every copy, this would keep memory from reuse while the host runs ahead.
         tensor.record_stream(self._copies)
 
-    def compute_after(self, mark: Any) -> None:
+    def compute_after(self, mark: Mark) -> None:
         torch.cuda.current_stream(self.torch).wait_event(mark)
 
     def return_freed_memory(self) -> None:

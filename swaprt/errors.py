@@ -39,10 +39,14 @@ class LinkError(SwaprtError):
     """This rank cannot use a link, so it cannot tell the others either."""
 
 
-class PeerError(LinkError):
-    """This rank cannot go on because another one failed or left."""
+class PeerError(SwaprtError):
+    """This rank cannot go on because another one failed."""
 
     secondhand = True
+
+
+class PeerLeftError(PeerError, LinkError):
+    """Another rank is gone."""
 
 
 class SwapError(SwaprtError):

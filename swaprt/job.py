@@ -7,6 +7,7 @@ import builtins
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from swaprt import gpus
-from swaprt.runtime import randomness
-from swaprt.runtime.world import World
+from swaprt.comm.world import World
+from swaprt.model import randomness
+from swaprt.model.randomness import RandomState
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,14 @@ class Job:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def print(self, *args: Any, **kwargs: Any) -> None:
+    def print(self, *args: object, **kwargs: Any) -> None:
         """`print`, on rank 0 only."""
         if self.is_main:
             builtins.print(*args, **{"flush": True, **kwargs})
 
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on any rank. Signals reach ranks at different steps, so agree on them with this."""
-        with self._world.call("job.any()", note=lambda: bool(flag)) as flags:
+        with self._world.call("job.any()", bool, lambda: bool(flag)) as flags:
             return builtins.any(flags)
 
 
@@ -54,7 +56,8 @@ def init() -> Job:
         device = _adopt_group() if dist.is_initialized() else _start_group()
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         world = World(rank, size, device)
-        randomness.restore(world.device, world.from_main(lambda: randomness.capture(world.device)))
+        state = world.from_main("sharing the random state", RandomState, lambda: randomness.capture(world.device))
+        randomness.restore(world.device, state)
         _job = Job(rank, size, device, world.name, world)
     return _job
 
@@ -96,7 +99,7 @@ def _end_group(pid: int) -> None:
         dist.destroy_process_group()
 
 
-def slurm_variables(environment: Any) -> dict[str, str]:
+def slurm_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """torchrun's variables, from those that srun sets."""
     size = environment.get("SLURM_STEP_NUM_TASKS") or environment["SLURM_NTASKS"]
     hosts = environment["SLURM_STEP_NODELIST"]  # such as "gpu[03-05,09],big1"

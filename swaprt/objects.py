@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from swaprt import tree
 
 
-def reachable(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:
+def reachable(value: object, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in containers and in objects' attributes, each with its path."""
     if isinstance(value, Tensor | bool | int | float | str | None):
         yield path, value
@@ -27,12 +27,12 @@ def reachable(value: Any, path: str = "", depth: int = 5) -> Iterator[tuple[str,
             yield from reachable(item, path + step, depth - 1)
 
 
-def all_tensors(value: Any) -> list[Tensor]:
+def all_tensors(value: object) -> list[Tensor]:
     """Also those in objects that `tree` leaves whole, such as a distribution or a cache."""
     return [found for leaf in tree.flatten(value)[0] for _, found in reachable(leaf) if isinstance(found, Tensor)]
 
 
-def update_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def update_tensors(change: Callable[[Tensor], Tensor], value: object) -> Any:
     """Like `tree.map_tensors`, but what can be changed in place is, so that whoever shares it still does."""
     if isinstance(value, Tensor):
         return change(value)

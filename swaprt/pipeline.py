@@ -7,29 +7,33 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsFloat
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swaprt.build import Parts, build, call_model
 from swaprt.checkpoint.export import export
-from swaprt.checkpoint.loading import load
-from swaprt.checkpoint.saving import Saving
+from swaprt.checkpoint.format import Position
+from swaprt.checkpoint.loading import check, exists, install
+from swaprt.checkpoint.saving import Run, Saving
 from swaprt.control.client import check_trace, write_trace
 from swaprt.control.messages import Move
+from swaprt.driver.driver import Driver
+from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, UsageError
 from swaprt.job import init
 from swaprt.plan.groups import check_rank
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Change
-from swaprt.runtime.assembly import assemble, call_model
-from swaprt.runtime.engine import Engine
-from swaprt.runtime.gradients import clip_by_norm
 from swaprt.runtime.microbatches import Microbatches
-from swaprt.runtime.settings import Settings, resolve
 from swaprt.runtime.trace import Trace
+from swaprt.signatures import BatchFunction
 from swaprt.sizes import parse_bytes
+from swaprt.weights.clipping import clip_by_norm
+from swaprt.weights.store import Weights
 
 
 def _number(name: str, value: Any, remedy: str) -> float:
@@ -45,12 +49,12 @@ class Pipeline:
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[[Any, Any], Any] | None = None,
+        loss_fn: BatchFunction | None = None,
         *,
         example: Any,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         microbatches: int | str = "auto",
-        loss_weight: Callable[[Any], Any] | None = None,
+        loss_weight: Callable[[Any], SupportsFloat] | None = None,
         scaler: Any = None,
         schedule: str = "auto",
         placement: Mapping[Any, int] | None = None,
@@ -61,13 +65,10 @@ class Pipeline:
         weights: str | os.PathLike[str] | None = None,
     ) -> None:
         self._world = init()._world
-        settings = Settings(
+        optimizers = [optimizer] if optimizer is not None else []
+        settings = self._settings = Settings(
             loss_fn=loss_fn,
-            optimizers=list(optimizer)
-            if isinstance(optimizer, list | tuple)
-            else []
-            if optimizer is None
-            else [optimizer],  # type: ignore[list-item]
+            optimizers=list(optimizer) if isinstance(optimizer, list | tuple) else optimizers,  # type: ignore[arg-type]
             microbatches=microbatches,
             loss_weight=loss_weight,
             scaler=scaler,
@@ -80,27 +81,35 @@ class Pipeline:
             weights=weights,
         )
         with contextlib.ExitStack() as cleanup:
-            engine, self._guards = assemble(self._world, model, example, settings, cleanup)
+            self._open: Parts | None = build(self._world, model, example, settings, cleanup)
             self._cleanup = cleanup.pop_all()
         self._saving: Saving | None = None
-        self._open: Engine | None = engine
         if self._world.rank == 0:
             print(self.plan, file=sys.stdout, flush=True)
 
     @property
-    def _engine(self) -> Engine:
+    def _parts(self) -> Parts:
         if self._open is None:
             raise UsageError("This Pipeline is closed. Build a new one.")
         return self._open
 
-    def _call(self, name: str, note: Callable[[], Any] = lambda: None) -> contextlib.AbstractContextManager[list[Any]]:
-        engine = self._engine
+    @property
+    def _driver(self) -> Driver:
+        return self._parts.driver
 
-        def checked_note() -> Any:
-            engine.anatomy.check_unchanged()
-            return note()
+    @property
+    def _weights(self) -> Weights:
+        return self._parts.weights
 
-        return self._world.call(f"pipe.{name}()", engine.placer.number, checked_note)
+    def _call(self, name: str, note: Callable[[], bytes | None] = bytes) -> AbstractContextManager[list[bytes]]:
+        """The ranks' notes come back as they are, to be compared."""
+        anatomy = self._weights.anatomy
+
+        def checked_note() -> bytes:
+            anatomy.check_unchanged()
+            return note() or b""
+
+        return self._world.call(f"pipe.{name}()", bytes, checked_note, self._driver.number)
 
     @contextlib.contextmanager
     def _call_on(self, name: str, folder: str | os.PathLike[str]) -> Iterator[Path]:
@@ -118,13 +127,13 @@ class Pipeline:
     def step(self, batch: Any, scale: float = 1.0) -> Any:
         """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
         remedy = "Pass the whole batch as one argument, as in pipe.step((x, y))."
-        return self._engine.loss("pipe.step()", batch, True, _number("scale", scale, remedy))
+        return self._driver.loss("pipe.step()", batch, True, _number("scale", scale, remedy))
 
     def evaluate(self, batch: Any) -> Any:
         """The loss, without gradients."""
-        return self._engine.loss("pipe.evaluate()", batch, False)
+        return self._driver.loss("pipe.evaluate()", batch, False)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """The model's own output for the whole batch, on every rank."""
         if len(args) == 1 and isinstance(args[0], Microbatches):
             batch: Any = Microbatches(
@@ -132,19 +141,19 @@ class Pipeline:
             )
         else:
             batch = args, kwargs
-        return self._engine.outputs("pipe()", call_model, batch, None)
+        return self._driver.outputs("pipe()", call_model, batch, None)
 
-    def predict(self, batch: Any, fn: Callable[[Any, Any], Any], dst: int | None = None) -> Any:
+    def predict(self, batch: Any, fn: BatchFunction, dst: int | None = None) -> Any:
         """`fn(model, microbatch)`, joined over the microbatches. With `dst`, other ranks get None."""
         if dst is not None:
             check_rank("dst", dst, self._world.size)
-        return self._engine.outputs(f"pipe.predict({'' if dst is None else f'dst={dst}'})", fn, batch, dst)
+        return self._driver.outputs(f"pipe.predict({'' if dst is None else f'dst={dst}'})", fn, batch, dst)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradient, and return that norm."""
         limit = _number("max_norm", max_norm, "The pipeline knows its parameters: call pipe.clip_grad_norm_(1.0).")
         with self._call("clip_grad_norm_"):
-            return clip_by_norm(self._engine.residence, limit, float(norm_type))
+            return clip_by_norm(self._weights, limit, float(norm_type))
 
     @property
     def layers(self) -> list[str]:
@@ -157,37 +166,43 @@ class Pipeline:
 
     @property
     def plan(self) -> Plan:
-        return self._engine.placer.plan
+        return self._driver.plan
 
-    def _agreed_pins(self, name: str, placement: Mapping[Any, int], stack: contextlib.ExitStack) -> dict[str, int]:
-        placer = self._engine.placer
-        notes = stack.enter_context(self._call(name, lambda: resolve(placement, placer.anatomy, placer.stages)))
-        if any(note != notes[0] for note in notes):
-            raise OutOfStepError(f"The ranks gave pipe.{name}() different placements. They must all give the same.")
-        return notes[0]
+    @contextlib.contextmanager
+    def _call_with(self, name: str, placement: Mapping[Any, int]) -> Iterator[dict[str, int]]:
+        pins: dict[str, int] = {}
+
+        def note() -> bytes:
+            pins.update(resolve(placement, self._weights.anatomy, len(self.plan.ranks)))
+            return repr(sorted(pins.items())).encode()
+
+        with self._call(name, note) as notes:
+            if len(set(notes)) > 1:
+                raise OutOfStepError(f"The ranks gave pipe.{name}() different placements. They must all give the same.")
+            yield pins
 
     def reassign(self, placement: Mapping[Any, int]) -> Move:
         """Move the named layers now, with their gradients and optimizer state. The others stay."""
-        with contextlib.ExitStack() as stack:
-            return self._engine.placer.change(Change(self._agreed_pins("reassign", placement, stack)))
+        with self._call_with("reassign", placement) as pins:
+            return self._driver.change(Change(pins))
 
     def standby(self, placement: Mapping[Any, int]) -> None:
         """Keep the unchanging weights of the named layers on those ranks too, so that moving there copies none.
 
         Calls add up. An empty placement frees all standby copies.
         """
-        with contextlib.ExitStack() as stack:
-            self._engine.placer.keep_ready(self._agreed_pins("standby", placement, stack))
+        with self._call_with("standby", placement) as pins:
+            self._driver.keep_ready(pins)
 
     def trace(self, path: str | os.PathLike[str], steps: int = 2) -> None:
         """Write the next `steps` steps of all ranks to `path` on rank 0, for Perfetto. It returns at once."""
         with self._call("trace", lambda: check_trace(path, steps) if self._world.rank == 0 else None):
-            self._engine.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
+            self._driver.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
-        with self._call("state_dict"), self._guards.lifted():
-            gathered, anatomy = self._engine.residence.gather(), self._engine.anatomy
+        with self._call("state_dict"), self._parts.guards.lifted():
+            gathered, anatomy = self._weights.gather(), self._weights.anatomy
             if self._world.rank != 0:
                 return {}
             copies = {id(state.tensor): gathered[state.index] for state in anatomy.states}
@@ -201,7 +216,9 @@ class Pipeline:
         """
         self.wait()
         with self._call_on("save", folder) as path:
-            self._saving = Saving(self._engine, path, extra, background)
+            driver = self._driver
+            run = Run(driver.position, driver.blueprint.microbatches, driver.changed_attributes(), extra)
+            self._saving = Saving(self._weights, self._settings.scaler, run, path, background)
         if not background:
             self.wait()
 
@@ -209,19 +226,28 @@ class Pipeline:
         """Wait for a save that runs in the background, and raise if it failed."""
         if self._saving is not None:
             saving, self._saving = self._saving, None
-            with self._world.call("pipe.save()", self._engine.placer.number):
+            with self._world.call("pipe.save()", None, lambda: None, self._driver.number):
                 saving.finish()
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> Any:
         """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none."""
         self.wait()
         with self._call_on("load", folder) as path:
-            return load(self._engine, path, missing_ok)
+            if missing_ok and not exists(self._world, path):
+                return None
+            driver, settings = self._driver, self._settings
+            checkpoint = check(self._weights, path, trains=settings.loss_fn is not None)
+            manifest = checkpoint.manifest
+            if settings.microbatches == "auto" and manifest.microbatches != driver.blueprint.microbatches:
+                driver.resize(driver.blueprint.example, manifest.microbatches)
+            extra = install(checkpoint, self._weights, settings.scaler)
+            driver.position = Position(manifest.step, manifest.calls, manifest.seed)
+            return extra
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`."""
-        with self._call_on("export", folder) as path, self._guards.lifted():
-            export(self._engine.residence, path)
+        with self._call_on("export", folder) as path, self._parts.guards.lifted():
+            export(self._weights, path)
 
     def close(self) -> None:
         """Remove every hook and free all buffers. The weights stay on their ranks."""

@@ -13,7 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from swaprt.signatures import Args, Function, Kwargs
+
 __all__ = ["TorchDispatchMode"]
+
+Operator = Any  # torch._ops.OpOverload, whose types leave out most of what it has
 
 # Tensors
 
@@ -87,7 +91,7 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+def no_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
@@ -130,7 +134,7 @@ def gradient_hook_tables(tensor: Tensor) -> list[dict[Any, Any]]:
 # Autograd
 
 next_node_number = torch._C._autograd._get_sequence_nr
-current_node: Callable[[], Any] = torch._C._current_autograd_node
+current_node: Callable[[], object] = torch._C._current_autograd_node
 
 
 def node_number(node: Any) -> int:
@@ -190,13 +194,13 @@ _APPLY_OWNER: Any = (
 )
 
 
-def intercept_function_apply(around: Callable[..., Any]) -> None:
+def intercept_function_apply(around: Function) -> None:
     """Send every custom Function's `apply` to `around(cls, apply, args, kwargs)`.
 
     From torch 2.14 on, an `apply` that was bound to a name before this call goes straight to C++.
     """
 
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls: type, *args: object, **kwargs: object) -> Any:
         return around(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
 
     _APPLY_OWNER.apply = classmethod(apply)
@@ -238,12 +242,12 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-def operator_arguments(operator: Any) -> list[tuple[str, bool]]:
+def operator_arguments(operator: Operator) -> list[tuple[str, bool]]:
     """Each argument's name, and whether the operator declares that it writes to it."""
     return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in operator._schema.arguments]
 
 
-def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
+def decompose(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Run an operator that is made of others as those, or return NotImplemented."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), composite):
@@ -251,7 +255,7 @@ def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(composite, *args, **kwargs)
 
 
-def operator_name(operator: Any) -> str:
+def operator_name(operator: Operator) -> str:
     return operator._schema.name.removeprefix("aten::")
 
 
@@ -273,7 +277,7 @@ CALL_SLOT = "_compiled_call_impl"  # `Module.__call__` defers to this instance a
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 
 
-def plain_call(module: nn.Module) -> Callable[..., Any]:
+def plain_call(module: nn.Module) -> Function:
     return module._call_impl
 
 
@@ -308,7 +312,7 @@ def backward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
     return [table for table in (module._backward_hooks, module._backward_pre_hooks) if table]
 
 
-def initializers(module: nn.Module, ancestors: list[nn.Module]) -> list[Callable[[], Any]]:
+def initializers(module: nn.Module, ancestors: list[nn.Module]) -> list[Callable[[], object]]:
     """What gives a module its first values: its own method, then the one of the nearest model around it."""
     own = [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
     model: Any = next((m for m in (module, *ancestors) if hasattr(type(m), "_init_weights")), None)
@@ -342,7 +346,7 @@ def emptied(tables: list[dict[Any, Any]]) -> Iterator[None]:
 # Optimizers and gradient scaling
 
 
-def replace_step(optimizer: Any, around: Callable[..., Any]) -> Callable[[], None]:
+def replace_step(optimizer: Any, around: Function) -> Callable[[], None]:
     """Send the optimizer's step to `around(bare_step, closure)`, inside its hooks. Returns what undoes this."""
     bare = type(optimizer).step
     while getattr(bare, "hooked", False):

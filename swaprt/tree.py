@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from swaprt.errors import SplitError
+from swaprt.signatures import Function
 
 Structure = Any
 
@@ -62,7 +63,7 @@ def _kind(cls: type) -> int:
     return _LEAF
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", ()))
     if isinstance(value, defaultdict):
         found["default_factory"] = value.default_factory
@@ -88,7 +89,7 @@ def _flatten(value: Any, leaves: list[Any], stop: Callable[[Any], bool] | None) 
     return kind, name, keys, names, tuple([_flatten(child, leaves, stop) for child in children])
 
 
-def flatten(value: Any, stop: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+def flatten(value: object, stop: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """Take apart tuples, lists, mappings and dataclasses, except those for which `stop` is true."""
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves, stop)
@@ -111,7 +112,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     return fill(cls.__new__(cls), structure, children)
 
 
-def fill(value: Any, structure: Structure, children: list[Any]) -> Any:
+def fill(value: object, structure: Structure, children: list[Any]) -> Any:
     """Set the items and attributes of a mapping or object, past any methods of its own."""
     _, _, keys, names, _ = structure
     put: Any = OrderedDict.__setitem__ if isinstance(value, OrderedDict) else dict.__setitem__
@@ -155,12 +156,12 @@ def tensors(value: Any, found: list[Tensor] | None = None) -> list[Tensor]:
     return found
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(change: Callable[[Tensor], object], value: object) -> Any:
     """`value` with `change` applied once to each distinct tensor. Containers with no change are kept."""
     return _map(change, value, {})
 
 
-def _map(change: Callable[[Tensor], Any], value: Any, done: dict[int, Any]) -> Any:
+def _map(change: Callable[[Tensor], object], value: object, done: dict[int, Any]) -> Any:
     if isinstance(value, Tensor):
         if id(value) not in done:
             done[id(value)] = change(value)
@@ -174,7 +175,7 @@ def _map(change: Callable[[Tensor], Any], value: Any, done: dict[int, Any]) -> A
     )
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether `pack` can carry this leaf."""
     return isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
 
@@ -187,10 +188,12 @@ DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.values()}
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> Any:
     fields: tuple[Any, ...]
     if isinstance(value, tuple) and not isinstance(value, torch.Size):
         return list(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, enum.Enum):
         fields = ("enum", class_name(type(value)), value.name)
     elif isinstance(value, np.ndarray | np.generic):
@@ -221,7 +224,7 @@ def _decode_numpy(dtype: str, shape: tuple[int, ...], data: bytes, scalar: bool)
     return array[()] if scalar else array
 
 
-_DECODERS: dict[str, Callable[..., Any]] = {
+_DECODERS: dict[str, Function] = {
     "enum": lambda name, member: _find_class(name)[member],
     "numpy": _decode_numpy,
     "size": lambda *sizes: torch.Size(sizes),
@@ -239,12 +242,12 @@ def _decode(code: int, data: bytes) -> Any:
     return _DECODERS[kind](*fields)
 
 
-def pack(value: Any) -> bytes:
-    """Plain leaves in tuples, lists and dicts, as msgpack. Lists come back as tuples."""
+def pack(value: object) -> bytes:
+    """Plain leaves in tuples, lists and dicts, as msgpack. Lists come back as tuples, and dataclasses as dicts."""
     return msgpack.packb(value, default=_encode, strict_types=True)
 
 
-def pack_quickly(value: Any) -> bytes:
+def pack_quickly(value: object) -> bytes:
     """The same where no leaf is a subclass of a built-in type, or none needs to stay one."""
     return msgpack.packb(value, default=_encode)
 

@@ -9,7 +9,7 @@ import threading
 
 import torch
 
-from swaprt.runtime.wire import Wire
+from swaprt.comm.wire import Wire
 
 SEND, RECEIVE = 1, 2
 DTYPES = [torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64]

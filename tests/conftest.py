@@ -5,7 +5,7 @@ from ranks import RIGS, Launches, rig_of
 
 @pytest.fixture(scope="session", autouse=True)
 def launches(request):
-    """A job's ranks mostly wait for each other, so those on the strict rig run beside the other tests."""
+    """A job's ranks mostly wait for each other, so those on the cpu rig run beside the other tests."""
     by_rig = {rig: Launches(request.session.items, rig) for rig in RIGS}
     yield by_rig
     for own in by_rig.values():

@@ -217,8 +217,8 @@ def install():
     Tensor.record_stream = lambda t, _: setattr(block_of(t), "recorded", True)
 
     from swaprt import device, job, private
+    from swaprt.comm import transport, wire, world
     from swaprt.profiler import optimizers
-    from swaprt.runtime import transport, wire, world
     from swaprt.split.discovery import Discovery
 
     class LateWire(wire.Wire):

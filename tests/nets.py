@@ -78,3 +78,8 @@ def tokens(size=8, length=6):
 
 def next_token(model, batch):
     return F.cross_entropy(model(batch["ids"]).flatten(0, 1).float(), batch["labels"].flatten())
+
+
+def with_autocast(model, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        return next_token(model, batch)

@@ -3,7 +3,7 @@
 @on_ranks(2, 3, size=[1, 5])
 def test_something(job, size): ...
 
-A case runs on one or more rigs:
+A case runs on the cpu rig, and in `make test-all` on the strict one too, unless it names its rigs:
 
 - cpu: CPU processes, with every setting as users get it
 - strict: the same over a wire that enforces NCCL's rules, where even small weights' gradients are deferred
@@ -29,16 +29,21 @@ import pytest
 
 SWAPRT = [sys.executable, "-m", "swaprt_launcher"]
 ROOT = Path(__file__).parents[1]
-GPU = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split()])}
+GPU = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]),
+}
 CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
 LIMIT = 2400
-RIGS = ["strict", "cpu", "late", "gpu"]
+RIGS = ["cpu", "strict", "late", "gpu"]
 
 
-def on_ranks(*counts, rig="strict", **parameters):
-    """`rig` is one name, or several with spaces between them."""
-    rigs = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in rig.split()]
+def on_ranks(*counts, rig=None, slow=(), **parameters):
+    """`rig` is one name, or several with spaces between them. The counts in `slow` are for `make test-all`."""
+    rigs = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in (rig or "cpu").split()]
+    rigs += [pytest.param("strict", marks=pytest.mark.slow)] * (rig is None)
+    sizes = [*counts, *(pytest.param(count, marks=pytest.mark.slow) for count in slow)]
 
     def decorate(case):
         choices = [dict(zip(parameters, values, strict=True)) for values in itertools.product(*parameters.values())]
@@ -46,7 +51,7 @@ def on_ranks(*counts, rig="strict", **parameters):
 
         @pytest.mark.timeout(2 * LIMIT)
         @pytest.mark.parametrize("choice", choices, ids=ids)
-        @pytest.mark.parametrize("nproc", counts)
+        @pytest.mark.parametrize("nproc", sizes)
         @pytest.mark.parametrize("rig", rigs)
         def test(launches, rig, nproc, choice):
             outcomes, log = launches[rig].result(nproc)
@@ -54,7 +59,7 @@ def on_ranks(*counts, rig="strict", **parameters):
             if failures := outcomes.get(name, [f"The job ended before this case did:\n{log}"]):
                 pytest.fail("\n".join(failures), pytrace=False)
 
-        test.case, test.counts, test.rigs, test.choices = case, counts, rig.split(), choices
+        test.case, test.counts, test.rigs, test.choices = case, counts, (rig or "").split(), choices
         return test
 
     return decorate
@@ -76,7 +81,7 @@ class Launches:
         self._rig, self._results, self._launchers = rig, {}, []
         self._waiting = collections.deque(sorted(cases.items(), key=lambda entry: -len(entry[1])))
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
-        self._background = self._pool.submit(self._work if rig == "strict" else lambda: None)
+        self._background = self._pool.submit(self._work if rig == "cpu" else lambda: None)
 
     def result(self, nproc):
         self._work()
@@ -120,6 +125,7 @@ class Launches:
 
 
 def _work(rig, folder, *flags):
+    sys.path += map(str, (ROOT / "tests").glob("*/"))
     if rig == "late":
         importlib.import_module("late").install()
 
@@ -127,19 +133,22 @@ def _work(rig, folder, *flags):
     from checking import CheckingWire
 
     import swaprt
+    from swaprt.comm import transport
+    from swaprt.driver import calibration, hardware
+    from swaprt.driver.hardware import NOMINAL_CPU, Hardware
     from swaprt.errors import OutOfStepError
+    from swaprt.model import weight_grads
     from swaprt.plan.problem import Link
-    from swaprt.profiler.hardware import NOMINAL_CPU, Hardware
-    from swaprt.runtime import calibration, products, transport
 
-    products.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
+    if rig != "cpu":
+        weight_grads.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
     if rig == "strict":
         transport.Wire, transport.INLINE = CheckingWire, -1
     if rig in ("strict", "late"):
         calibration.ROUNDS = 1
     job = swaprt.init()
     if rig in ("strict", "late"):  # which layers are opened must not depend on how busy the machine is
-        job._world.hardware = Hardware(NOMINAL_CPU, NOMINAL_CPU, [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
+        hardware.known[job._world] = Hardware(NOMINAL_CPU, NOMINAL_CPU, [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
     for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
         failure = ""
         torch.manual_seed(0)
@@ -155,7 +164,7 @@ def _work(rig, folder, *flags):
         gc.set_threshold(10_000)
         while True:  # a rank that failed alone takes the others out of the case with it
             try:
-                with job._world.call("the end of the case"):
+                with job._world.call("the end of the case", None, lambda: None):
                     break
             except OutOfStepError:
                 pass

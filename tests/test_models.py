@@ -9,11 +9,11 @@ from twins import Twins
 from zoo import ZOO, hub, illustrated, no_dropout, own_loss, text
 
 import swaprt
-from swaprt.runtime.engine import Engine
-from swaprt.split.absent import is_away
+from swaprt.driver.driver import Driver
+from swaprt.model.absent import is_away
 
 
-@on_ranks(2, 3, name=list(ZOO))
+@on_ranks(2, slow=[3], name=list(ZOO))
 def test_every_cut(job, name):
     build, loss_fn, make_batch = ZOO[name]
     with Twins(build, loss_fn, make_batch(), tolerance=1e-3 if name == "resnet" else 1e-4) as twins:
@@ -112,7 +112,7 @@ def distilgpt2():
     return hub().AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", config=config).train()
 
 
-@on_ranks(1, 2, 4)
+@on_ranks(2, slow=[1, 4])
 def test_pretrained_distilgpt2(job):
     from pydoc_data.topics import topics
 
@@ -130,7 +130,7 @@ def test_pretrained_distilgpt2(job):
         return torch.optim.SGD(model.parameters(), lr=1e-3)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Engine, "calibrate", lambda _: None)  # the cut must not depend on a busy machine's timings
+        patch.setattr(Driver, "calibrate", lambda _: None)  # the cut must not depend on a busy machine's timings
         twins = Twins(distilgpt2, own_loss, batches[0], optimizer, microbatches=2, loss_weight=count, schedule="1f1b")
     with twins:
         with torch.no_grad():  # the exact mean over tokens, as if there were no microbatches

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import swaprt
 from swaprt import tree
-from swaprt.split.absent import is_away
+from swaprt.model.absent import is_away
 
 
 def sgd(model):

@@ -7,37 +7,43 @@ import re
 import secrets
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from swaprt.checkpoint import shards
-from swaprt.checkpoint.source import INDEX, SINGLE
 from swaprt.errors import CheckpointError
-from swaprt.runtime.residence import Residence
+from swaprt.weights.source import INDEX, SINGLE
+from swaprt.weights.store import Weights
 
 _EARLIER = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def export(residence: Residence, folder: Path) -> None:
-    world, model = residence.world, residence.anatomy.model
-    draft = folder / f".export-{world.from_main(lambda: secrets.token_hex(4))}"
-    writers = {id(state.tensor): min(residence.homes[state.index]) for state in residence.anatomy.states}
+class Shard(NamedTuple):
+    file: str
+    keys: list[str]
+    size: int
 
-    def write() -> Any:
+
+def export(weights: Weights, folder: Path) -> None:
+    world, model = weights.world, weights.anatomy.model
+    draft = folder / world.from_main("naming an export", str, lambda: f".export-{secrets.token_hex(4)}")
+    writers = {id(state.tensor): min(weights.holders[state.index]) for state in weights.anatomy.states}
+
+    def write() -> list[Shard]:
         entries = model.state_dict(keep_vars=True).items()
         own = [(key, t) for key, t in entries if isinstance(t, Tensor) and writers.get(id(t), 0) == world.rank]
         tensors, written = ((key, shards.on_host(tensor)) for key, tensor in own), []
         with shards.writing(folder):
             draft.mkdir(parents=True, exist_ok=True)
             for path, shard in shards.write_shards(
-                tensors, lambda n: draft / f"{world.rank}-{n}", shards.shard_bytes(residence)
+                tensors, lambda n: draft / f"{world.rank}-{n}", shards.shard_bytes(weights)
             ):
-                written.append((path.name, list(shard), sum(tensor.nbytes for tensor in shard.values())))
+                written.append(Shard(path.name, list(shard), sum(tensor.nbytes for tensor in shard.values())))
                 world.state.progress += 1
         return written
 
-    def publish(files: list[Any]) -> None:
+    def publish(files: list[Shard]) -> None:
         if not all((draft / name).exists() for name, _, _ in files):
             raise CheckpointError(f"Some ranks' files are not in {folder}. All hosts must share that folder.")
         count = len(files)
@@ -59,8 +65,8 @@ def export(residence: Residence, folder: Path) -> None:
                 path.replace(folder / path.name)
 
     try:
-        files = [file for share in world.together(write) for file in share]
-        world.from_main(lambda: publish(files))
+        files = [file for share in world.gather("writing an export", list[Shard], write) for file in share]
+        world.from_main("publishing an export", None, lambda: publish(files))
     finally:
         if world.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,6 +24,14 @@ from swaprt.errors import CheckpointError
 
 FORMAT, VERSION = "swaprt-checkpoint", 1
 MANIFEST = "manifest.json"
+
+
+class Position(NamedTuple):
+    """How far a run has come. It seeds the random streams."""
+
+    step: int
+    calls: int  # without gradients, since the last step
+    seed: int
 
 
 @dataclass
@@ -59,10 +67,10 @@ class Manifest(Part):
     optimizers: list[SavedOptimizer]
     scaler: Any
     random: Any
-    extra: Any
+    extra: object
 
 
-def encode(value: Any, keep: Callable[[str, Tensor], None], key: str) -> Any:
+def encode(value: object, keep: Callable[[str, Tensor], None], key: str) -> Any:
     """`value` as JSON. Each tensor goes to `keep`, under `key` and its path."""
     if isinstance(value, Tensor):
         keep(key, value)
@@ -92,7 +100,7 @@ def encode(value: Any, keep: Callable[[str, Tensor], None], key: str) -> Any:
     )
 
 
-_DECODERS: dict[str, Callable[[Any], Any]] = {
+_DECODERS: dict[str, Callable[[Any], object]] = {
     "$array": lambda a: np.frombuffer(base64.b64decode(a[2]), a[0]).reshape(a[1]).copy(),
     "$float": float,
     "$bytes": base64.b64decode,
@@ -103,7 +111,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def decode(value: Any, fetch: Callable[[str], Any]) -> Any:
+def decode(value: object, fetch: Callable[[str], object]) -> Any:
     if isinstance(value, list):
         return [decode(item, fetch) for item in value]
     if not isinstance(value, dict):
@@ -121,7 +129,7 @@ def describe(file: str, tensor: Tensor) -> Stored:
     return Stored(file, tree.dtype_name(tensor.dtype), list(tensor.shape), zlib.crc32(data))
 
 
-def _digest(content: Any) -> str:
+def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
 
 

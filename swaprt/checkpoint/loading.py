@@ -7,16 +7,19 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.amp import GradScaler
 
 from swaprt import tree
 from swaprt.checkpoint import format
 from swaprt.checkpoint.saving import describe_optimizers
+from swaprt.comm.world import World
 from swaprt.errors import CheckpointError
-from swaprt.runtime import randomness
-from swaprt.runtime.engine import Engine
+from swaprt.model import layer_state, randomness
+from swaprt.weights.store import Weights
+from swaprt.weights.train_state import TrainState
 
 
-class _Reader:
+class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, format.read_manifest(folder)
 
@@ -41,12 +44,12 @@ class _Reader:
             raise CheckpointError(f"{path} is altered: the checksum of {key} does not match. Restore it from a copy.")
         return tensor
 
-    def value(self, encoded: Any) -> Any:
+    def value(self, encoded: object) -> Any:
         return format.decode(encoded, self.tensor)
 
 
-def _check_model(engine: Engine, reader: _Reader) -> None:
-    manifest, states = reader.manifest, engine.anatomy.states
+def _check_model(weights: Weights, reader: Reader, trains: bool) -> None:
+    manifest, states = reader.manifest, weights.anatomy.states
 
     def mismatch(what: str) -> CheckpointError:
         return CheckpointError(f"{reader.folder} is a checkpoint of another model: {what}.")
@@ -59,9 +62,9 @@ def _check_model(engine: Engine, reader: _Reader) -> None:
         stored, own = manifest.tensors[state.name], (list(state.tensor.shape), tree.dtype_name(state.tensor.dtype))
         if (stored.shape, stored.dtype) != own and (state.is_parameter or stored.dtype != own[1]):
             raise mismatch(f"its {state.name} is {stored.dtype} {stored.shape}, and this one is {own[1]} {own[0]}")
-    mine = describe_optimizers(engine, lambda group, _: group)
+    mine = describe_optimizers(weights, lambda group, _: group)
     kinds = [[(o.kind, [group["params"] for group in o.groups]) for o in side] for side in (mine, manifest.optimizers)]
-    if (mine or engine.settings.loss_fn is not None) and manifest.optimizers and kinds[0] != kinds[1]:
+    if (mine or trains) and manifest.optimizers and kinds[0] != kinds[1]:
         names = [" and ".join(kind for kind, _ in side) or "no optimizer" for side in kinds]
         difference = "other parameter groups" if names[0] == names[1] else f"{names[1]}, not {names[0]}"
         raise CheckpointError(
@@ -69,47 +72,49 @@ def _check_model(engine: Engine, reader: _Reader) -> None:
         )
 
 
-def load(engine: Engine, folder: Path, missing_ok: bool) -> Any:
-    world, residence, placer, device = engine.world, engine.residence, engine.placer, engine.world.device
-    if missing_ok and not world.from_main((folder / format.MANIFEST).exists):
-        return None
-    local = [state for state in engine.anatomy.states if world.rank in residence.homes[state.index]]
-    reader: _Reader
+def exists(world: World, folder: Path) -> bool:
+    return world.from_main("looking for a checkpoint", bool, (folder / format.MANIFEST).exists)
 
-    def check() -> str:
+
+def check(weights: Weights, folder: Path, trains: bool) -> Reader:
+    """Every rank reads and verifies all that it will need."""
+    reader: Reader
+
+    def verify() -> str:
         nonlocal reader
-        reader = _Reader(folder)
+        reader = Reader(folder)
         reader.check_files()
-        _check_model(engine, reader)
+        _check_model(weights, reader, trains)
         manifest = reader.manifest
         shared = [manifest.attributes, manifest.extra, *(optimizer.groups for optimizer in manifest.optimizers)]
-        for encoded in [*shared, *(manifest.states[state.name] for state in local)]:
+        for encoded in [*shared, *(manifest.states[state.name] for state in weights.local())]:
             reader.value(encoded)
-            world.state.progress += 1
+            weights.world.state.progress += 1
         return min(manifest.files, default="")  # each save has a name of its own
 
-    if len(set(world.together(check))) > 1:
+    if len(set(weights.world.gather("checking a checkpoint", str, verify))) > 1:
         raise CheckpointError(f"The hosts have different checkpoints in {folder}. All must share that folder.")
-    manifest = reader.manifest
-    if engine.settings.microbatches == "auto" and manifest.microbatches != placer.microbatches:
-        placer.replan(placer.example, manifest.microbatches)
-        local = [state for state in engine.anatomy.states if world.rank in residence.homes[state.index]]
+    return reader
 
-    def install() -> None:
-        for state in residence.memory.admitting(local):
-            saved = reader.value(manifest.states[state.name])
-            residence.install(state, saved["value"], saved["gradient"], saved["optimizers"])
+
+def install(reader: Reader, weights: Weights, scaler: GradScaler | None) -> object:
+    """Returns the checkpoint's `extra`."""
+    world, named, manifest = weights.world, weights.anatomy.named, reader.manifest
+
+    def work() -> None:
+        for state in weights.local():
+            weights.install(state, TrainState(**reader.value(manifest.states[state.name])))
+            weights.memory.admit(state)
             world.state.progress += 1
         for name, attributes in reader.value(manifest.attributes).items():
-            if name in engine.anatomy.named:
-                residence.set_attributes(name, tree.map_tensors(lambda t: t.to(device.torch), attributes))
-        for optimizer, saved_optimizer in zip(residence.optimizers, manifest.optimizers, strict=False):
+            if name in named:
+                layer_state.write(named[name], tree.map_tensors(lambda t: t.to(world.device.torch), attributes))
+        for optimizer, saved_optimizer in zip(weights.optimizers, manifest.optimizers, strict=False):
             for group, saved_group in zip(optimizer.param_groups, reader.value(saved_optimizer.groups), strict=True):
                 group.update({key: value for key, value in saved_group.items() if key != "params"})
-        if engine.settings.scaler is not None and manifest.scaler:
-            engine.settings.scaler.load_state_dict(reader.value(manifest.scaler))
+        if scaler is not None and manifest.scaler:
+            scaler.load_state_dict(reader.value(manifest.scaler))
 
-    world.together(install)
-    engine.steps, engine.calls, engine.seed = manifest.step, manifest.calls, manifest.seed
-    randomness.restore(device, reader.value(manifest.random))
+    world.together("loading a checkpoint", work)
+    randomness.restore(world.device, randomness.RandomState(*reader.value(manifest.random)))
     return reader.value(manifest.extra)

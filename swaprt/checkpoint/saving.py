@@ -14,48 +14,57 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from torch import Tensor
+from torch.amp import GradScaler
 
 from swaprt.checkpoint import format, shards
-from swaprt.checkpoint.format import Manifest, Part, SavedOptimizer
+from swaprt.checkpoint.format import Manifest, Part, Position, SavedOptimizer
 from swaprt.errors import CheckpointError, SwaprtError
-from swaprt.runtime import randomness
-from swaprt.runtime.engine import Engine
+from swaprt.model import randomness
+from swaprt.model.layer_state import Attributes
+from swaprt.weights import train_state
+from swaprt.weights.store import Weights
 
 DATA_FOLDER = re.compile(r"data-\d+-[0-9a-f]{8}")
 VISIBLE_SECONDS = 60.0  # for a network file system to show what another host wrote
 ABANDON_SECONDS = 3600.0
+_SUFFIXES = {"value": "", "gradient": "/gradient", "optimizers": "/optimizer"}  # of tensors' keys, by field
 
 
-def describe_optimizers(engine: Engine, encode: Any) -> list[SavedOptimizer]:
-    names = {id(state.tensor): state.name for state in engine.anatomy.parameters}
-    return [
-        SavedOptimizer(
-            type(optimizer).__name__,
-            [
-                encode(group | {"params": [names.get(id(p)) for p in group["params"]]}, f"optimizer {number}/{index}")
-                for index, group in enumerate(optimizer.param_groups)
-            ],
-        )
-        for number, optimizer in enumerate(engine.settings.optimizers)
-    ]
+class Run(NamedTuple):
+    """What a checkpoint holds besides the weights and the optimizers."""
+
+    position: Position
+    microbatches: int
+    attributes: dict[str, Attributes]  # those that this rank has the true values of, by module
+    extra: object
+
+
+def describe_optimizers(weights: Weights, encode: Callable[[object, str], object]) -> list[SavedOptimizer]:
+    names = {id(state.tensor): state.name for state in weights.anatomy.parameters}
+    described = []
+    for number, optimizer in enumerate(weights.optimizers):
+        groups = [group | {"params": [names.get(id(p)) for p in group["params"]]} for group in optimizer.param_groups]
+        encoded = [encode(group, f"optimizer {number}/{index}") for index, group in enumerate(groups)]
+        described.append(SavedOptimizer(type(optimizer).__name__, encoded))
+    return described
 
 
 class Saving:
     """Every rank makes one, and later calls `finish`."""
 
-    def __init__(self, engine: Engine, folder: Path, extra: Any, background: bool) -> None:
-        self._engine, self._world, self._folder = engine, engine.world, folder
+    def __init__(self, weights: Weights, scaler: GradScaler | None, run: Run, folder: Path, background: bool) -> None:
+        self._world, self._folder = weights.world, folder
         self._tensors: list[tuple[str, Tensor]] = []
         self._error: Exception | None = None
         self._written, self._deadline = threading.Event(), time.monotonic() + ABANDON_SECONDS
-        self._world.together(lambda: self._collect(extra, background))
-        self._data = folder / self._world.from_main(self._prepare)
+        self._world.together("collecting a checkpoint", lambda: self._collect(weights, scaler, run, background))
+        self._data = folder / self._world.from_main("making its folder", str, lambda: self._prepare(run.position.step))
         self._thread = threading.Thread(target=self._run, args=[background], name="swaprt-save")
         if background:
             self._thread.start()  # not a daemon, so a script that ends still finishes its save
@@ -63,44 +72,34 @@ class Saving:
             self._write()  # here, since swapped tensors can only be fetched by this thread
             self._thread.start()
 
-    def _encode(self, value: Any, key: str) -> Any:
+    def _encode(self, value: object, key: str) -> Any:
         return format.encode(value, lambda *entry: self._tensors.append(entry), key)
 
-    def _collect(self, extra: Any, copy: bool) -> None:
-        engine, rank = self._engine, self._world.rank
-        residence, placer, anatomy = engine.residence, engine.placer, engine.anatomy
+    def _collect(self, weights: Weights, scaler: GradScaler | None, run: Run, copy: bool) -> None:
         self._part = Part({}, {}, {}, {})
-        for state in anatomy.states:
-            if min(residence.homes[state.index]) == rank:
-                tensor = state.tensor
-                self._part.states[state.name] = {
-                    "value": self._encode(tensor, state.name),
-                    "gradient": self._encode(tensor.grad if state.is_parameter else None, f"{state.name}/gradient"),
-                    "optimizers": self._encode(
-                        [o.state.get(tensor) for o in residence.optimizers], f"{state.name}/optimizer"
-                    ),
-                }
-        for name, changed in placer.changed_attributes().items():
+        for state in filter(weights.speaks_for, weights.anatomy.states):
+            own = train_state.read(state, weights.optimizers)._asdict()
+            self._part.states[state.name] = {
+                field: self._encode(value, state.name + _SUFFIXES[field]) for field, value in own.items()
+            }
+        for name, changed in run.attributes.items():
             self._part.attributes[name] = self._encode(changed, f"attributes of {name}")
-        if rank == 0:
-            scaler = engine.settings.scaler
+        if self._world.rank == 0:
             self._header: tuple[Any, ...] = (
-                engine.steps,
-                engine.calls,
-                engine.seed,
-                placer.microbatches,
-                describe_optimizers(engine, self._encode),
+                *run.position,
+                run.microbatches,
+                describe_optimizers(weights, self._encode),
                 self._encode(scaler and scaler.state_dict(), "scaler"),
                 self._encode(randomness.capture(self._world.device), "random state"),
-                self._encode(extra, "the argument extra"),
+                self._encode(run.extra, "the argument extra"),
             )
         if copy:
             self._tensors = [(key, shards.on_host(tensor)) for key, tensor in self._tensors]
-        self._copied, self._limit = copy, shards.shard_bytes(residence)
+        self._copied, self._limit = copy, shards.shard_bytes(weights)
 
-    def _prepare(self) -> str:
+    def _prepare(self, step: int) -> str:
         """Removes what killed saves left, so that it cannot fill the disk."""
-        name = f"data-{self._engine.steps}-{secrets.token_hex(4)}"
+        name = f"data-{step}-{secrets.token_hex(4)}"
         with shards.writing(self._folder):
             if (self._folder / format.MANIFEST).exists():
                 try:
@@ -176,10 +175,10 @@ class Saving:
     def finish(self) -> None:
         self._written.wait()
         try:
-            self._world.together(self._raise)
+            self._world.together("writing a checkpoint", self._raise)
             self._deadline = time.monotonic() + VISIBLE_SECONDS
             self._thread.join()
-            self._world.together(self._raise)
+            self._world.together("committing a checkpoint", self._raise)
         except SwaprtError:
             self._deadline = 0.0
             self._thread.join()

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from swaprt.checkpoint.format import sync
 from swaprt.errors import CheckpointError
-from swaprt.runtime.residence import Residence
+from swaprt.weights.store import Weights
 
 SHARD_BYTES = 256 << 20
 
 
-def shard_bytes(residence: Residence) -> int:
-    swapper = residence.memory.swapper
+def shard_bytes(weights: Weights) -> int:
+    swapper = weights.memory.swapper
     return SHARD_BYTES if swapper is None else min(SHARD_BYTES, swapper.store.window)
 
 

@@ -33,6 +33,7 @@ class Agent:
         self._outbox: deque[tuple[str, Any]] = deque()
         self._lock = threading.Lock()
         self._order: Order | None = None
+        self._taken: Order | None = None
         self._order_deadline, self._last_order = 0.0, 0
         self._wake, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._run, args=[address], name="swaprt-agent", daemon=True)
@@ -45,7 +46,7 @@ class Agent:
         with contextlib.closing(Channel(self.address)) as channel:
             return check(channel.ask("plan", request, timeout=600), Decision)
 
-    def tell(self, op: str, body: Any) -> None:
+    def tell(self, op: str, body: object) -> None:
         self._outbox.append((op, body))
         self._wake.set()
 
@@ -53,14 +54,32 @@ class Agent:
         self._samples.append((plan, sample))
 
     def take_order(self, pipeline: int) -> Order | None:
-        if self._order is None:
-            return None
+        """It must then be put back, or else answered or refused, at once or after being postponed."""
+        self._taken = None
+        if self._order is not None:
+            with self._lock:
+                if self._order is not None and self._order.pipeline == pipeline:
+                    self._taken, self._order = self._order, None
+        return self._taken
+
+    def put_order_back(self) -> None:
+        """The call that took it was refused, so the next one will."""
         with self._lock:
-            order = self._order
-            if order is None or order.pipeline != pipeline:
-                return None
-            self._order = None
-            return order
+            self._order, self._taken = self._order or self._taken, None
+
+    def answer(self, order: Order, result: object, error: str = "") -> None:
+        self._taken = None
+        if self.state.rank == 0:
+            self.tell("outcome", Outcome(order.number, result, error))
+
+    def refuse(self, order: Order, error: Exception) -> None:
+        self.answer(order, str(error), type(error).__name__)
+
+    def postpone(self, order: Order) -> None:
+        """Its answer will take some steps, and later orders need not wait for that."""
+        self._taken = None
+        if self.state.rank == 0:
+            self.tell("postponed", order.number)
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -75,7 +94,7 @@ class Agent:
                 with contextlib.suppress(ControlError):  # training goes on without a coordinator
                     while self._outbox:
                         op, body = self._outbox.popleft()
-                        channel.ask(op, body, timeout=10)
+                        self._deliver(channel, op, body)
                         if op == "goodbye":
                             return
                     if not closing:
@@ -84,6 +103,15 @@ class Agent:
                     return
                 self._wake.wait(HEARTBEAT_SECONDS)
                 self._wake.clear()
+
+    def _deliver(self, channel: Channel, op: str, body: object) -> None:
+        try:
+            channel.ask(op, body, timeout=10)
+        except ControlError as error:
+            if not isinstance(body, Outcome):
+                raise
+            complaint = f"The job could not send its answer. {error} Ask for less, or call pipe.trace in the script."
+            channel.ask(op, Outcome(body.order, complaint, ControlError.__name__), timeout=10)
 
     def _beat(self, channel: Channel) -> None:
         taken = [self._samples.popleft() for _ in range(len(self._samples))]

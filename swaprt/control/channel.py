@@ -41,7 +41,7 @@ class Channel:
         self._poller.register(self._events, zmq.POLLIN)
         self._socket.connect(address.endpoint)
 
-    def ask(self, op: str, body: Any, timeout: float) -> Any:
+    def ask(self, op: str, body: object, timeout: float) -> Any:
         request = Request(VERSION, secrets.token_hex(12), op, body)
         data = encode(request)
         if len(data) > MAX_BYTES:

@@ -10,11 +10,9 @@ from typing import Any, Self
 
 from swaprt.control import registry
 from swaprt.control.channel import Channel
-from swaprt.control.messages import Move, Reassign, Trace, check
+from swaprt.control.messages import GRACE, Move, Reassign, Trace, check
 from swaprt.errors import UsageError
 from swaprt.plan.revise import Change
-
-GRACE = 30.0  # for an order that the ranks took just before its time ran out
 
 
 class Client:

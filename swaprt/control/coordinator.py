@@ -37,6 +37,7 @@ class Pending:
     deadline: float
     answer: Future[Any]
     taken: bool = False
+    postponed: bool = False  # the ranks are at it, and ready for the next
 
 
 class Coordinator:
@@ -81,12 +82,13 @@ class Coordinator:
 
         self._server.call_soon(forget)
 
-    def _handle(self, op: str, body: Any) -> Any:
-        handlers: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    def _handle(self, op: str, body: object) -> Any:
+        handlers: dict[str, tuple[Any, Callable[[Any], object]]] = {
             "heartbeat": (Heartbeat, self._heartbeat),
             "plan": (PlanRequest, self._plan),
             "adopted": (Adoption, self._adopted),
             "outcome": (Outcome, self._outcome),
+            "postponed": (int, self._postponed),
             "closed": (int, self._close_pipeline),
             "goodbye": (int, lambda rank: bool(self._health.pulses.pop(rank, None))),
             "status": (Any, lambda _: self._status()),
@@ -100,9 +102,11 @@ class Coordinator:
 
     def _tick(self) -> None:
         now = time.monotonic()
-        for pending in [p for p in self._orders if not p.taken and now > p.deadline]:
+        for pending in [p for p in self._orders if now > p.deadline + messages.GRACE * p.taken]:
             self._orders.remove(pending)
-            pending.answer.set_exception(ControlError(messages.TOO_LATE))
+            pending.answer.set_exception(
+                ControlError("The job did not answer in time." if pending.taken else messages.TOO_LATE)
+            )
         if diagnosis := self._health.diagnose(now):
             self._health.pulses.clear()
             self._on_stall(diagnosis)
@@ -118,9 +122,9 @@ class Coordinator:
                     monitor.add(beat.rank, sample)
                 self._consider(adoption, monitor)
                 break
-        if beat.rank != 0 or not self._orders:
+        first = next((pending for pending in self._orders if not pending.postponed), None)
+        if beat.rank != 0 or first is None:
             return None
-        first = self._orders[0]
         first.taken = True  # from now on rank 0 says how it ends, also if its time runs out
         return replace(first.order, seconds_left=first.deadline - time.monotonic())
 
@@ -147,10 +151,15 @@ class Coordinator:
             monitor, self._placed = Monitor(adoption.problem, plan), time.monotonic()
         self._pipelines[adoption.pipeline] = adoption, monitor
 
+    def _postponed(self, number: int) -> None:
+        for pending in self._orders:
+            pending.postponed |= pending.order.number == number
+
     def _outcome(self, outcome: Outcome) -> None:
-        if not self._orders or self._orders[0].order.number != outcome.order:
+        pending = next((pending for pending in self._orders if pending.order.number == outcome.order), None)
+        if pending is None:
             return
-        pending = self._orders.popleft()
+        self._orders.remove(pending)
         if outcome.error:
             pending.answer.set_exception(errors.by_name(outcome.error)(str(outcome.result)))
             return
@@ -171,7 +180,7 @@ class Coordinator:
         self._orders.append(Pending(order, time.monotonic() + timeout, answer))
         return answer
 
-    def _then(self, work: Callable[[], Any], done: Callable[[Future[Any]], None]) -> None:
+    def _then(self, work: Callable[[], object], done: Callable[[Future[Any]], None]) -> None:
         self._planner.submit(work).add_done_callback(lambda future: self._server.call_soon(lambda: done(future)))
 
     def _consider(self, adoption: Adoption, monitor: Monitor) -> None:

@@ -21,6 +21,7 @@ from swaprt.tables import printable
 
 VERSION = 1
 MAX_BYTES = 16 << 20
+GRACE = 30.0  # for an order that the ranks took just before its time ran out
 TOO_LATE = "The job reached no step boundary in time. Nothing was changed."
 
 T = TypeVar("T")
@@ -42,11 +43,11 @@ class Reply:
     error: str = ""  # the name of an error class, and then `body` is its message
 
 
-def encode(message: Any) -> bytes:
+def encode(message: object) -> bytes:
     return msgpack.packb(msgspec.to_builtins(message))
 
 
-def check(body: Any, kind: type[T]) -> T:
+def check(body: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(body, kind)
     except msgspec.ValidationError as error:

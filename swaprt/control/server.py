@@ -28,7 +28,7 @@ log = logging.getLogger("swaprt")
 class Server:
     """Calls `handle(op, body)` on its own thread. A handler that needs time returns a `Future`."""
 
-    def __init__(self, key: str, bind: str, handle: Callable[[str, Any], Any], tick: Callable[[], None]) -> None:
+    def __init__(self, key: str, bind: str, handle: Callable[[str, Any], object], tick: Callable[[], None]) -> None:
         self._handle, self._tick = handle, tick
         self._public = zmq.curve_public(key.encode())
         self._context = zmq.Context()
@@ -50,14 +50,14 @@ class Server:
         self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._answers: OrderedDict[str, bytes] = OrderedDict()
         self._waiting: dict[str, bytes] = {}  # by request id: who asked last
-        self._tasks: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._wake, self._woken = socket.socketpair()
         self._thread = threading.Thread(target=self._serve, name="swaprt-coordinator", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def call_soon(self, task: Callable[[], Any] | None) -> None:
+    def call_soon(self, task: Callable[[], object] | None) -> None:
         """Run `task` on the server's thread. Any thread may call this."""
         self._tasks.put(task)
         with contextlib.suppress(OSError):

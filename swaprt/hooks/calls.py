@@ -16,8 +16,9 @@ from torch import nn
 
 from swaprt import private
 from swaprt.hooks.handle import Handle
+from swaprt.signatures import Function
 
-Around = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Around = Callable[[nn.Module, Function, tuple[Any, ...], dict[str, Any]], Any]
 
 CHAIN = "_swaprt_hooks"
 
@@ -31,14 +32,14 @@ class _Chain:
         self.runtime: list[Around] = []
         self.user: list[Around] = []
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if not self.user and len(self.runtime) == 1:  # the usual case
             module: Any = self.module()
             return self.runtime[0](module, self.compiled or private.plain_call(module), args, kwargs)
         proceed = self.proceed_eagerly if torch.compiler.is_compiling() else self.proceed
         return proceed((*self.runtime, *self.user), *args, **kwargs)
 
-    def proceed(self, rest: tuple[Around, ...], /, *args: Any, **kwargs: Any) -> Any:
+    def proceed(self, rest: tuple[Around, ...], /, *args: object, **kwargs: object) -> Any:
         module = self.module()
         assert module is not None
         call = self.compiled or private.plain_call(module)

@@ -15,15 +15,16 @@ from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
 from swaprt.objects import all_tensors, update_tensors
+from swaprt.signatures import Args, Function, Kwargs
 
-GradientHook = Callable[[nn.Module, Any], Any]
+GradientHook = Callable[[nn.Module, Any], object]
 
 
 class _Tap(torch.autograd.Function):
     """The identity. Its outputs are not views, so in-place operations may follow."""
 
     @staticmethod
-    def forward(ctx: Any, change: Callable[..., Any], copy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, change: Function, copy: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.change = change
         ctx.set_materialize_grads(False)
         return tuple(t.clone() if copy else t.detach() for t in tensors)
@@ -33,7 +34,7 @@ class _Tap(torch.autograd.Function):
         return None, None, *ctx.change(gradients)
 
 
-def _tap(value: Any, hook: Callable[[Any], Any], copy: bool) -> dict[int, tuple[Tensor, Tensor]]:
+def _tap(value: object, hook: Callable[[Any], object], copy: bool) -> dict[int, tuple[Tensor, Tensor]]:
     """Tap the tensors in `value` that need gradients. Returns (tensor, its stand-in) by the tensor's id."""
     leaves, structure = tree.flatten(value)
     first: dict[int, int] = {}
@@ -61,7 +62,7 @@ def _tap(value: Any, hook: Callable[[Any], Any], copy: bool) -> dict[int, tuple[
     return {id(leaves[p]): (leaves[p], new) for p, new in zip(positions, tapped, strict=True)}
 
 
-def _tap_output(module: nn.Module, output: Any, arguments: list[Tensor], hook: Callable[[Any], Any]) -> Any:
+def _tap_output(module: nn.Module, output: object, arguments: list[Tensor], hook: Callable[[Any], object]) -> Any:
     with private.no_torch_function():
         given = set(map(private.storage_id, arguments))
         aliased = any(private.storage_id(t) in given for t in tree.tensors(output))
@@ -86,11 +87,11 @@ def on_gradients(
     """
     handle = Handle()
 
-    def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def around(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
 
-        def guarded(hook: GradientHook) -> Callable[[Any], Any]:
+        def guarded(hook: GradientHook) -> Callable[[Any], object]:
             return lambda gradients: hook(module, gradients) if handle.active else None
 
         taps = _tap((args, kwargs), guarded(inputs), copy=True) if inputs else {}

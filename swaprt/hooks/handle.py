@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 
 class Handle:
     """Removes all that a registration added, on `remove()` or on leaving a `with`."""
 
-    def __init__(self, *undo: Callable[[], Any]) -> None:
+    def __init__(self, *undo: Callable[[], object]) -> None:
         self._undo = list(undo)
         self.active = True  # graphs recorded earlier check this, so a removed hook never fires late
 
-    def add(self, undo: Callable[[], Any]) -> None:
+    def add(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
     def remove(self) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from torch.optim import Optimizer
 
 from swaprt.hooks.handle import Handle
 
-StepHook = Callable[[Optimizer], Any]
+StepHook = Callable[[Optimizer], object]
 
 
 def on_optimizer_step(
@@ -18,7 +17,7 @@ def on_optimizer_step(
     """Call `before(optimizer)` and `after(optimizer)` around each step of one or several optimizers."""
 
     def adapt(hook: StepHook) -> Callable[..., None]:
-        def call(optimizer: Optimizer, *_: Any) -> None:
+        def call(optimizer: Optimizer, *_: object) -> None:
             hook(optimizer)  # torch would take a result for the step's new arguments
 
         return call

@@ -12,6 +12,7 @@ from swaprt import private, tree
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
 from swaprt.metadata import METADATA
+from swaprt.signatures import Args, Function, Kwargs
 
 _VIEWS = frozenset(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
 
@@ -32,7 +33,7 @@ class ParamOpHook:
         """Its backward has run."""
 
 
-def observe(hooks: Sequence[ParamOpHook], func: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+def observe(hooks: Sequence[ParamOpHook], func: Function, args: Args, kwargs: Kwargs, run: Callable[[], object]) -> Any:
     """Fire `hooks` around `run`, which carries out the operation `func`, if that has any parameters."""
     operands = tree.tensors((args, kwargs))
     params = list({id(t): t for t in operands if isinstance(t, nn.Parameter)}.values())
@@ -68,7 +69,9 @@ class _Watcher(TorchFunctionMode):
         self.hooks = hooks
         self.replaced = False
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if self.replaced or not self.hooks or func in METADATA:
             return func(*args, **kwargs)

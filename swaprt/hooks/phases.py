@@ -12,8 +12,9 @@ from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
 from swaprt.objects import all_tensors
+from swaprt.signatures import Args, Function, Kwargs
 
-PhaseHook = Callable[[nn.Module, int], Any]
+PhaseHook = Callable[[nn.Module, int], object]
 
 
 class PhaseHandle(Handle):
@@ -35,7 +36,7 @@ def on_phases(
     """Call each hook as `hook(module, index)`. A backward pass has the index of its own forward pass."""
     handle = PhaseHandle()
 
-    def around(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def around(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
         index = handle.index
         handle.index += 1
 

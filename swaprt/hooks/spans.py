@@ -28,7 +28,9 @@ class Span:
         self._exits: list[Any] = []
         self._entered = False
 
-    def watch(self, outputs: Sequence[Tensor], begin: Callable[[], Any], end: Callable[[], Any] = lambda: None) -> None:
+    def watch(
+        self, outputs: Sequence[Tensor], begin: Callable[[], object], end: Callable[[], object] = lambda: None
+    ) -> None:
         self._begin, self._end = begin, end
         self._last = private.next_node_number()
         nodes = {node for t in outputs for node in _makers(t)}

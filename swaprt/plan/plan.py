@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from swaprt.plan.cleared import cleared_peak
 from swaprt.plan.pricing import Placement, Price, runs
 from swaprt.plan.problem import Problem
-from swaprt.plan.relief import Relief
 from swaprt.plan.schedule import Policy
+from swaprt.plan.swapping import Swapping
 from swaprt.sizes import format_bytes, format_seconds
 from swaprt.tables import printable, table
 
@@ -33,7 +33,7 @@ class RankPlan:
     cleared_peak_bytes: int  # of a step that starts with no gradients
     budget: int
     picture: str
-    relief: Relief | None = None  # what it swaps or recomputes
+    swapping: Swapping | None = None  # what it swaps or recomputes
 
 
 @dataclass(repr=False)
@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def swaps(self) -> bool:
-        return any(rank.relief is not None for rank in self.ranks)
+        return any(rank.swapping is not None for rank in self.ranks)
 
     @property
     def fits(self) -> bool:
@@ -102,20 +102,20 @@ def span(layers: Sequence[str]) -> str:
     return layers[0] if len(layers) == 1 else f"{layers[0]} … {layers[-1]}"
 
 
-def _note(rank: int, relief: Relief) -> str:
-    parts = [f"swaps the activations of {len(relief.swap)} layers"] * bool(relief.swap)
-    parts += [f"recomputes {len(relief.recompute)} layers"] * bool(relief.recompute)
+def _note(rank: int, swapping: Swapping) -> str:
+    parts = [f"swaps the activations of {len(swapping.swap)} layers"] * bool(swapping.swap)
+    parts += [f"recomputes {len(swapping.recompute)} layers"] * bool(swapping.recompute)
     parts += [
-        f"keeps {format_bytes(relief.capacity)} of its weights, gradients and optimizer state resident"
-    ] * relief.paged
+        f"keeps {format_bytes(swapping.capacity)} of its weights, gradients and optimizer state resident"
+    ] * swapping.paged
     return (
         f"Rank {rank} {' and '.join(parts) or 'cannot swap anything'}: up to "
-        f"{format_bytes(relief.swapped_bytes)} is swapped out."
+        f"{format_bytes(swapping.swapped_bytes)} is swapped out."
     )
 
 
 def describe(
-    problem: Problem, placement: Placement, price: Price, relief: dict[int, Relief], reasons: list[str]
+    problem: Problem, placement: Placement, price: Price, swapping: dict[int, Swapping], reasons: list[str]
 ) -> Plan:
     timeline = price.timeline
     ranks = []
@@ -126,9 +126,9 @@ def describe(
             cells[first:last] = ("fbw" if microbatch % 2 else "FBW")[kind] * (last - first)
         busy = timeline.busy.get(index, 0.0) / price.step
         peak, picture = price.peak[index], "".join(cells)
-        cleared = peak if index in relief else cleared_peak(problem, placement, price, index)
+        cleared = peak if index in swapping else cleared_peak(problem, placement, price, index)
         ranks.append(
-            RankPlan(index, busy, price.resident[index], peak, cleared, rank.budget, picture, relief.get(index))
+            RankPlan(index, busy, price.resident[index], peak, cleared, rank.budget, picture, swapping.get(index))
         )
     stages = [
         StagePlan(rank, [call.unit for call in calls], stage.forward + stage.backward * problem.training)
@@ -147,5 +147,5 @@ def describe(
         bubble=max(0.0, 1 - sum(timeline.busy.values()) / len(timeline.busy) / timeline.seconds),
         measured=problem.measured,
         reasons=reasons,
-        notes=[_note(rank, own) for rank, own in relief.items()] + problem.notes * bool(relief),
+        notes=[_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping),
     )

@@ -19,8 +19,8 @@ from swaprt.plan.partition import Segment, even_out, partition
 from swaprt.plan.plan import Plan, describe, span
 from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem
-from swaprt.plan.relief import Relief, relieve, unlimited
 from swaprt.plan.schedule import Policy, preset
+from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited
 from swaprt.sizes import format_bytes, format_seconds
 
 EFFORT = 30_000  # simulated actions for each layout and schedule
@@ -35,7 +35,7 @@ class Candidate:
     label: str
     placement: dict[str, int]
     price: Price
-    relief: dict[int, Relief] = field(default_factory=dict)
+    swapping: dict[int, Swapping] = field(default_factory=dict)
 
 
 class _Search:
@@ -237,9 +237,11 @@ def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
     found: list[Candidate] = []
     for start in [tightest] if fastest.placement == tightest.placement else [tightest, fastest]:
         for window in (Policy.window, 1):
-            priced, relief = relieve(problem, start.placement, replace(_presets(problem)[0], window=window))
-            if relief and (not found or window > 1 or found[-1].price.lacking or len(priced.stages) > 1):
-                found.append(Candidate(f"{start.label}, swapping", start.placement, priced, relief))
+            priced, swapping = price_with_swapping(
+                problem, start.placement, replace(_presets(problem)[0], window=window)
+            )
+            if swapping and (not found or window > 1 or found[-1].price.lacking or len(priced.stages) > 1):
+                found.append(Candidate(f"{start.label}, swapping", start.placement, priced, swapping))
     return found
 
 
@@ -258,7 +260,7 @@ def make_plan(problem: Problem) -> Plan:
         for c in candidates
     ]
     reasons = [reason for reason in dict.fromkeys(reasons) if f"{reason} (chosen)" not in reasons]
-    return describe(problem, best.placement, best.price, best.relief, reasons)
+    return describe(problem, best.placement, best.price, best.swapping, reasons)
 
 
 def plan_for(problem: Problem, placement: Placement) -> Plan:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from swaprt import private
+from swaprt.signatures import Args
 
 Formula = Callable[[Any, Any], int]
 
@@ -31,7 +32,7 @@ def _product(left: int) -> Formula:
     return lambda args, out: 2 * args[left].numel() * (args[left + 1].shape[-1] if args[left + 1].dim() > 1 else 1)
 
 
-def _grouped_product(args: Any, out: Any) -> int:
+def _grouped_product(args: Args, out: Any) -> int:
     left, right = args[:2]
     groups = left.shape[0] if left.dim() == right.dim() == 3 else 1  # otherwise the groups share one axis
     return 2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1]
@@ -45,7 +46,7 @@ def _attention(query: Any, key: Any, value: Any) -> int:
     return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
-def _recurrent(args: Any, out: Any) -> int:
+def _recurrent(args: Args, out: Any) -> int:
     return 2 * math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
 
 
@@ -61,7 +62,7 @@ _FORMULAS: dict[str, Formula] = {
 
 
 @functools.cache
-def formula(operator: Any) -> Formula | None:
+def formula(operator: private.Operator) -> Formula | None:
     """How to count `operator` from its arguments and result, or None if that is not known."""
     name = private.operator_name(operator)
     if name in _FORMULAS:

@@ -11,7 +11,7 @@ import contextlib
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ from swaprt import private, tree
 from swaprt.plan.problem import Work
 from swaprt.profiler import flops
 from swaprt.profiler.standins import StandIns, written_by
+from swaprt.signatures import Args, Kwargs
 
 
 @dataclass(eq=False)
@@ -100,7 +101,9 @@ class Meter(private.TorchDispatchMode):
     def _is_weight(self, tensor: Tensor) -> bool:
         return private.storage_id(tensor) in self._weights or self.standins.is_weight(tensor)
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: private.Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if operator.namespace == "prim":
             return operator(*args, **kwargs)
@@ -111,7 +114,7 @@ class Meter(private.TorchDispatchMode):
                         return result
             return self._count(operator, args, kwargs)
 
-    def _count(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _count(self, operator: private.Operator, args: Args, kwargs: Kwargs) -> Any:
         self.on_operator()
         if not self._forward:
             self._follow_backward()
@@ -175,7 +178,7 @@ class Meter(private.TorchDispatchMode):
                 return True
         return False
 
-    def _weight_gradients(self, result: Any) -> list[Tensor]:
+    def _weight_gradients(self, result: object) -> list[Tensor]:
         later = tree.tensors(result[1:]) if isinstance(result, tuple) else []
         return [tensor for tensor in later if tuple(tensor.shape) in self._matrices[self._part]]
 

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from swaprt import tree
 from swaprt.device import Device
-from swaprt.profiler.hardware import best_time
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
+from swaprt.profiler.timing import best_time
 
 
 @dataclass

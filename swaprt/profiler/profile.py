@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +12,14 @@ from torch import Tensor, nn
 from swaprt import private, tree
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
+from swaprt.model.anatomy import Anatomy
+from swaprt.model.snapshot import untouched
 from swaprt.plan.problem import Work
-from swaprt.profiler import bystanders
+from swaprt.profiler import isolation
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
+from swaprt.signatures import Args, Function, Kwargs
 from swaprt.sizes import format_bytes, format_count
-from swaprt.split.anatomy import Anatomy
-from swaprt.split.snapshot import untouched
 from swaprt.tables import table
 
 
@@ -62,11 +62,11 @@ class Profile:
         return f"{text}\nNot counted: {missed}" if missed else text
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: object) -> int:
     return sum(t.numel() * t.itemsize for t in {id(t): t for t in tree.tensors(value)}.values())
 
 
-def _without_storage(value: Any) -> Any:
+def _without_storage(value: object) -> Any:
     def hollow(t: Tensor) -> Tensor:
         stride = t.stride() if t.layout is torch.strided else torch.empty(t.shape, device="meta").stride()
         return torch.empty_strided(t.shape, stride, dtype=t.dtype, device="meta", requires_grad=t.requires_grad)
@@ -75,7 +75,7 @@ def _without_storage(value: Any) -> Any:
         return tree.map_tensors(hollow, value)
 
 
-def profile(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
+def profile(target: Function, /, *args: object, **kwargs: object) -> Profile:
     """Cost `target(*args, **kwargs)` and its backward pass, without allocating or changing anything."""
     if not callable(target):
         raise UsageError(f"profile needs a module, a function or a method, and got a {type(target).__name__}.")
@@ -89,7 +89,7 @@ def profile(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile
     return _profile(anatomy, target, args, kwargs, real=True)
 
 
-def _profile(anatomy: Anatomy, target: Callable[..., Any], args: Any, kwargs: Any, real: bool) -> Profile:
+def _profile(anatomy: Anatomy, target: Function, args: Args, kwargs: Kwargs, real: bool) -> Profile:
     given = [*tree.tensors((args, kwargs)), *(state.tensor for state in anatomy.states)]
     device = next((t.device for t in given if t.is_cuda), torch.device("cpu"))
     standins = StandIns(device, real)
@@ -107,8 +107,8 @@ def _profile(anatomy: Anatomy, target: Callable[..., Any], args: Any, kwargs: An
     owners: list[tuple[Profile, Work]] = []
     running: list[str] = []
 
-    def around(name: str) -> Callable[..., Any]:
-        def call_layer(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def around(name: str) -> Function:
+        def call_layer(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
             if running or private.in_backward():
                 return call(*args, **kwargs)
             layer = total.layers.setdefault(name, Profile(param_bytes=_bytes(list(module.parameters()))))
@@ -127,7 +127,7 @@ def _profile(anatomy: Anatomy, target: Callable[..., Any], args: Any, kwargs: An
             stack.enter_context(intercept(module, around(name), runtime=True))
         stack.enter_context(untouched(anatomy, device))
         standins.install(anatomy.modules)
-        stack.enter_context(bystanders.restored(target, (args, kwargs)))
+        stack.enter_context(isolation.restored(target, (args, kwargs)))
         args, kwargs = tree.map_tensors(stand_in, (args, kwargs))
         meter = Meter(standins, [state.tensor for state in anatomy.states])
         with meter.running():

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 
 from swaprt import private, tree
+from swaprt.signatures import Args, Kwargs
 
 _RECIPE = "_swaprt_recipe"
 
 
 @dataclass(eq=False)
 class Recipe:
-    operator: Any
+    operator: private.Operator
     structure: tree.Structure  # of (args, kwargs)
     leaves: list[object]
     size: int  # of the storage, in bytes
@@ -59,7 +60,9 @@ def checksum(tensor: Tensor) -> object:
         return repr(tensor.detach().sum(dtype=torch.complex128 if tensor.is_complex() else torch.float64).item())
 
 
-def note(operator: Any, args: Any, kwargs: Any, results: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+def note(
+    operator: private.Operator, args: Args, kwargs: Kwargs, results: Sequence[Tensor], written: Sequence[Tensor]
+) -> None:
     """The operator has made the fake `results`, or changed the `written` ones, from tensors with known contents."""
     given, structure = tree.flatten((args, kwargs))
     described = [(tuple(leaf.shape), checksum(leaf)) if isinstance(leaf, Tensor) else leaf for leaf in given]

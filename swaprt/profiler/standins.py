@@ -15,7 +15,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from swaprt import private, tree
 from swaprt.profiler import recipes
+from swaprt.signatures import Args, Function, Kwargs
 
 SMALL = 1 << 21  # bytes: a larger tensor that comes from the inputs is kept as a recipe
 COPIED = 1 << 26  # bytes: a larger buffer gets a stand-in, like a weight
@@ -41,13 +42,13 @@ def contents(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+def _written_arguments(operator: private.Operator) -> list[tuple[int, str]]:
     arguments = private.operator_arguments(operator)
     undeclared = ("running_mean", "running_var") if "batch_norm" in private.operator_name(operator) else ()
     return [(i, name) for i, (name, written) in enumerate(arguments) if written or name in undeclared]
 
 
-def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+def written_by(operator: private.Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:
     positions = _written_arguments(operator)
     if not positions or torch.Tag.inplace_view in operator.tags:
         return []
@@ -110,12 +111,14 @@ class StandIns(TorchFunctionMode):
             return False
         return id(tensor) in self._twins or type(tensor) is nn.Parameter
 
-    def substitute(self, value: Any) -> Any:
+    def substitute(self, value: object) -> Any:
         if not any(self._needs_twin(t) for t in tree.tensors(value)):
             return value
         return tree.map_tensors(lambda t: self.twin(t) if self._needs_twin(t) else t, value)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         args, kwargs = self.substitute((args, kwargs or {}))
         if func is Tensor.data_ptr and self.real and self.is_weight(args[0]):  # for a hand-written kernel
             with private.no_torch_function(), private.no_dispatch_modes():
@@ -132,7 +135,7 @@ class StandIns(TorchFunctionMode):
         """Forget the contents fetched so far."""
         self._fetched.clear()
 
-    def run(self, operator: Any, args: Any, kwargs: Any, forward: bool) -> Any:
+    def run(self, operator: private.Operator, args: Args, kwargs: Kwargs, forward: bool) -> Any:
         """Run one operator, below autograd."""
         operands = tree.tensors((args, kwargs))
         fakes = [t for t in operands if private.is_fake(t)]
@@ -157,7 +160,9 @@ class StandIns(TorchFunctionMode):
         result = self._run_on(_known_or_zeros, operator, args, kwargs)  # the operator has no fake form that will do
         return tree.map_tensors(lambda t: t if private.is_fake(t) else self.fake(t), result)
 
-    def _run_on_known(self, operator: Any, args: Any, kwargs: Any, operands: list[Tensor], forward: bool) -> Any:
+    def _run_on_known(
+        self, operator: private.Operator, args: Args, kwargs: Kwargs, operands: list[Tensor], forward: bool
+    ) -> Any:
         """The contents of all operands are known. The result is real if it is small."""
         written = written_by(operator, args, kwargs)
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
@@ -185,7 +190,7 @@ class StandIns(TorchFunctionMode):
         """Run the operators of a forward pass as a `Meter` would, without counting them."""
         return _Unmetered(self)
 
-    def _run_on(self, fill: Callable[[Tensor], Tensor], operator: Any, args: Any, kwargs: Any) -> Any:
+    def _run_on(self, fill: Callable[[Tensor], Tensor], operator: private.Operator, args: Args, kwargs: Kwargs) -> Any:
         filled: dict[int, tuple[Tensor, Tensor]] = {}
 
         def real(tensor: Tensor) -> Tensor:
@@ -212,7 +217,9 @@ class _Unmetered(private.TorchDispatchMode):
         super().__init__()
         self._standins = standins
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: private.Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         with private.no_torch_function():
             return self._standins.run(operator, args, kwargs or {}, forward=True)
 
@@ -221,7 +228,7 @@ def _is_unknown(tensor: Tensor) -> bool:
     return private.is_fake(tensor) and recipes.recipe_of(tensor) is None
 
 
-def _bound(args: Any) -> int:
+def _bound(args: Args) -> int:
     """Roughly the most elements that an operator could make from these tensors and sizes."""
     sizes = (leaf.numel() if isinstance(leaf, Tensor) else leaf for leaf in tree.flatten(args)[0])
     return math.prod(size for size in sizes if type(size) is int and size > 0)

@@ -1,1 +1,1 @@
-"""Runs a plan: transport, executor, microbatches, gradients and migration."""
+"""One call under one plan: its microbatches, the executor, and what it returns."""

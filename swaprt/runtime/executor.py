@@ -1,5 +1,13 @@
 """The one executor: it walks a rank's action list for one call.
 
+With two ranks and microbatches 0 and 1, the lists of a 1F1B schedule are:
+
+    rank 0   forward 0, send 0, forward 1, send 1,  receive gradients 0, backward 0, receive gradients 1, ...
+                          |                  |               ^
+    rank 1         receive 0, forward 0, receive 1, backward 0, send gradients 0, forward 1, backward 1, ...
+
+A receive only posts buffers. The compute that needs them waits for them.
+
 If a stage raises, the rank does not stop. It sends empty messages in place of the rest, which tell
 its peers to do the same. All ranks reach the end of their lists, and then raise together.
 """
@@ -11,27 +19,30 @@ import functools
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swaprt import private
-from swaprt.errors import LinkError, PeerError
+from swaprt.comm.failures import is_out_of_memory
+from swaprt.comm.transport import Incoming, Message
+from swaprt.comm.world import World
+from swaprt.device import Mark
+from swaprt.errors import LinkError, PeerLeftError
+from swaprt.model import randomness, weight_grads
 from swaprt.plan.schedule import Action
-from swaprt.runtime import products, randomness
-from swaprt.runtime.carried import Carried
-from swaprt.runtime.failures import is_out_of_memory
-from swaprt.runtime.gradients import Sums
-from swaprt.runtime.microbatches import Piece
-from swaprt.runtime.programs import Function, Program
+from swaprt.runtime.glue_state import GlueState
+from swaprt.runtime.microbatches import Microbatch
+from swaprt.runtime.program import Program
+from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Timetable
-from swaprt.runtime.transport import Incoming
-from swaprt.runtime.world import World
+from swaprt.signatures import BatchFunction, Function
 from swaprt.split.replay import Run
-from swaprt.split.tape import Handover
+from swaprt.split.tape import Handover, Read, TapeEntry
 from swaprt.swap.swapper import Swapper
+from swaprt.weights.sums import Sums
 
 NAMES = "forward", "backward", "weight gradients", "send", "receive", "send gradients", "receive gradients"
 
@@ -41,18 +52,24 @@ Key = tuple[int, int]  # stage, microbatch
 
 
 @dataclass
-class Task:
-    """What a call asks of the executor. Lists are by microbatch of the whole batch."""
+class Call:
+    """What the script asks for. Lists are by microbatch of the whole batch."""
 
-    model: Any
-    function: Function
-    pieces: list[Piece]
+    function: BatchFunction
+    training: bool
+    microbatches: list[Microbatch]
     programs: list[Program]
-    first: int  # the first microbatch of this replica
-    stream: tuple[Any, ...]  # what seeds the random streams
-    # Gets a microbatch's result on the last stage. Returns the loss and its gradient, if backward is to follow.
-    finish: Callable[[int, Any], tuple[Tensor, Tensor] | None]
-    timed: Collection[int] = ()
+    stream: tuple[int, ...]  # what seeds the random streams
+
+
+class Values(NamedTuple):
+    """The header of a message to the next stage. See `Handover`."""
+
+    tape: Sequence[TapeEntry]
+    reads: Sequence[Read]
+    numbers: Sequence[Sequence[int]]
+    needy: Sequence[int]  # the tensors that need gradients
+    random: Sequence[bytes]  # empty if the stage drew nothing
 
 
 @dataclass
@@ -71,7 +88,9 @@ class _Entry(torch.autograd.Function):
     """Hands a stage its inputs as non-leaves, which may be written in place, and collects their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, holder: Any, gradients: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, anchor: Tensor, holder: Callable[[], list[Tensor]], gradients: list[Tensor | None]
+    ) -> tuple[Tensor, ...]:
         ctx.gradients = gradients
         ctx.set_materialize_grads(False)
         return tuple(holder())
@@ -86,20 +105,31 @@ class _Entry(torch.autograd.Function):
 
 class Execution:
     def __init__(
-        self, world: World, timetable: Timetable, task: Task, carried: Carried, swapper: Swapper | None
+        self,
+        world: World,
+        model: nn.Module,
+        call: Call,
+        first: int,
+        timetable: Timetable,
+        glue: GlueState,
+        swapper: Swapper | None,
+        collector: Collector,
     ) -> None:
-        self.world, self.timetable, self.task, self.carried = world, timetable, task, carried
-        self.swapper = swapper
+        """`first` is this replica's first microbatch. Actions count from there."""
+        self.world, self.model, self.call, self.first, self.timetable = world, model, call, first, timetable
+        self.glue, self.swapper, self.collector = glue, swapper, collector
+        self.timed: Collection[int] = ()
         self.error: Exception | None = None
         self.laps: dict[int, list[Lap]] = {}
-        self.spans: list[tuple[Action, Any, Any]] | None = None  # set it to a list to trace
-        self.on_error: Callable[[Exception], None] = lambda _: None
+        self.spans: list[tuple[Action, Mark, Mark]] | None = None  # set it to a list to trace
+        self.on_error: Callable[[Exception], object] = lambda _: None
         self.on_backward: Callable[[list[Tensor]], None] | None = None  # gets the outputs that it starts from
         self._failed = False
+        self._upload = world.device.upload if world.device.asynchronous else None
         self._last = len(timetable.ranks) - 1
         self._anchor = torch.empty(0, device=world.device.torch, requires_grad=True)
         self._flights: dict[Key, Flight] = {}
-        self._outgoing: dict[Key, Any] = {}
+        self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
         self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
 
@@ -120,7 +150,7 @@ class Execution:
                 self._do(action)
             transport.flush()
         except BaseException as error:
-            self.world.broken = error if self.world.size > 1 and not isinstance(error, PeerError) else None
+            self.world.broken = error if self.world.size > 1 and not isinstance(error, PeerLeftError) else None
             raise
         finally:
             state.activity = self._activity
@@ -129,9 +159,7 @@ class Execution:
     def _do(self, action: Action) -> None:
         kind, stage, microbatch = action
         state, device = self.world.state, self.world.device
-        state.activity = (
-            f"{self._activity}, {NAMES[kind]} of microbatch {self.task.first + microbatch} in stage {stage}"
-        )
+        state.activity = f"{self._activity}, {NAMES[kind]} of microbatch {self.first + microbatch} in stage {stage}"
         state.progress += 1
         self._started = device.mark() if self.spans is not None else None
         if self.swapper is not None:
@@ -144,7 +172,7 @@ class Execution:
         if self.spans is not None:
             self.spans.append((action, self._started, device.mark()))
 
-    def attempt(self, work: Callable[..., Any], *args: Any) -> None:
+    def attempt(self, work: Function, *args: object) -> None:
         if self._failed:
             return
         if self.spans is not None:
@@ -180,26 +208,26 @@ class Execution:
         self._outgoing.clear()
         self._deferred.clear()
 
-    def _message(self, key: Key) -> tuple[Any, list[Any]]:
-        data, tensors = self.world.transport.finish(self._incoming.pop(key))
-        self._failed |= data is None
-        return data, tensors
+    def _message(self, key: Key) -> Message:
+        message = self.world.transport.finish(self._incoming.pop(key))
+        self._failed |= message.data is None
+        return message
 
     # Forward
 
     def _forward(self, stage: int, microbatch: int) -> None:
         flight, handover = Flight(), Handover()
-        if self.task.programs[0].training:
+        if self.call.training:
             self._flights[stage, microbatch] = flight
         if stage > 0:
             data, tensors = self._message((stage, microbatch))
             if data is not None:
-                tape, reads, numbers, needy, random = data
-                states = [randomness.from_bytes(state) for state in random]
-                handover = Handover(list(tape), list(reads), numbers, tensors, states)
-                flight.input_sizes = [_size(tensors[index]) for index in needy]
-                flight.input_gradients = [None] * len(needy)
-                self._enter(flight, tensors, needy)
+                values = Values(*data)
+                states = [randomness.from_bytes(state) for state in values.random]
+                handover = Handover(list(values.tape), list(values.reads), values.numbers, tensors, states)
+                flight.input_sizes = [_size(tensors[index]) for index in values.needy]
+                flight.input_gradients = [None] * len(values.needy)
+                self._enter(flight, tensors, values.needy)
             del tensors
         self.attempt(self._run_stage, stage, microbatch, flight, handover)
 
@@ -210,38 +238,33 @@ class Execution:
                 tensors[index] = tensor
 
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
-        task, device = self.task, self.world.device
-        number = task.first + microbatch
-        record, route = task.programs[number].record, task.programs[number].route
-        randomness.start_stream(device, (*task.stream, number), record.python_random)
+        call, device = self.call, self.world.device
+        number = self.first + microbatch
+        record, route = call.programs[number].record, call.programs[number].route
+        randomness.start_stream(device, (*call.stream, number), record.python_random)
         last = stage == self._last
         fresh = [] if last else [generator.get_state() for generator in device.generators]
         run = Run(route, handover, record.needed)
-        if microbatch in task.timed:
+        if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
-        batch = task.pieces[number].build(
-            self._own_copy if record.writes_batch else device.upload if device.asynchronous else None
-        )
-        self.carried.before_stage(number)
+        batch = call.microbatches[number].build(self._own_copy if record.writes_batch else self._upload)
+        swapping = self.swapper and self.swapper.forward((stage, microbatch), run, record.recomputable)
+        self.glue.before_stage(number)
         try:
-            with (
-                _NOTHING
-                if self.swapper is None
-                else self.swapper.forward((stage, microbatch), run, record.recomputable)
-            ):
-                result = run(lambda: task.function(task.model, batch), last)
+            with swapping or _NOTHING:
+                result = run(lambda: call.function(self.model, batch), last)
         finally:
             run.on_unit = run.call_layer = None
             torch.clear_autocast_cache()  # or microbatches would share the graph of a weight's cast
             if not last:
-                self.carried.after_stage(number, finished=False)
+                self.glue.after_stage(number, finished=False)
         if flight.lap is not None:
             flight.lap.end_forward()
         if last:
-            self.carried.after_stage(number, finished=True)
-            if (root := task.finish(number, result)) is not None:
+            self.glue.after_stage(number, finished=True)
+            if (root := self.collector.finish(number, result)) is not None:
                 flight.outputs, flight.seeds = [root[0]], [root[1]]
             return
         out = run.handover
@@ -250,7 +273,7 @@ class Execution:
         flight.outputs = [out.tensors[index] for index in needy]
         flight.output_sizes = [_size(tensor) for tensor in flight.outputs]
         states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
-        self._outgoing[stage, microbatch] = ([out.tape, out.reads, out.numbers, needy, states], out.tensors)
+        self._outgoing[stage, microbatch] = Values(out.tape, out.reads, out.numbers, needy, states), out.tensors
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A batch's tensor on the device, in memory that the function may write to."""
@@ -259,14 +282,15 @@ class Execution:
 
     def _send_values(self, stage: int, microbatch: int) -> None:
         key, peer = (stage, microbatch), self.timetable.ranks[stage + 1]
-        self._insist(lambda: self.world.transport.send(peer, *self._outgoing.get(key, (None, ()))))
+        label = _label("values", stage + 1, microbatch)
+        self._insist(lambda: self.world.transport.send(peer, label, *self._outgoing.get(key, (None, ()))))
         self._outgoing.pop(key, None)
 
     def _receive_values(self, stage: int, microbatch: int) -> None:
-        self._receive((stage, microbatch), self.timetable.ranks[stage - 1], None)
+        self._receive((stage, microbatch), self.timetable.ranks[stage - 1], _label("values", stage, microbatch), None)
 
-    def _receive(self, key: Key, peer: int, sizes: list[int] | None) -> None:
-        incoming = self._incoming[key] = self.world.transport.expect(peer)
+    def _receive(self, key: Key, peer: int, label: str, sizes: list[int] | None) -> None:
+        incoming = self._incoming[key] = self.world.transport.expect(peer, label)
         self._insist(lambda: self.world.transport.post(incoming, sizes))
 
     # Backward
@@ -274,7 +298,7 @@ class Execution:
     def _backward(self, stage: int, microbatch: int) -> None:
         key = stage, microbatch
         flight = self._flights[key] if stage > 0 else self._flights.pop(key)
-        gradients = flight.seeds or () if stage == self._last else self._message((-1 - stage, microbatch))[1]
+        gradients = flight.seeds or () if stage == self._last else self._message((-1 - stage, microbatch)).tensors
         self.attempt(self._run_backward, key, flight, gradients)
         flight.outputs, flight.seeds = [], None
 
@@ -287,22 +311,22 @@ class Execution:
         if self.on_backward is not None:
             self.on_backward(flight.outputs)
         deferred = self._deferred.setdefault(key, []) if key[0] in self.timetable.deferring else None
-        eager, lap = self.task.programs[self.task.first + key[1]].eager, flight.lap
+        eager, lap = self.call.programs[self.first + key[1]].eager, flight.lap
 
-        def sink(product: products.Product) -> None:
-            later = deferred is not None and id(product[0]) not in eager
-            work = functools.partial(products.apply, product) if lap is None else lap.product(product, later)
+        def sink(product: weight_grads.Product) -> None:
+            later = deferred is not None and id(product.weight) not in eager
+            work = functools.partial(weight_grads.apply, product) if lap is None else lap.product(product, later)
             if later:
-                deferred.append((product[0], work))  # type: ignore[union-attr]
+                deferred.append((product.weight, work))  # type: ignore[union-attr]
             else:
                 if self.swapper is not None:
-                    self.swapper.before_product(product[0])
+                    self.swapper.before_product(product.weight)
                 work()
 
         if lap is not None:
             lap.begin_backward()
         with private.no_autocast():
-            products.backward([out for out, _ in pairs], [gradient for _, gradient in pairs], sink)
+            weight_grads.backward([out for out, _ in pairs], [gradient for _, gradient in pairs], sink)
         if lap is not None:
             lap.left(0)
 
@@ -325,13 +349,19 @@ class Execution:
 
     def _send_gradients(self, stage: int, microbatch: int) -> None:
         flight, peer = self._flights[stage, microbatch], self.timetable.ranks[stage - 1]
-        send = self.world.transport.send
-        self._insist(lambda: send(peer, None if self._failed else True, flight.input_gradients, flight.input_sizes))
+        send = functools.partial(self.world.transport.send, peer, _label("gradients", stage - 1, microbatch))
+        self._insist(lambda: send(None if self._failed else True, flight.input_gradients, flight.input_sizes))
         del self._flights[stage, microbatch]
 
     def _receive_gradients(self, stage: int, microbatch: int) -> None:
         sizes = self._flights[stage, microbatch].output_sizes
-        self._receive((-1 - stage, microbatch), self.timetable.ranks[stage + 1], sizes)
+        self._receive(
+            (-1 - stage, microbatch), self.timetable.ranks[stage + 1], _label("gradients", stage, microbatch), sizes
+        )
+
+
+def _label(what: str, stage: int, microbatch: int) -> str:
+    return f"the {what} of microbatch {microbatch} for stage {stage}"
 
 
 def _size(tensor: Tensor) -> int:

@@ -6,9 +6,9 @@ import itertools
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ class Microbatches(list[Any]):
 
 
 @dataclass
-class Piece:
+class Microbatch:
     """One microbatch, taken apart, so that each stage can be given containers of its own to change."""
 
     leaves: list[Any]
@@ -45,25 +45,28 @@ class Piece:
         value = tree.unflatten(leaves, self.structure)
         return value if change is None else tree.map_tensors(change, value)
 
-    def signature(self) -> Any:
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in tree.tensors(self.leaves)) or 1
+
+    def signature(self) -> Hashable:
         """What may send the model down another path. Sizes and contents are no part of it."""
         return self.structure, tuple([_kind(leaf) for leaf in self.leaves])
 
 
-def _kind(leaf: Any) -> Any:
+def _kind(leaf: object) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.numel() == 0
     return leaf if isinstance(leaf, bool) else type(leaf)
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
 
 
-def flatten_batch(batch: Any) -> tuple[list[Any], tree.Structure]:
+def flatten_batch(batch: object) -> tuple[list[Any], tree.Structure]:
     """A list with no array in it, such as a batch's texts, stays one leaf."""
 
-    def is_column(value: Any) -> bool:
+    def is_column(value: object) -> bool:
         if type(value) is not list and not (type(value) is tuple and value and isinstance(value[0], str)):
             return False
         return not any(isinstance(leaf, Tensor | np.ndarray) for leaf in tree.flatten(value)[0])
@@ -71,9 +74,9 @@ def flatten_batch(batch: Any) -> tuple[list[Any], tree.Structure]:
     return tree.flatten(batch, stop=is_column)
 
 
-def batch_size(batch: Any) -> int:
+def batch_size(batch: object) -> int:
     if isinstance(batch, Microbatches):
-        return sum(piece.size for piece in split(batch, 0))
+        return sum(microbatch.size for microbatch in split(batch, 0))
     return _size(*flatten_batch(batch))
 
 
@@ -90,7 +93,7 @@ def _size(leaves: list[Any], structure: tree.Structure) -> int:
     return max(lengths)
 
 
-def split(batch: Any, count: int) -> list[Piece]:
+def split(batch: object, count: int) -> list[Microbatch]:
     """At most `count` microbatches, cut along the first axis as `torch.tensor_split` would.
 
     A tensor whose first axis is 1, and anything else that is not as long as the batch, goes to all.
@@ -98,13 +101,14 @@ def split(batch: Any, count: int) -> list[Piece]:
     if isinstance(batch, Microbatches):
         flat = [flatten_batch(item) for item in batch]
         return [
-            Piece(leaves, structure, next((len(x) for x in leaves if _is_array(x)), 1)) for leaves, structure in flat
+            Microbatch(leaves, structure, next((len(x) for x in leaves if _is_array(x)), 1))
+            for leaves, structure in flat
         ]
     leaves, structure = flatten_batch(batch)
     size = _size(leaves, structure)
     count = min(count, size)
     if count == 1:
-        return [Piece(leaves, structure, size)]
+        return [Microbatch(leaves, structure, size)]
     sizes = [size // count + (index < size % count) for index in range(count)]
     edges = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
     columns: dict[int, Any] = {}
@@ -115,10 +119,10 @@ def split(batch: Any, count: int) -> list[Piece]:
             columns[id(leaf)] = [leaf] * count
         else:
             columns[id(leaf)] = [leaf[start:end] for start, end in edges]
-    return [Piece([columns[id(leaf)][k] for leaf in leaves], structure, sizes[k]) for k in range(count)]
+    return [Microbatch([columns[id(leaf)][k] for leaf in leaves], structure, sizes[k]) for k in range(count)]
 
 
-def refuse_graphs(batch: Any) -> None:
+def refuse_graphs(batch: object) -> None:
     """Backward would go through such a graph once for each microbatch, and on only some ranks."""
     for tensor in tree.tensors(list(batch) if isinstance(batch, Microbatches) else batch):
         if tensor.grad_fn is not None and ((base := private.view_base(tensor)) is None or not base.is_leaf):
@@ -128,26 +132,29 @@ def refuse_graphs(batch: Any) -> None:
             )
 
 
-def weigh(pieces: list[Piece], loss_weight: Callable[[Any], Any] | None) -> list[float]:
+def weigh(microbatches: list[Microbatch], loss_weight: Callable[[Any], SupportsFloat] | None) -> list[float]:
     """Each microbatch's share of the loss. The shares sum to one, unless all weights are zero."""
-    weights = [float(piece.size if loss_weight is None else loss_weight(piece.build())) for piece in pieces]
+    weights = [
+        float(microbatch.size if loss_weight is None else loss_weight(microbatch.build()))
+        for microbatch in microbatches
+    ]
     if not all(0 <= weight < math.inf for weight in weights):
         raise UsageError(f"loss_weight must give a finite number that is not negative. It gave {weights}.")
     total = sum(weights) or 1.0
     return [weight / total for weight in weights]
 
 
-def _ignored_labels(leaves: Any) -> int:
+def _ignored_labels(leaves: object) -> int:
     """Labels on a GPU are not looked at, since that would stall it."""
     labels = [t for t in tree.tensors(leaves) if t.is_cpu and t.dtype is torch.int64 and t.layout is torch.strided]
     return sum(int(np.count_nonzero(t.numpy() == IGNORED_LABEL)) for t in labels)
 
 
-def warn_of_uneven_labels(batch: Any, pieces: list[Piece]) -> bool:
+def warn_of_uneven_labels(batch: object, microbatches: list[Microbatch]) -> bool:
     """True if it warned."""
     if not isinstance(batch, Microbatches) and not _ignored_labels(batch):
         return False
-    shares = {_ignored_labels(piece.leaves) / max(piece.size, 1) for piece in pieces}
+    shares = {_ignored_labels(microbatch.leaves) / max(microbatch.size, 1) for microbatch in microbatches}
     if len(shares) > 1:
         warnings.warn(
             "The microbatches have different numbers of labels (those that are not -100), so the mean of their losses "
@@ -165,7 +172,11 @@ class Digests:
         self._late: list[Tensor] = []
         self._copied: Any = None
 
-    def __call__(self, batch: Any) -> int:
+    def forget(self) -> None:
+        """A call was refused, perhaps before some ranks had taken its digest."""
+        self._late = []
+
+    def __call__(self, batch: object) -> int:
         if self._late:
             self._device.wait_for(self._copied)
         samples, self._late = self._late, []

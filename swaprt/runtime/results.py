@@ -3,32 +3,63 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from swaprt import tree
+from swaprt.comm import layouts
+from swaprt.comm.layouts import Outline
+from swaprt.comm.world import World
 from swaprt.device import Device
 from swaprt.errors import UsageError
-from swaprt.runtime import layouts
 from swaprt.runtime.microbatches import flatten_batch
-from swaprt.runtime.world import World
 
 
-class Losses:
-    def __init__(self, device: Device, shares: Sequence[float], scale: float, scaler: Any, training: bool) -> None:
-        self._device, self._shares, self._scale, self._scaler, self._training = (
-            device,
-            shares,
-            scale,
-            scaler,
-            training,
-        )
+class LossEntry(NamedTuple):
+    key: Any  # None for a loss that came without a dict
+    weight: float
+    wide: bool  # it is in float64
+
+
+class Summary(NamedTuple):
+    """What one rank's last stages have collected."""
+
+    losses: Sequence[LossEntry] = ()
+    trained: bool = False  # some loss had a gradient
+    outputs: Sequence[int] = ()  # the microbatches whose outputs it has
+
+
+class Collector:
+    """Gets each microbatch's result on the last stage. This one drops them."""
+
+    def reset(self) -> None:
+        """The call starts again."""
+
+    def finish(self, microbatch: int, result: object) -> tuple[Tensor, Tensor] | None:
+        """The loss and its gradient, if backward is to follow."""
+        return None
+
+    def summary(self) -> tuple[Summary, Tensor | None]:
+        """With the weighted sum of each of its losses."""
+        return Summary(), None
+
+
+class Losses(Collector):
+    def __init__(
+        self, device: Device, shares: Sequence[float], scale: float, scaler: GradScaler | None, training: bool
+    ) -> None:
+        self._device, self._shares, self._scale = device, shares, scale
+        self._scaler, self._training = scaler, training
+        self.reset()
+
+    def reset(self) -> None:
         self._trained = False
-        self._values: dict[Any, list[tuple[Tensor, float]]] = {}  # under None, a loss that came without a dict
+        self._values: dict[Hashable, list[tuple[Tensor, float]]] = {}
 
     def finish(self, microbatch: int, result: Any) -> tuple[Tensor, Tensor] | None:
         share, named = self._shares[microbatch], type(result) is not Tensor and isinstance(result, Mapping)
@@ -55,61 +86,64 @@ class Losses:
             return loss, torch.ones_like(loss)
         return loss, torch.full_like(loss, share * self._scale)
 
-    def summary(self) -> tuple[Any, Tensor | None]:
-        """Each key with its weight and precision, whether any loss had a gradient, and the weighted sums."""
-        notes, sums = [], []
+    def summary(self) -> tuple[Summary, Tensor | None]:
+        losses, sums = [], []
         for key, entries in self._values.items():
-            notes.append((key, sum(share for _, share in entries), any(v.dtype is torch.float64 for v, _ in entries)))
+            wide = any(value.dtype is torch.float64 for value, _ in entries)
+            losses.append(LossEntry(key, sum(share for _, share in entries), wide))
             shares = self._device.upload(
                 torch.tensor([share for _, share in entries], dtype=torch.float64, device="cpu")
             )
             values = torch.stack([self._device.upload(value) for value, _ in entries]).double() if entries else shares
             sums.append((values * shares).sum())
-        return (notes, self._trained), torch.stack(sums) if sums else None
+        return Summary(losses, self._trained), torch.stack(sums) if sums else None
 
-    def combine(self, notes: Sequence[Any], sums: Sequence[Tensor]) -> Any:
+    def combine(self, summaries: Sequence[Summary], sums: Sequence[Tensor]) -> Any:
         """The result, from every rank's summary."""
-        if self._training and any(self._shares) and not any(trained for _, trained in notes):
+        if self._training and any(self._shares) and not any(summary.trained for summary in summaries):
             raise UsageError(
                 "The loss has no gradient in any microbatch, so this step would train nothing. Return it without "
                 ".item() or .detach(), and check that some weight requires a gradient. For a loss alone, call "
                 "pipe.evaluate(batch)."
             )
-        parts: dict[Any, list[tuple[Tensor, float, bool]]] = {}
-        for (note, _), vector in zip(notes, sums, strict=True):
-            for position, (key, weight, wide) in enumerate(note):
+        parts: dict[Hashable, list[tuple[Tensor, float, bool]]] = {}
+        for summary, vector in zip(summaries, sums, strict=True):
+            for position, (key, weight, wide) in enumerate(summary.losses):
                 parts.setdefault(key, []).append((vector[position], weight, wide))
         means = {}
         for key, entries in parts.items():
-            values, weights, wide = zip(*entries, strict=True)
+            values, weights, wides = zip(*entries, strict=True)
             mean = sum(values[1:], values[0]) / (sum(weights) or 1.0)
-            means[key] = mean if any(wide) else mean.float()
+            means[key] = mean if any(wides) else mean.float()
         return means.get(None, means)
 
 
-class Outputs:
+class Outputs(Collector):
     def __init__(self, caches: set[str]) -> None:
         self._caches = caches
-        self._results: dict[int, tuple[Any, list[Tensor]]] = {}
+        self._results: dict[int, tuple[Outline, list[Tensor]]] = {}
 
-    def finish(self, microbatch: int, result: Any) -> None:
+    def finish(self, microbatch: int, result: object) -> None:
         leaves, structure = tree.flatten(result)
         leaves = [None if tree.class_name(type(leaf)) in self._caches else leaf for leaf in leaves]
         self._results[microbatch] = layouts.take_apart(tree.unflatten(leaves, structure), "The output")
 
-    def summary(self) -> tuple[Any, None]:
-        return list(self._results), None
+    def summary(self) -> tuple[Summary, None]:
+        return Summary(outputs=list(self._results)), None
 
-    def deliver(self, world: World, held: Sequence[Sequence[int]], targets: Sequence[int]) -> list[Any]:
-        """Send each microbatch's output from the rank that `held` it to `targets`, where they are returned in order."""
-        routes = [(source, target) for source, own in enumerate(held) if own for target in targets if target != source]
+    def deliver(self, world: World, summaries: Sequence[Summary], targets: Sequence[int]) -> list[object]:
+        """Send each microbatch's output from the rank that has it to `targets`, where they are returned in order."""
+        sources = [rank for rank, summary in enumerate(summaries) if summary.outputs]
+        routes = [(source, target) for source in sources for target in targets if target != source]
         world.transport.warm(routes)
         for source, target in routes:
-            for microbatch in held[source]:
+            for microbatch in summaries[source].outputs:
+                label = f"the output of microbatch {microbatch}"
                 if world.rank == source:
-                    world.transport.send(target, *self._results[microbatch])
+                    world.transport.send(target, label, *self._results[microbatch])
                 elif world.rank == target:
-                    self._results[microbatch] = world.transport.take(source)
+                    outline, tensors = world.transport.take(source, label)
+                    self._results[microbatch] = Outline(*outline), tensors
         world.transport.flush()
         return [layouts.put_together(*self._results[k]) for k in sorted(self._results)] if world.rank in targets else []
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from swaprt import private
 from swaprt.device import Device
 from swaprt.hooks.spans import Span
+from swaprt.model import weight_grads
 from swaprt.plan.problem import Seconds
-from swaprt.runtime import products
 from swaprt.split.replay import Run
 
 
@@ -55,12 +55,12 @@ class Lap:
         if self._backward and index < self._backward[-1][0]:
             self._backward.append((index, self._mark()))
 
-    def product(self, product: products.Product, deferred: bool) -> Callable[[], None]:
+    def product(self, product: weight_grads.Product, deferred: bool) -> Callable[[], None]:
         index = max(self._backward[-1][0] - 1, 0)
 
         def timed() -> None:
             start = self._device.mark()
-            products.apply(product)
+            weight_grads.apply(product)
             self._products.append((index, deferred, start, self._mark()))
 
         return timed

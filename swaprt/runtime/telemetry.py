@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
+from swaprt.comm.world import World
 from swaprt.runtime.stopwatch import Lap, total
-from swaprt.runtime.world import World
 
 SAMPLE_SECONDS = 0.05  # layers are timed at most this often
 

@@ -6,10 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from swaprt.comm.world import World
+from swaprt.device import Mark
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Action
 from swaprt.runtime.executor import NAMES
 from swaprt.runtime.timetable import Timetable
-from swaprt.runtime.world import World
+from swaprt.swap.store import Events
+
+Event = dict[str, Any]
 
 TRACKS = "compute", "transfer", "swap"
 
@@ -17,33 +21,33 @@ TRACKS = "compute", "transfer", "swap"
 class Trace:
     """Collects the next `steps` steps, then gives all ranks' events to `done` on rank 0."""
 
-    def __init__(self, world: World, steps: int, done: Callable[[list[Any]], None]) -> None:
+    def __init__(self, world: World, steps: int, done: Callable[[list[Event]], None]) -> None:
         self._world, self._steps, self._done = world, steps, done
-        self._spans: list[tuple[int, Timetable, int, list[tuple[Action, Any, Any]]]] = []
-        self.swaps: list[tuple[str, float, float]] = []  # by `time.time`
+        self._spans: list[tuple[int, Timetable, int, list[tuple[Action, Mark, Mark]]]] = []
+        self.swaps: Events = []  # by `time.time`
         world.device.synchronize()
         self._origin, self._clock = world.device.mark(), time.time()
 
-    def add(self, step: int, timetable: Timetable, first: int, spans: list[tuple[Action, Any, Any]]) -> bool:
+    def add(self, step: int, timetable: Timetable, first: int, spans: list[tuple[Action, Mark, Mark]]) -> bool:
         """Every rank calls this after a step. True when the trace is complete."""
         self._spans.append((step, timetable, first, spans))
         if len(self._spans) < self._steps:
             return False
         world = self._world
         world.device.synchronize()
-        start = min(world.transport.exchange(self._clock))
-        shares = world.transport.exchange(self._events(start))
-        world.from_main(lambda: self._done([event for share in shares for event in share]))
+        start = min(world.exchange("aligning a trace", float, self._clock))
+        shares = world.exchange("collecting a trace", list[Event], self._events(start))
+        world.from_main("writing a trace", None, lambda: self._done([event for share in shares for event in share]))
         return True
 
-    def _events(self, zero: float) -> list[Any]:
+    def _events(self, zero: float) -> list[Event]:
         rank, device = self._world.rank, self._world.device
-        events: list[Any] = [{"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}]
+        events: list[Event] = [{"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}]
         events += [
             {"ph": "M", "name": "thread_name", "pid": rank, "tid": i, "args": {"name": n}} for i, n in enumerate(TRACKS)
         ]
 
-        def add(name: str, track: int, start: float, seconds: float, **args: Any) -> dict[str, Any]:
+        def add(name: str, track: int, start: float, seconds: float, **args: int) -> Event:
             place = {"pid": rank, "tid": track, "ts": (start - zero) * 1e6}
             events.append({"ph": "X", "name": name, "cat": TRACKS[track], "dur": seconds * 1e6, "args": args, **place})
             return place | {"ts": place["ts"] + seconds * 5e5}

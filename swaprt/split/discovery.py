@@ -19,27 +19,28 @@ from torch import Tensor
 
 from swaprt import private, tree
 from swaprt.hooks.calls import intercept
+from swaprt.model.absent import is_away
+from swaprt.model.anatomy import Anatomy, join, why_sealed
+from swaprt.model.snapshot import Snapshot, untouched
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.recipes import checksum
 from swaprt.profiler.standins import StandIns
+from swaprt.signatures import BatchFunction
 from swaprt.split import interception, replay, tape
-from swaprt.split.absent import is_away
-from swaprt.split.anatomy import Anatomy, join, why_sealed
 from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import NEVER, Record
 from swaprt.split.recorder import Recorder, python_random
 from swaprt.split.route import RANDOM, Route
 from swaprt.split.rules import conclude
-from swaprt.split.snapshot import Snapshot, untouched
 
 
 @dataclass
 class Discovery:
     anatomy: Anatomy
     device: torch.device
-    function: Callable[[Any, Any], Any]
-    batch: Any
+    function: BatchFunction
+    batch: object
     fetch: Callable[[Tensor], Tensor]  # a weight's contents, wherever they are
     advance: Callable[[], None]  # called often, so that a long recording is not taken for a stall
     opened: set[str]
@@ -77,7 +78,7 @@ class Discovery:
             local = frozenset([*layers, *states.values()])
             yield Route(names, states, local, self.device, [], self.random), standins
 
-    def _run(self, probe: Any, standins: StandIns, batch: Any) -> Any:
+    def _run(self, probe: Any, standins: StandIns, batch: object) -> Any:
         def function() -> Any:
             with standins:
                 return self.function(self.anatomy.model, batch)
@@ -189,7 +190,7 @@ class Discovery:
             recorder.forbid(0, math.inf, why)
         return not suspects
 
-    def _is_reset(self, key: tuple[str, str], before: Any) -> bool:
+    def _is_reset(self, key: tuple[str, str], before: object) -> bool:
         now = vars(self.anatomy.named[key[0]]).get(key[1], ...)
         return now is before or (tree.is_plain(now) and type(now) is type(before) and np.all(now == before))  # type: ignore[return-value]
 

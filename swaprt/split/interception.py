@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import nn
 
 from swaprt import private
 from swaprt.hooks.handle import Handle
+from swaprt.signatures import Args, Function, Kwargs
+from swaprt.split.route import Route
 
-if TYPE_CHECKING:
-    from swaprt.split.replay import Run
+
+class Stage(Protocol):
+    """See `replay.Run`."""
+
+    inside: bool
+    route: Route
+
+    def layer(self, name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object: ...
+
+    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs) -> object: ...
 
 
 class _Current(threading.local):
-    run: Run | None = None
+    run: Stage | None = None
 
 
 current = _Current()
 
 
-def call_module(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_module(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
     """The interceptor of every module that is a layer."""
     run = current.run
     if run is None or run.inside or id(module) not in run.route.layers:
@@ -30,7 +39,7 @@ def call_module(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: 
     return run.layer(run.route.layers[id(module)], module, call, args, kwargs)
 
 
-def call_function(cls: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_function(cls: type, apply: Function, args: Args, kwargs: Kwargs) -> Any:
     """The interceptor of custom autograd Functions."""
     run = current.run
     if run is None or private.is_checkpoint_internal(cls):

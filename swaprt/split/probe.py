@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from swaprt import private, tree
+from swaprt.model.absent import Ghost
 from swaprt.profiler.recipes import checksum
-from swaprt.split.absent import Ghost
+from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.replay import Run
 from swaprt.split.route import Route
 from swaprt.split.tape import END, Handover
@@ -22,11 +23,11 @@ class Probe(Run):
         super().__init__(route, given)
         self.prints: list[Any] = []
 
-    def describe(self, key: str, arguments: Any) -> None:
+    def describe(self, key: str, arguments: object) -> None:
         with private.no_torch_function():
             self.prints.append((key, [self._identify(leaf) for leaf in tree.flatten(arguments)[0]]))
 
-    def _identify(self, leaf: Any) -> Any:
+    def _identify(self, leaf: object) -> Any:
         if not isinstance(leaf, Tensor):
             return repr(leaf) if isinstance(leaf, bool | int | float | str | None) else type(leaf).__name__
         if type(leaf) is Ghost:
@@ -35,7 +36,7 @@ class Probe(Run):
             return value.numbers[0]
         return self.route.states.get(id(leaf)) or (tuple(leaf.shape), checksum(leaf))
 
-    def plain(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+    def plain(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         result = func(*args, **kwargs)
         if "empty" in getattr(func, "__name__", "") and isinstance(result, Tensor):
             with private.no_dispatch_modes():
@@ -43,7 +44,7 @@ class Probe(Run):
                     private.clear_storage(result)  # or its checksum would be noise
         return result
 
-    def probe(self, function: Callable[[], Any]) -> Any:
+    def probe(self, function: Callable[[], object]) -> Any:
         result = self(function, last=True)
         self.describe(END, result)
         return result
@@ -52,7 +53,7 @@ class Probe(Run):
 class Rehearsal(Probe):
     """Replays a whole tape. It differs from the recording if skipping some layer loses a side effect."""
 
-    def _replay(self, key: str, args: Any, kwargs: Any) -> Any:
+    def _replay(self, key: str, args: Args, kwargs: Kwargs) -> Any:
         self.describe(key, (args, kwargs))
         return super()._replay(key, args, kwargs)
 

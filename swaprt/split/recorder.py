@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt import private, tree
 from swaprt.metadata import METADATA
+from swaprt.model import weight_grads
+from swaprt.model.anatomy import Anatomy
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
-from swaprt.runtime import products
-from swaprt.split.anatomy import Anatomy
+from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.probe import Probe
 from swaprt.split.record import NEVER, Visit
 from swaprt.split.replay import HOST_READS
@@ -112,7 +113,9 @@ class Recorder(Probe):
 
     # Every operation
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         operands = tree.tensors((args, kwargs))
         call, contents = self._call, func not in METADATA
         for tensor in operands:
@@ -134,11 +137,11 @@ class Recorder(Probe):
             self.random_names.add(func.__name__)
         return result
 
-    def _count_temporary_gradients(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+    def _count_temporary_gradients(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         work = self.visits[-1].work
         for weight in operands:
-            if id(weight) in self._state_ids and weight.requires_grad and products.qualifies(weight):
-                if not products.adds_in_place(func, args, kwargs):
+            if id(weight) in self._state_ids and weight.requires_grad and weight_grads.qualifies(weight):
+                if not weight_grads.adds_in_place(func, args, kwargs):
                     work.gradient_temp = max(work.gradient_temp, weight.numel() * weight.itemsize)
 
     def _made(self, call: Call, results: list[Tensor], operands: list[Tensor], derived: bool) -> None:
@@ -187,7 +190,7 @@ class Recorder(Probe):
             )
             self.forbid(block.writers[0] + 1, np.inf, why)
 
-    def _watch_glue(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+    def _watch_glue(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         lives = [self.lives[value] for t in operands if (value := self.value_of(t)) in self.lives]
         if func in HOST_READS or func in (Tensor.numpy, torch.equal, torch.allclose):
             self.settled = self.count + 1 if not lives else NEVER
@@ -202,7 +205,7 @@ class Recorder(Probe):
         elif func == Tensor.data.__set__ and id(args[0]) in self._state_ids:  # type: ignore[attr-defined]
             self.written.add(self._state_ids[id(args[0])])
 
-    def plain(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+    def plain(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         self.replayed_by_visit[max(len(self.visits) - 1, 0)] += 1
         return super().plain(func, args, kwargs, operands)
 
@@ -230,7 +233,7 @@ class Recorder(Probe):
 
     # Sites
 
-    def begin_site(self, key: str, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+    def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         self.describe(key, (args, kwargs))
         self.regions.append(private.checkpoint_region())
         if self._applying is None and private.in_function_forward():
@@ -240,7 +243,9 @@ class Recorder(Probe):
         self._in_site = True
         self._shapes = [(t, t.shape) for t in operands if self.value_of(t) is not None]
 
-    def _note(self, key: str, result: Any, args: Any, kwargs: Any, operands: list[Tensor], before: Any) -> Any:
+    def _note(
+        self, key: str, result: object, args: Args, kwargs: Kwargs, operands: list[Tensor], before: object
+    ) -> Any:
         site = self.count
         for tensor in tree.tensors(result):
             self.makers.pop(tensor, None)  # a custom Function may return what a layer in it made
@@ -263,14 +268,14 @@ class Recorder(Probe):
         self._shapes = []
         return result
 
-    def function(self, key: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self.meter.standins.substitute((args, kwargs))
         result = super().function(key, apply, args, kwargs)
         if self._call is not None:
             self._made(self._call, tree.tensors(result), tree.tensors(args), derived=True)
         return result
 
-    def execute(self, key: str, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any) -> Any:
+    def execute(self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: Any) -> Any:
         if module is None:
             return super().execute(key, func, args, kwargs, operands, module)
         self.calls[key] += 1
@@ -311,7 +316,7 @@ class Recorder(Probe):
                     self.open(key, "returns a value that is not among its arguments")
             return tree.map_tensors(lambda t: t if id(t) in call.given else originals.get(id(t), _view(t)), result)
 
-    def _alias(self, value: Any, call: Call, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    def _alias(self, value: object, call: Call, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
         """Lists and dicts are left alone, because the caller must see what the layer does to them."""
         if type(value) is tuple:
             return tuple(self._alias(item, call, aliases) for item in value)
@@ -325,7 +330,7 @@ class Recorder(Probe):
                 call.derived.add(id(alias))
         return aliases[id(value)][1]
 
-    def _objects(self, module: nn.Module, args: Any, kwargs: Any) -> list[Any]:
+    def _objects(self, module: nn.Module, args: Args, kwargs: Kwargs) -> list[Any]:
         """The mutable objects through which a layer could talk to the rest of the program."""
         for leaf in tree.flatten((args, kwargs))[0]:
             if not isinstance(leaf, Tensor) and not tree.is_plain(leaf):
@@ -335,7 +340,7 @@ class Recorder(Probe):
         return [item for item in found.values() if not isinstance(item, Tensor) and not tree.is_plain(item)]
 
     @staticmethod
-    def _contents(item: Any) -> list[tuple[str, Any]]:
+    def _contents(item: object) -> list[tuple[str, Any]]:
         return [(path, id(leaf) if isinstance(leaf, Tensor) else repr(leaf)) for path, leaf in reachable(item)]
 
     def _compare(self, call: Call, objects: list[Any], before: Any) -> None:
@@ -365,7 +370,7 @@ class Recorder(Probe):
         finally:
             nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign]
 
-    def _attribute_set(self, module: nn.Module, name: str, value: Any) -> None:
+    def _attribute_set(self, module: nn.Module, name: str, value: object) -> None:
         path, call = self.anatomy.names.get(id(module)), self._call
         if call is not None:
             self.impure.add(call.name)
@@ -385,7 +390,7 @@ class Recorder(Probe):
             why = f"the buffer {name} is rebound outside any layer. Update it in place, as with {name}.copy_(...)"
             self.forbid(0, np.inf, why)
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: object) -> None:
         gone = {m for m, key in self._hooks_seen if not any(key in table for table in private.forward_hook_tables(m))}
         self.hooked = sorted(self.anatomy.names[id(module)] for module in gone)
         with private.no_torch_function():

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,8 @@ from torch.utils.hooks import RemovableHandle
 from swaprt import private, tree
 from swaprt.errors import SplitError
 from swaprt.metadata import FLAG_SETTERS, METADATA
-from swaprt.split.absent import Ghost, make_ghost, missing_value
+from swaprt.model.absent import Ghost, make_ghost, missing_value
+from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.interception import current
 from swaprt.split.route import Route
 from swaprt.split.tape import ARGUMENT, END, HANDLE, NEW, OPAQUE, OPERAND, PLAIN, REPEAT, Handover, Value, value_number
@@ -37,6 +38,8 @@ HOST_READS = frozenset(
     [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]
 )
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+Needed = Callable[["Run", str], Callable[[int], bool] | None]
+
 _CPU = torch.device("cpu")
 
 
@@ -57,7 +60,7 @@ class Unwind(BaseException):
 class Run(TorchFunctionMode):
     off_inside_layers = True  # so that they run at full speed
 
-    def __init__(self, route: Route, given: Handover, needed: Callable[[Run, str], Any] | None = None) -> None:
+    def __init__(self, route: Route, given: Handover, needed: Needed | None = None) -> None:
         """At a cut, `needed(run, key)` gives a test of value numbers, or None to send all that are in reach."""
         self.route, self.needed = route, needed
         self.tape, self.reads = given.tape, given.reads
@@ -66,7 +69,7 @@ class Run(TorchFunctionMode):
         self.newest: Value | None = None
         self.inside = False  # a layer or a single operation
         self.on_unit: Callable[[str, list[Tensor]], None] | None = None
-        self.call_layer: Callable[[str, Any, Any, Any], Any] | None = None
+        self.call_layer: Callable[[str, Any, Any, Any], object] | None = None
         self.handover: Handover | None = None
         self._random, self._on, self._any_missing = given.random, True, False
         self._received = {n[0]: (n, t) for n, t in zip(given.numbers, given.tensors, strict=True)}
@@ -74,7 +77,7 @@ class Run(TorchFunctionMode):
         self._applying: tuple[str, list[Tensor], list[Tensor] | None] | None = None
         self._flags: dict[int, tuple[Tensor, bool]] = {}
 
-    def __call__(self, function: Callable[[], Any], last: bool) -> Any:
+    def __call__(self, function: Callable[[], object], last: bool) -> Any:
         """Run the stage. Unless it is the `last`, it leaves a `handover` and returns nothing."""
         outer, current.run = current.run, self
         self._last = self._unwatched = last
@@ -104,7 +107,9 @@ class Run(TorchFunctionMode):
 
     # The three kinds of site
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if self.inside or func in METADATA:
             return func(*args, **kwargs)
@@ -128,7 +133,7 @@ class Run(TorchFunctionMode):
         self.reads_done += 1
         return tree.unflatten(*tree.unpack(self.reads[index][1]))
 
-    def layer(self, name: str, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def layer(self, name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
         if self.count < self.replayed:
             return self._replay(name, args, kwargs)
         popped = self.off_inside_layers and private.pop_function_mode_if(self)
@@ -145,7 +150,7 @@ class Run(TorchFunctionMode):
             if popped:
                 private.push_function_mode(self)
 
-    def function(self, key: str, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
         """A custom Function is one site, and belongs to the first layer or weight that it uses."""
         if self.inside or self._applying is not None:
             return apply(*args, **kwargs)
@@ -164,7 +169,7 @@ class Run(TorchFunctionMode):
         with private.no_torch_function():
             return self._note(key, result, args, kwargs, operands, before)
 
-    def plain(self, func: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+    def plain(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         """An operation that is no site."""
         return func(*args, **kwargs)
 
@@ -195,7 +200,14 @@ class Run(TorchFunctionMode):
         ]
 
     def _site(
-        self, key: str, unit: str | None, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any
+        self,
+        key: str,
+        unit: str | None,
+        func: Function,
+        args: Args,
+        kwargs: Kwargs,
+        operands: list[Tensor],
+        module: object,
     ) -> Any:
         if self.count < self.replayed:
             return self._replay(key, args, kwargs)
@@ -216,10 +228,12 @@ class Run(TorchFunctionMode):
         with private.no_torch_function():
             return self._note(key, result, args, kwargs, operands, before)
 
-    def begin_site(self, key: str, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
+    def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         """For subclasses that observe."""
 
-    def execute(self, key: str, func: Any, args: Any, kwargs: Any, operands: list[Tensor], module: Any) -> Any:
+    def execute(
+        self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: object
+    ) -> Any:
         self.inside = True
         try:
             if module is not None and self.call_layer is not None:
@@ -242,7 +256,7 @@ class Run(TorchFunctionMode):
             if self.on_unit is not None:
                 self.on_unit(unit, operands)
 
-    def _note(self, key: str, result: Any, args: Any, kwargs: Any, operands: list[Tensor], before: Any) -> Any:
+    def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
         """Put a site's result on the tape."""
         if (
             type(result) is Tensor
@@ -289,7 +303,7 @@ class Run(TorchFunctionMode):
         self.values[id(tensor)] = self.newest = Value(tensor, [number])
         return NEW, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.requires_grad, tensor.is_cpu
 
-    def _describe_other(self, key: str, leaf: Any, args: Any, kwargs: Any) -> Any:
+    def _describe_other(self, key: str, leaf: object, args: Args, kwargs: Kwargs) -> Any:
         if tree.is_plain(leaf):
             return PLAIN, tree.pack(leaf)
         if isinstance(leaf, RemovableHandle):
@@ -299,7 +313,7 @@ class Run(TorchFunctionMode):
 
     # Replaying a site
 
-    def _replay(self, key: str, args: Any, kwargs: Any) -> Any:
+    def _replay(self, key: str, args: Args, kwargs: Kwargs) -> Any:
         taped, structure, described, writes = self.tape[self.count]
         if taped != key:
             raise self._diverged(key)
@@ -328,7 +342,7 @@ class Run(TorchFunctionMode):
                 self._resume_random()  # again, in case the replayed code set a seed
         return leaves[0] if structure is None else tree.unflatten(leaves, structure)
 
-    def _replay_other(self, key: str, entry: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
+    def _replay_other(self, key: str, entry: Any, leaves: list[Any], args: Args, kwargs: Kwargs) -> Any:
         kind = entry[0]
         if kind == PLAIN:
             return tree.unpack(entry[1])

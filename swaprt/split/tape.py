@@ -15,6 +15,11 @@ END = "the end"  # the key of the function's return
 NEW, OPERAND, REPEAT, PLAIN, ARGUMENT, HANDLE, OPAQUE = range(7)
 
 
+# These are plain tuples, since each microbatch makes them anew and they arrive as such.
+TapeEntry = tuple[str, Any, Sequence[Any], Sequence[tuple[int, bool]]]  # key, structure, leaves, operands written
+Read = tuple[int, bytes]  # where the host read a tensor that is no value, and what it got
+
+
 def value_number(site: int, leaf: int) -> int:
     return site << 20 | leaf
 
@@ -32,8 +37,8 @@ class Value:
 class Handover:
     """What passes from one stage to the next."""
 
-    tape: list[Any] = field(default_factory=list)  # by site: (key, structure, leaves, writes)
-    reads: list[Any] = field(default_factory=list)  # what was read on the host from tensors that are no values
+    tape: list[TapeEntry] = field(default_factory=list)  # by site
+    reads: list[Read] = field(default_factory=list)
     numbers: Sequence[Sequence[int]] = ()
     tensors: list[Tensor] = field(default_factory=list)
     random: Sequence[Tensor] = ()  # the generators' states

@@ -8,7 +8,7 @@ The order of uses, which the schedule gives, only decides what to evict and what
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from swaprt import private, tree
 from swaprt.hooks.params import ParamOpHook, observe
 from swaprt.metadata import FLAG_SETTERS, METADATA
-from swaprt.runtime import products
-from swaprt.swap.store import Store, Ticket, geometry, storage_bytes, view_of
+from swaprt.model import weight_grads
+from swaprt.signatures import Args, Function, Kwargs
+from swaprt.swap.store import Geometry, Store, Ticket, geometry, storage_bytes, view_of
 
 _GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -33,7 +34,7 @@ class Slot:
         self.pager, self.size = pager, size
         self.out = False
         self.ticket: Ticket | None = None  # while resident too, if the copy is still good
-        self.where: tuple[Any, ...] = ()
+        self.where: Geometry = ()
         self.uses: list[int] = []  # positions in the pager's order
 
     def read(self) -> Tensor | None:
@@ -56,14 +57,18 @@ class Proxy(Tensor):
     slot: Slot
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if func in METADATA and func is not Tensor.__repr__:
             with private.no_subclass_function():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         def real(tensor: Any) -> Any:
             return tensor.slot.pager.fetch(tensor.slot, changing=True) if type(tensor) is Proxy else tensor
 
@@ -141,11 +146,13 @@ class _Fetch(ParamOpHook):
         self._held.clear()
 
 
-class Paged(products.Routed):
+class Paged(weight_grads.Routed):
     """The class fires the hook, so it costs other tensors nothing, and no `use_param_hooks` can suspend it."""
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         routed = super().__torch_function__
         if func == _GET_GRADIENT and (slot := vars(args[0])[_CELL].gradient).out:
             return slot.proxy()
@@ -156,13 +163,15 @@ class Paged(products.Routed):
                 slot.pager.discard(slot, resident=args[1] is not None)
             slot.ticket = None  # whoever holds it may change it
         elif (func not in METADATA or func is Tensor.__repr__) and func not in FLAG_SETTERS and func not in _HOOKS:
-            return observe([_Fetch(func == _SET_DATA)], func, args, kwargs, lambda: routed(func, types, args, kwargs))
+            return observe(
+                [_Fetch(func == _SET_DATA)], func, args, kwargs or {}, lambda: routed(func, types, args, kwargs)
+            )
         return routed(func, types, args, kwargs)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Any:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
 
 
@@ -194,10 +203,12 @@ class Pager:
         """Stop paging a parameter. With `keep`, all of it is brought back first."""
         if (cell := self.cells.pop(id(parameter), None)) is None:
             return
+        capacity, self.capacity = self.capacity, 1 << 62  # what comes back must not push out what is still to come
         for slot in cell.slots():
             if keep and slot.out:
                 self.fetch(slot, changing=True)
             self.discard(slot, resident=False)
+        self.capacity = capacity
         if cell.accumulator is not None:
             cell.accumulator[1].remove()
         self.by_storage = {key: slot for key, slot in self.by_storage.items() if slot is not cell.data}

@@ -19,10 +19,15 @@ import torch
 from torch import Tensor
 
 from swaprt import private
-from swaprt.device import Device
+from swaprt.device import Device, Mark
+from swaprt.errors import SwapError
 from swaprt.swap.tiers import Disk, Extents
 
 PROBE = 2 << 20  # bytes with which bandwidth is measured
+
+Geometry = tuple[Any, ...]  # dtype, offset, shape and strides
+Events = list[tuple[str, float, float]]  # for a trace: name, start and end
+Copy = Future[None] | Mark  # under way to or from the disk, or the pool
 
 
 class Ticket:
@@ -31,7 +36,7 @@ class Ticket:
     def __init__(self, store: Store, source: Tensor, pooled: bool, offset: int) -> None:
         self.store, self.size, self.pooled, self.offset = store, source.numel(), pooled, offset
         self.source: Tensor | None = source  # until it is safely out
-        self.loading: tuple[Tensor, Any] | None = None
+        self.loading: tuple[Tensor, Copy] | None = None
 
     def abandon(self) -> None:
         """Drop what was fetched early."""
@@ -49,11 +54,11 @@ class Store:
         """At most `window` bytes wait to go out, besides the newest ticket's."""
         self.device, self.disk, self.window = device, Disk(folder), window
         self.freed: deque[tuple[bool, int, int]] = deque()
-        self.events: list[tuple[str, float, float]] | None = None  # set it to a list to trace
+        self.events: Events | None = None  # set it to a list to trace
         self.held = self.most_held = self.leaving_bytes = 0
         self._pool, self._pool_extents = torch.empty(0, dtype=torch.uint8, device="cpu"), Extents(0)
         self._thread = ThreadPoolExecutor(1, "swaprt-swap", initializer=device.enter_thread)
-        self._leaving: deque[tuple[Ticket, Any]] = deque()
+        self._leaving: deque[tuple[Ticket, Copy]] = deque()
 
     def reserve(self, wanted: int, allowed: int) -> None:
         """Grow the pool, unless it holds something. Its size is a power of two, since torch pins no other."""
@@ -93,18 +98,24 @@ class Store:
     def drain(self, limit: int = 0) -> None:
         """Let go of the sources that are out, and wait until at most `limit` bytes are not.
 
-        If a write failed this raises, and the ticket keeps its source.
+        If a write failed this raises, once for all that are under way, and their tickets keep their sources.
         """
+        failure = None
         while self._leaving:
-            ticket, done = self._leaving[0]
-            if self.leaving_bytes <= limit and not (
-                done.done() if isinstance(done, Future) else self.device.reached(done)
-            ):
-                return
+            ticket, copy = self._leaving[0]
+            on_disk = isinstance(copy, Future)
+            if failure is None and self.leaving_bytes <= limit:
+                if not (copy.done() if on_disk else self.device.reached(copy)):
+                    break
             self._leaving.popleft()
             self.leaving_bytes -= ticket.size
-            done.result() if isinstance(done, Future) else self.device.wait_for(done)
-            ticket.source = None
+            try:
+                copy.result() if on_disk else self.device.wait_for(copy)
+                ticket.source = None
+            except SwapError as error:
+                failure = error
+        if failure is not None:
+            raise failure
 
     def prefetch(self, ticket: Ticket) -> None:
         if ticket.loading is None:
@@ -125,7 +136,7 @@ class Store:
             self.device.compute_after(done)
         return target
 
-    def _copy(self, ticket: Ticket, data: Tensor, out: bool) -> Any:
+    def _copy(self, ticket: Ticket, data: Tensor, out: bool) -> Copy:
         """Start a copy. Returns a `Future` for the disk, and a mark of the device for the pool."""
         ready = self.device.mark()
         if not ticket.pooled:
@@ -136,7 +147,7 @@ class Store:
             self._note(out, start)
             return self.device.mark()
 
-    def _through_disk(self, holder: list[Tensor], offset: int, ready: Any, out: bool) -> None:
+    def _through_disk(self, holder: list[Tensor], offset: int, ready: Mark, out: bool) -> None:
         data, start = holder.pop(), time.time()  # so that the finished task does not keep it alive
         with private.no_torch_function(), self.device.copying(ready):
             staged = data.cpu() if out or data.is_cpu else torch.empty(data.shape, dtype=data.dtype, device="cpu")
@@ -168,10 +179,10 @@ def storage_bytes(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def geometry(tensor: Tensor) -> tuple[Any, ...]:
+def geometry(tensor: Tensor) -> Geometry:
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def view_of(data: Tensor, where: tuple[Any, ...]) -> Tensor:
+def view_of(data: Tensor, where: Geometry) -> Tensor:
     """The view with this `geometry` of the storage under `data`."""
     return torch.empty(0, dtype=where[0], device=data.device).set_(data.untyped_storage(), *where[1:])

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from swaprt import private
 from swaprt.errors import SwapError
 from swaprt.hooks.handle import Handle
+from swaprt.signatures import Function
 from swaprt.swap.pager import Cell, Pager, Slot, StateSlot, cell_of
 
 
@@ -31,7 +32,7 @@ def track_state(pager: Pager, optimizer: Optimizer, cell: Cell, smallest: int) -
 def stream(optimizer: Optimizer, pager: Pager, smallest: int) -> Handle:
     """Replace the optimizer's step. Its hooks still fire once."""
 
-    def in_slices(step: Callable[..., Any], closure: Callable[[], Any] | None = None) -> Any:
+    def in_slices(step: Function, closure: Callable[[], object] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         groups = [(group, group["params"]) for group in optimizer.param_groups]
@@ -69,7 +70,7 @@ def _fetch(pager: Pager, slots: list[Slot]) -> None:
         pager.fetch(slot, changing=True)
 
 
-def _attempt(pager: Pager, work: Callable[..., Any], *args: Any) -> SwapError | None:
+def _attempt(pager: Pager, work: Function, *args: object) -> SwapError | None:
     """If the disk is full, go over the budget rather than leave the weights half updated."""
     try:
         work(*args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from swaprt import host, private
 from swaprt.device import Device
 from swaprt.hooks.handle import Handle
-from swaprt.plan.relief import Relief
 from swaprt.plan.schedule import BACKWARD, FORWARD, Action
+from swaprt.plan.swapping import Swapping
+from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.replay import Run
 from swaprt.swap import streaming
 from swaprt.swap.activations import SMALLEST, Stash, Usage
@@ -26,11 +27,11 @@ from swaprt.swap.store import Store
 
 
 class Swapper:
-    def __init__(self, device: Device, folder: Path, relief: Relief, sharing: int) -> None:
+    def __init__(self, device: Device, folder: Path, swapping: Swapping, sharing: int) -> None:
         # Ranks on a host share half of its free memory for their pinned pools. A CPU has no such tier.
         self._pinnable = host.free_bytes() // (2 * sharing) if device.asynchronous else 0
-        self.store = Store(device, folder, relief.window)
-        self.pager, self.usage, self.relief = Pager(self.store), Usage(), relief
+        self.store = Store(device, folder, swapping.window)
+        self.pager, self.usage, self.swapping = Pager(self.store), Usage(), swapping
         self._optimizers: Sequence[Optimizer] = ()
         self._streams = Handle()
         self._stashes: dict[tuple[int, int], Stash] = {}
@@ -40,12 +41,12 @@ class Swapper:
         self._uses: dict[str, list[Slot]] = {}
         device.return_freed_memory()
 
-    def configure(self, relief: Relief, streamable: Sequence[Optimizer]) -> None:
-        self.relief, self.store.window = relief, relief.window
-        self.store.reserve(relief.swapped_bytes * 9 // 8, self._pinnable)
-        self.pager.capacity, self.usage.allowed = relief.capacity, relief.activation_bytes
+    def configure(self, swapping: Swapping, streamable: Sequence[Optimizer]) -> None:
+        self.swapping, self.store.window = swapping, swapping.window
+        self.store.reserve(swapping.swapped_bytes * 9 // 8, self._pinnable)
+        self.pager.capacity, self.usage.allowed = swapping.capacity, swapping.activation_bytes
         self._streams.remove()
-        self._optimizers = streamable if relief.paged else ()
+        self._optimizers = streamable if swapping.paged else ()
         self._streams = Handle(*(streaming.stream(o, self.pager, SMALLEST).remove for o in self._optimizers))
 
     def page(self, parameter: Tensor) -> None:
@@ -57,7 +58,6 @@ class Swapper:
     def close(self, to_host: bool) -> None:
         """Everything that is swapped out comes back first: to the device, or `to_host` if it would not fit there."""
         self._streams.remove()
-        self.pager.capacity = 1 << 62
         self.pager.expect(())
         for cell in list(self.pager.cells.values()):
             parameter = cell.data.parameter
@@ -94,7 +94,7 @@ class Swapper:
         self._next_backward = {a: b[1:] for a, b in itertools.pairwise(compute) if b[0] == BACKWARD}
         with private.no_torch_function():
             self._resident_weights = {private.storage_id(t) for t in weights if id(t) not in pager.cells}
-        pager.capacity, pager.computing = self.relief.capacity, True
+        pager.capacity, pager.computing = self.swapping.capacity, True
         try:
             if torch.is_grad_enabled():
                 pager.watch_gradients()
@@ -122,15 +122,15 @@ class Swapper:
 
         def on_unit(unit: str, operands: list[Tensor]) -> None:
             nonlocal current
-            stash.end_unit(current in self.relief.swap)
+            stash.end_unit(current in self.swapping.swap)
             current, self.pager.pinned = unit, self._uses.get(unit, ())
             for slot in self.pager.pinned:  # now, for code that reaches them without asking their class
                 self.pager.fetch(slot, changing=False)
             if observe is not None:
                 observe(unit, operands)
 
-        def call_layer(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if name not in self.relief.recompute or name not in recomputable or not torch.is_grad_enabled():
+        def call_layer(name: str, call: Function, args: Args, kwargs: Kwargs) -> Any:
+            if name not in self.swapping.recompute or name not in recomputable or not torch.is_grad_enabled():
                 return call(*args, **kwargs)
             # The anchor makes the checkpoint keep the device's random state, whatever the arguments are.
             return checkpoint(lambda _, *args: call(*args, **kwargs), anchor, *args, use_reentrant=False)
@@ -140,7 +140,7 @@ class Swapper:
         try:
             with torch.autograd.graph.saved_tensors_hooks(stash.pack, stash.unpack):
                 yield
-            stash.end_unit(current in self.relief.swap)
+            stash.end_unit(current in self.swapping.swap)
         finally:
             self.pager.pinned = ()
 

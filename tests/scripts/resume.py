@@ -7,9 +7,9 @@ import torch
 from nets import Lm, next_token, tokens
 
 import swaprt
-from swaprt.runtime import products
+from swaprt.model import weight_grads
 
-products.MIN_ELEMENTS = 1 << 15  # so that this small model has weights whose gradients are deferred
+weight_grads.MIN_ELEMENTS = 1 << 15  # so that this small model has weights whose gradients are deferred
 folder, how = sys.argv[1:]
 job = swaprt.init()
 model = Lm(6, dropout=0.1)

@@ -1,0 +1,194 @@
+"""Wires a pipeline together, in order: checks, weights, costs, the first plan, its deployment, calibration."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+import weakref
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from swaprt import host, tree
+from swaprt.comm.failures import over_budget_as_out_of_memory
+from swaprt.comm.world import World
+from swaprt.driver import hardware
+from swaprt.driver.costs import Costs
+from swaprt.driver.driver import Driver
+from swaprt.driver.first_plan import first_plan
+from swaprt.driver.planner import Planner
+from swaprt.driver.settings import Settings, inseparable, resolve
+from swaprt.driver.situations import Situations
+from swaprt.errors import OutOfStepError, UsageError
+from swaprt.guards import Guards
+from swaprt.integrations.accelerate import refuse_device_map
+from swaprt.model.absent import is_away
+from swaprt.model.anatomy import Anatomy
+from swaprt.model.randomness import draw_seed
+from swaprt.plan.plan import Plan
+from swaprt.plan.problem import Rank
+from swaprt.profiler import optimizers
+from swaprt.runtime.microbatches import Microbatches, refuse_graphs
+from swaprt.sizes import format_bytes
+from swaprt.swap.memory import Memory
+from swaprt.weights.source import Source
+from swaprt.weights.store import Weights
+
+
+@dataclass
+class Preview:
+    """Set by `swaprt plan`: the first pipeline is planned for these devices, and never built."""
+
+    hardware: hardware.Hardware
+    memory: int
+    hosts: list[str]
+    show: Callable[[Plan], NoReturn]
+
+
+preview: Preview | None = None
+_split_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def call_model(model: nn.Module, arguments: Any) -> Any:
+    args, kwargs = arguments
+    return model(*args, **kwargs)
+
+
+def _as_arguments(example: Any) -> Any:
+    """An example for a pipeline without a loss function, in the form that `pipe(...)` takes."""
+    if isinstance(example, Microbatches):
+        return Microbatches(map(_as_arguments, example))
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    return tuple(example) if type(example) in (tuple, list) else (example,), {}
+
+
+@dataclass
+class Parts:
+    driver: Driver
+    weights: Weights
+    guards: Guards
+
+
+def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
+    number, size = next(world.pipeline_numbers), len(preview.hosts) if preview else world.size
+    anatomy: Anatomy
+    pins: dict[str, int]
+    source: Source
+    memory: Memory
+
+    def check() -> int:
+        nonlocal anatomy, pins, source, memory
+        settings.check(model, size)
+        refuse_device_map(model)
+        if settings.loss_fn is not None and size > 1:
+            refuse_graphs(example)
+        anatomy = Anatomy(model)
+        if not _split_modules.isdisjoint(anatomy.modules):
+            raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
+        pins = resolve(settings.placement, anatomy, size // settings.replicas)
+        if size > settings.replicas:
+            _refuse_shared_memory(anatomy)
+        source = Source(anatomy, None if preview else settings.weights, draw_seed())
+        memory = Memory(world, anatomy, settings.swap_dir)
+        if not preview:
+            source.fill_buffers()
+            _warn_of_copies(world, anatomy)
+        shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
+        shared = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
+        return zlib.crc32(repr((shapes, sorted(pins.items()), shared)).encode())
+
+    with world.call("Pipeline()", int, check, number) as digests:
+        if len(set(digests)) > 1:
+            raise OutOfStepError(
+                "The ranks built different models, gave Pipeline different arguments, or differ in "
+                "torch.use_deterministic_algorithms. They must all agree."
+            )
+        function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
+        source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
+        weights = Weights(world, anatomy, settings.optimizers, source, memory)
+        cleanup.callback(memory.close)
+        costs = _costs(world, anatomy, settings, example)
+        memory.streamable = [
+            o for o, traits in zip(settings.optimizers, costs.traits, strict=True) if traits.streamable
+        ]
+        planner = Planner(number, weights, costs, function)
+        with over_budget_as_out_of_memory():
+            blueprint = first_plan(planner, example, pins)
+        if preview is not None:
+            preview.show(blueprint.plan)
+        situations = cleanup.enter_context(contextlib.closing(Situations(anatomy, world.device.torch)))
+        cleanup.callback(world.agent.tell, "closed", number)
+        driver = Driver(planner, weights, situations, blueprint)
+        host.return_freed_memory()  # of the copies of weights that this rank does not hold
+        guards = cleanup.enter_context(Guards(world, model, settings, costs.traits))
+        if world.size > 1:
+            cleanup.enter_context(driver.runner.external.refuse_training())
+        _split_modules.update(anatomy.modules)
+        cleanup.callback(_split_modules.difference_update, anatomy.modules)
+        if len(costs.ranks) > 1 or driver.plan.swaps:
+            driver.calibrate()
+    return Parts(driver, weights, guards)
+
+
+def _warn_of_copies(world: World, anatomy: Anatomy) -> None:
+    """Until the layers are placed, each rank has the whole model on the host."""
+    ranks, tensors = world.hosts.count(world.hosts[world.rank]), [state.tensor for state in anatomy.states]
+    one_copy = sum(t.numel() * t.itemsize for t in tensors if t.is_cpu and not is_away(t))
+    first_here = world.hosts.index(world.hosts[world.rank]) == world.rank
+    if first_here and ranks > 1 and ranks * one_copy > (free := host.free_bytes()):
+        warnings.warn(
+            f"The {ranks} ranks on this host each loaded the whole model, {format_bytes(ranks * one_copy)} in all, and "
+            f'only {format_bytes(free)} is left. Build it under torch.device("meta") and pass Pipeline weights=, so '
+            "that each rank reads only its own layers.",
+            stacklevel=2,
+        )
+
+
+def _refuse_shared_memory(anatomy: Anatomy) -> None:
+    for one, other in anatomy.overlapping():
+        if one.tensor.requires_grad or other.tensor.requires_grad:
+            raise UsageError(
+                f"{one.name} and {other.name} are two tensors in the same memory, and would drift apart on different "
+                "ranks. Tie them by using one Parameter in both places."
+            )
+
+
+def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) -> Costs:
+    device = world.device
+    world.transport.open_usual_links()
+    if preview is None and world not in hardware.known:
+        hardware.known[world] = hardware.measure(world)
+    machines, hosts = (preview.hardware, preview.hosts) if preview else (hardware.known[world], world.hosts)
+    traits = world.from_main(
+        "trying the optimizers",
+        list[optimizers.Traits],
+        lambda: [optimizers.study(optimizer, device, machines.rates.overlapped) for optimizer in settings.optimizers],
+    )
+    for optimizer, found in zip(settings.optimizers, traits, strict=True):
+        if found.separable is False and len(hosts) > settings.replicas:
+            raise inseparable(optimizer)
+        if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
+            largest = max(optimizer.param_groups[0]["params"], key=torch.numel, default=torch.empty(1))
+            found.seconds = 4 * (2 + found.state_bytes(0, largest) / largest.nbytes) / machines.rates.bandwidth
+    here = [
+        state.tensor for state in anatomy.states if not is_away(state.tensor) and state.tensor.device == device.torch
+    ]
+    free = world.free_bytes() + sum(t.numel() * t.itemsize for t in here)
+    budgets = world.exchange("sharing budgets", int, settings.memory_budget or free)
+    if preview is not None:
+        budgets = [settings.memory_budget or preview.memory] * len(hosts)
+    stages = len(hosts) // settings.replicas
+    ranks = [Rank(min(budgets[r::stages]), min(machines.speeds[r::stages]), hosts[r]) for r in range(stages)]
+    batch = list(example) if isinstance(example, Microbatches) else example
+    batch_bytes = sum(t.numel() * t.itemsize for t in tree.tensors(batch))
+    # Until the swap tier is measured. Copies hide behind compute on a GPU, and on a CPU if cores are to spare.
+    bandwidth = 0.0 if settings.swap_dir is False else 1.2e10 if machines.rates.overlapped else 1e9
+    spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
+    overlap = 0.95 if machines.rates.overlapped else 0.8 * world.from_main("counting cores", bool, lambda: spare)
+    return Costs(anatomy, settings, machines, ranks, traits, batch_bytes, bandwidth, overlap)

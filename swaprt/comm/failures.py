@@ -1,0 +1,67 @@
+"""How one rank's exception becomes every rank's, so that all leave a call at the same point."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from swaprt import errors
+from swaprt.errors import OverBudgetError, PeerError, SwaprtError
+
+
+class PeerOutOfMemoryError(PeerError, torch.OutOfMemoryError):
+    """Another rank ran out of memory. A handler that tries a smaller batch must run on every rank."""
+
+
+class WouldRunOutOfMemoryError(OverBudgetError, torch.OutOfMemoryError):
+    """The planner foresaw it. The same handler applies."""
+
+
+class Failure(NamedTuple):
+    """An exception as plain data."""
+
+    kind: str
+    message: str
+    ours: bool
+    out_of_memory: bool
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has no class for it on a CPU."""
+    on_the_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_the_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextlib.contextmanager
+def over_budget_as_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except OverBudgetError as error:
+        raise WouldRunOutOfMemoryError(f"{error} As it is, the job would run out of memory.") from None
+
+
+def report(error: BaseException | None) -> Failure | None:
+    if error is None:
+        return None
+    return Failure(type(error).__name__, str(error)[:4000], isinstance(error, SwaprtError), is_out_of_memory(error))
+
+
+def raise_together(own: BaseException | None, reports: Sequence[Failure | None]) -> None:
+    """If any rank failed, raise on this one too."""
+    if own is not None:
+        raise own
+    for rank, failure in enumerate(reports):
+        if failure is None:
+            continue
+        error: SwaprtError
+        if failure.out_of_memory:
+            error = PeerOutOfMemoryError(f"Rank {rank} ran out of memory. {failure.message}")
+        elif failure.ours:
+            error = errors.by_name(failure.kind)(failure.message)
+        else:
+            error = PeerError(f"Rank {rank} raised {failure.kind}: {failure.message}")
+        error.secondhand = True
+        raise error

@@ -1,0 +1,107 @@
+"""Tensors as flat bytes and back. The order of dimensions in memory survives, since kernels round by it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from swaprt import tree
+from swaprt.device import Device
+from swaprt.errors import UsageError
+
+
+class Layout(NamedTuple):
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]
+    on_host: bool
+    sparse_dimensions: int
+
+
+class Outline(NamedTuple):
+    """A nest of tensors and plain values, without the tensors' contents."""
+
+    structure: tree.Structure
+    leaves: Sequence[int | bytes]  # the index of a tensor, or a packed value
+    layouts: Sequence[Layout]
+
+
+def dense(tensor: Tensor) -> tuple[Tensor, Layout]:
+    """`tensor` without gaps or overlaps in memory, and how to rebuild it."""
+    if (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_complex()
+        and not tensor.is_neg()
+    ):
+        return tensor, Layout(tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, 0)
+    tensor, sparse = tensor.detach(), 0
+    if tensor.layout is not torch.strided:
+        tensor, sparse = tensor.to_dense(), tensor.sparse_dim()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if not tensor.is_contiguous():
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        if not tensor.permute(order).is_contiguous():
+            tensor = tensor.clone()  # keeps the order of the dimensions
+    return tensor, Layout(tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, sparse)
+
+
+def size_of(layout: Layout) -> int:
+    return math.prod(layout.shape) * tree.DTYPES[layout.dtype].itemsize
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The memory of a tensor that `dense` returned."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def empty(layout: Layout, device: torch.device) -> Tensor:
+    return torch.empty_strided(layout.shape, layout.strides, dtype=tree.DTYPES[layout.dtype], device=device)
+
+
+def from_bytes(data: Tensor, layout: Layout) -> Tensor:
+    if not data.numel():
+        return empty(layout, data.device)
+    return data.view(tree.DTYPES[layout.dtype]).as_strided(layout.shape, layout.strides).detach()
+
+
+def finish(tensor: Tensor, layout: Layout, device: Device) -> Tensor:
+    """Undo what `dense` and the journey did."""
+    if layout.on_host and device.asynchronous:
+        tensor = tensor.cpu()
+    return tensor.to_sparse(layout.sparse_dimensions) if layout.sparse_dimensions else tensor
+
+
+def take_apart(value: object, owner: str) -> tuple[Outline, list[Tensor]]:
+    """Plain data that describes `value`, and its distinct tensors in dense form."""
+    leaves, structure = tree.flatten(value)
+    positions: dict[int, int] = {}
+    tensors: list[Tensor] = []
+    described: list[Layout] = []
+    plain: list[int | bytes] = []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            if id(leaf) not in positions:
+                positions[id(leaf)] = len(tensors)
+                tensor, layout = dense(leaf)
+                tensors.append(tensor)
+                described.append(layout)
+            plain.append(positions[id(leaf)])
+        elif tree.is_plain(leaf):
+            plain.append(tree.pack(leaf))
+        else:
+            raise UsageError(
+                f"{owner} holds a {type(leaf).__name__}, which cannot travel. Use tensors and plain values."
+            )
+    return Outline(structure, plain, described), tensors
+
+
+def put_together(outline: Outline, tensors: Sequence[Tensor]) -> Any:
+    leaves = [tensors[leaf] if isinstance(leaf, int) else tree.unpack(leaf) for leaf in outline.leaves]
+    return tree.unflatten(leaves, outline.structure)

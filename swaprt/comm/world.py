@@ -1,0 +1,182 @@
+"""This process's place in the job, and how the ranks agree.
+
+Whatever the ranks decide together goes through one exchange, in which each says where in the program it is
+(the label), whether its work failed, and a note of a declared type. All ranks hear the same, so all go on
+alike or all raise. An exchange must therefore never sit behind a condition that only one rank can see.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+
+import msgspec
+import torch
+from torch import Tensor
+
+from swaprt import gpus, tree
+from swaprt.comm.failures import Failure, raise_together, report
+from swaprt.comm.transport import Transport
+from swaprt.control import registry
+from swaprt.control.agent import Agent
+from swaprt.control.coordinator import DEFAULT_TIMEOUT, Coordinator
+from swaprt.control.messages import Heartbeat
+from swaprt.device import open_device
+from swaprt.errors import LinkError, OutOfStepError, SwaprtError
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
+
+
+class Statement(NamedTuple):
+    label: str  # completes the sentence "Rank 3 ..."
+    pipeline: int
+    failure: Failure | None
+    note: bytes
+    numbers: Sequence[float] | int  # or how many will follow on the device
+
+
+def usual_links(size: int) -> int:
+    """The communicators that a rank opens at the start: to its neighbours, and that of all ranks."""
+    return min(size, 3) if size > 1 else 0
+
+
+def spare_links(size: int) -> int:
+    """Those that a plan may add: from the last rank to the first, and a team for a tied weight."""
+    return 2 if size > 2 else 0
+
+
+class World:
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        self.rank, self.size, self.device = rank, size, open_device(device)
+        self.state = Heartbeat(rank)
+        self.transport = Transport(rank, size, self.device, self.state)
+        host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
+        self.seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
+        self.hosts = [seat.host for seat in self.seats]
+        if device.type == "cuda":
+            gpus.prepare_nccl(rank, self.seats)
+        self.pipeline_numbers = itertools.count()
+        self._coordinator: Coordinator | None = None
+        self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
+        self._issued = self.device.mark()
+        self.agent = Agent(self._find_coordinator(), self.state, self._observe)
+        self._pid = os.getpid()
+        atexit.register(self._close)
+
+    def _find_coordinator(self) -> registry.Address | None:
+        """The launcher's, or else one in a thread of rank 0."""
+        self.name: str = os.environ.pop(registry.JOB_VARIABLE, "")  # a child process is no part of this job
+        if self.name:
+            return registry.find(self.name)
+        if self.rank == 0:
+            timeout = float(os.environ.get("SWAPRT_TIMEOUT", DEFAULT_TIMEOUT)) if self.size > 1 else float("inf")
+            self._coordinator = Coordinator(registry.fresh_name(sys.argv[0]), _abort, timeout)
+        self.name = self.exchange("naming the job", str, self._coordinator.address.name if self._coordinator else "")[0]
+        # Without the launcher the key has no safe way to other hosts, so ranks there send no heartbeats.
+        return registry.running().get(self.name) if self.hosts[self.rank] == self.hosts[0] else None
+
+    def _observe(self) -> tuple[int, bool]:
+        """On a GPU it is the device that waits for other ranks, while the host goes on."""
+        return self.device.used_bytes(), not self.device.reached(self._issued)
+
+    def _close(self) -> None:
+        if os.getpid() == self._pid:
+            self.agent.close()
+            if self._coordinator is not None:
+                self._coordinator.close()
+            self.transport.close(failed=self.broken is not None or hasattr(sys, "last_value"))
+
+    def free_bytes(self) -> int:
+        """What this rank may allocate, after the links that it may yet open."""
+        unopened = spare_links(self.size) * self.device.link_bytes
+        return max(0, self.device.free_bytes() // self.seats.count(self.seats[self.rank]) - unopened)
+
+    @contextlib.contextmanager
+    def call(self, name: str, kind: TypeForm[T], note: Callable[[], T], pipeline: int = -1) -> Iterator[list[T]]:
+        """Begin what the script asked for. It yields all ranks' notes, once they are known to do the same."""
+        if self.broken is not None:
+            raise SwaprtError(
+                f"This rank broke off in the middle of a transfer, and the job must restart: {self.broken!r}"
+            )
+        outer, self.state.activity = self.state.activity, name
+        try:
+            yield _notes(self._meet(f"called {name}", note, pipeline), kind)
+        finally:
+            self.state.activity, self._issued = outer, self.device.mark()
+            self.state.progress += 1
+
+    def together(self, doing: str, work: Callable[[], None]) -> None:
+        """If `work` raises on any rank, all raise."""
+        self._meet(f"was {doing}", work)
+
+    def gather(self, doing: str, kind: TypeForm[T], work: Callable[[], T]) -> list[T]:
+        """The same, with every rank's result."""
+        return _notes(self._meet(f"was {doing}", work), kind)
+
+    def from_main(self, doing: str, kind: TypeForm[T], work: Callable[[], T]) -> T:
+        """The same, where only rank 0 has work."""
+        return _notes(self._meet(f"was {doing}", work if self.rank == 0 else lambda: None)[:1], kind)[0]
+
+    def exchange(self, doing: str, kind: TypeForm[T], note: T) -> list[T]:
+        return self.gather(doing, kind, lambda: note)
+
+    def exchange_numbers(
+        self, doing: str, kind: TypeForm[T], note: T, numbers: Tensor | None
+    ) -> tuple[list[T], list[Tensor]]:
+        """With a vector of float64 from each rank, which on a GPU never visits the host."""
+        if numbers is None:
+            numbers = torch.empty(0, dtype=torch.float64, device=self.device.torch)
+        if self.size == 1:
+            return self.exchange(doing, kind, note), [numbers]
+        in_header = self.transport.inline >= 0
+        heard = self._meet(f"was {doing}", lambda: note, numbers=numbers.tolist() if in_header else len(numbers))
+        if in_header:
+            vectors = [torch.tensor(statement.numbers, dtype=torch.float64, device="cpu") for statement in heard]
+        else:
+            vectors = self.transport.gather(numbers, [cast(int, statement.numbers) for statement in heard])
+        return _notes(heard, kind), vectors
+
+    def _meet(
+        self, label: str, work: Callable[[], object], pipeline: int = -1, numbers: Sequence[float] | int = 0
+    ) -> list[Statement]:
+        note, error = b"", None
+        try:
+            note = tree.pack(work())
+        except LinkError:
+            raise
+        except Exception as caught:
+            error = caught
+        heard: list[Statement] = []
+        own = Statement(label, pipeline, report(error), note, numbers)
+        for said, count in self.transport.exchange(tree.pack_quickly(own)):
+            heard += [msgspec.convert(tree.unpack(said), Statement)] * count
+        first = heard[0]
+        for rank, other in enumerate(heard):
+            if other.label != first.label or other.pipeline != first.pipeline:
+                theirs = other.label if other.label != first.label else "called that of another pipeline"
+                raise OutOfStepError(
+                    f"Rank 0 {first.label} while rank {rank} {theirs}. Every rank must make the same pipeline calls "
+                    "in the same order, so do not put one under `if job.is_main`."
+                )
+        raise_together(error, [statement.failure for statement in heard])
+        return heard
+
+
+def _notes(heard: list[Statement], kind: TypeForm[T]) -> list[T]:
+    distinct = {statement.note for statement in heard}
+    decoded = {note: msgspec.convert(tree.unpack(note), kind) for note in distinct}
+    return [decoded[statement.note] for statement in heard]
+
+
+def _abort(diagnosis: str) -> None:
+    print(f"swaprt: {diagnosis}", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,0 +1,129 @@
+"""From a recorded run, the optimizer and the hardware to the planner's `Problem`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from swaprt.driver.hardware import Hardware
+from swaprt.driver.settings import Settings
+from swaprt.model import weight_grads
+from swaprt.model.anatomy import Anatomy
+from swaprt.plan.problem import Call, Load, Problem, Rank, Rates, Weight
+from swaprt.profiler.optimizers import Traits
+from swaprt.split.record import Record, Visit
+from swaprt.swap.activations import SMALLEST
+
+# The runtime's own costs, in the time that the host takes to dispatch one operator.
+STAGE_OPERATORS = 25
+REPLAY_OPERATORS = 2
+
+
+@dataclass
+class Costs:
+    anatomy: Anatomy
+    settings: Settings
+    hardware: Hardware
+    ranks: list[Rank]
+    traits: list[Traits]
+    batch_bytes: int
+    swap_bandwidth: float
+    swap_overlap: float
+    allocation_seconds: float = 0.0
+
+    def problem(self, record: Record, microbatches: int, training: bool, written: Collection[int]) -> Problem:
+        settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
+        state_bytes = {
+            id(parameter): traits.state_bytes(number, parameter)
+            for optimizer, traits in zip(settings.optimizers, self.traits, strict=True)
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        whole = [o for o, traits in zip(settings.optimizers, self.traits, strict=True) if not traits.streamable]
+        fixed = {id(parameter) for o in whole for group in o.param_groups for parameter in group["params"]}
+        compiled, weights = self.anatomy.compiled_states(), []
+        for state in states:
+            tensor = state.tensor
+            size = tensor.numel() * tensor.itemsize
+            gradient = size * (training and tensor.requires_grad)
+            optimizer_state = state_bytes.get(id(tensor), 0) if gradient else 0
+            pageable = state.is_parameter and size >= SMALLEST and id(tensor) not in fixed
+            pageable = pageable and state.index not in written and state.index not in compiled
+            weights.append(
+                Weight(
+                    state.name,
+                    size,
+                    gradient,
+                    optimizer_state,
+                    state.index in written,
+                    pageable,
+                    weight_grads.qualifies(tensor),
+                )
+            )
+        recomputable = set(record.recomputable)
+        return Problem(
+            calls=[self._call(visit, operator, visit.unit in recomputable) for visit in record.visits],
+            ranks=self.ranks,
+            microbatches=-(-microbatches // settings.replicas),
+            weights=weights,
+            uses=record.uses,
+            follows=record.follows,
+            schedule=settings.schedule,
+            training=training,
+            replicas=settings.replicas,
+            deterministic=settings.deterministic,
+            near=self.hardware.near,
+            far=self.hardware.far,
+            overhead=STAGE_OPERATORS * operator,
+            everywhere=self.batch_bytes + sum(weights[index].size for index in record.everywhere),
+            recording=record.real_bytes,
+            swap_bandwidth=self.swap_bandwidth,
+            swap_overlap=self.swap_overlap,
+            notes=[
+                f"{type(o).__name__} is not known to treat each parameter alone, so its "
+                "weights and state stay resident."
+                for o in whole
+            ],
+            allocation_seconds=self.allocation_seconds,
+            update_seconds=max((traits.seconds for traits in self.traits), default=0.0),
+            update_temp=(
+                max((traits.temp_of_largest for traits in self.traits), default=0.0),
+                max((traits.temp_of_all for traits in self.traits), default=0.0),
+            ),
+        )
+
+    def _call(self, visit: Visit, operator: float, recomputable: bool) -> Call:
+        work, rates = visit.work, self.hardware.rates
+        deferred = [(flops, size) for elements, flops, size in work.products if elements >= weight_grads.MIN_ELEMENTS]
+        held = sum(size for _, size in deferred)
+        backward = rates.seconds(work.backward)
+        share = work.backward.resized(sum(flops for flops, _ in deferred) / (work.backward.flops or 1))
+        return Call(
+            visit.unit,
+            forward=rates.seconds(work.forward),
+            backward=backward,
+            deferrable=min(backward, rates.seconds(Load(share.flops, held, len(deferred), share.by_dtype))),
+            replay=visit.replayed * REPLAY_OPERATORS * operator,
+            saved=work.saved,
+            held=held,
+            forward_temp=work.forward_temp,
+            backward_temp=work.backward_temp,
+            gradient_temp=work.gradient_temp,
+            incoming=visit.incoming,
+            incoming_saved=visit.incoming_saved,
+            no_cut=visit.no_cut,
+            recomputable=recomputable,
+        )
+
+
+def choose_microbatches(record: Record, recorded_size: int, size: int, stages: int, replicas: int, rates: Rates) -> int:
+    """The count that balances the bubble against what every microbatch costs, however small it is."""
+    loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
+    overhead = 2 * STAGE_OPERATORS * stages * rates.operator
+
+    def seconds(count: int) -> float:
+        samples = -(-size // (count * replicas))
+        whole_model = sum(rates.seconds(load.resized(samples / recorded_size)) for load in loads) + overhead
+        return (count + stages - 1) * whole_model
+
+    return min(size, replicas * min(range(stages, 8 * stages + 1), key=seconds))

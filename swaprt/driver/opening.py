@@ -1,0 +1,37 @@
+"""How a call on a batch opens: the ranks compare batches and modes, and hear of any order from the coordinator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from swaprt.control.messages import Order
+from swaprt.errors import OutOfStepError
+
+
+class Opening(NamedTuple):
+    batch: int  # a digest
+    modes: int  # a digest of which modules are in train mode
+    recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
+    order: Order | None  # only rank 0 gets any
+
+
+def compare(openings: Sequence[Opening], name: str, step: int) -> None:
+    for rank, opening in enumerate(openings):
+        if opening.batch != openings[0].batch:
+            raise OutOfStepError(
+                f"Ranks 0 and {rank} got different batches in {name}, at step {step}. Every rank must "
+                "iterate over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() "
+                "before anything that draws random numbers. What only some ranks draw, such as noise for their "
+                "gradients, needs a torch.Generator of its own."
+            )
+        if opening.modes != openings[0].modes:
+            raise OutOfStepError(
+                f"Ranks 0 and {rank} differ in train and eval modes in {name}. Set them on every rank."
+            )
+
+
+def common_recordings(openings: Sequence[Opening]) -> list[int | None]:
+    """None wherever some rank has no recording, or another one."""
+    columns = zip(*(opening.recordings for opening in openings), strict=True)
+    return [numbers[0] if len(set(numbers)) == 1 else None for numbers in columns]

@@ -1,0 +1,124 @@
+"""Works out the next plan, from the costs and with the coordinator. It puts nothing into effect."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from swaprt.control.messages import Adoption, PlanRequest
+from swaprt.driver import recording
+from swaprt.driver.costs import Costs
+from swaprt.driver.settings import aliases, all_names
+from swaprt.errors import PlacementError
+from swaprt.model.anatomy import why_sealed
+from swaprt.plan.groups import inherited
+from swaprt.plan.problem import Problem, Times
+from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
+from swaprt.plan.search import MARGIN
+from swaprt.runtime.deployment import Blueprint, Workload
+from swaprt.runtime.microbatches import Microbatches, batch_size, split
+from swaprt.signatures import BatchFunction
+from swaprt.weights.store import Weights
+
+W = TypeVar("W", bound=Workload)
+
+
+class Planner:
+    """Every rank calls each method. Plans are made for `function`; other functions run under them as they can."""
+
+    def __init__(self, number: int, weights: Weights, costs: Costs, function: BatchFunction) -> None:
+        self.number, self.costs, self.function = number, costs, function
+        self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
+        self.settings, self.training = costs.settings, costs.settings.loss_fn is not None
+
+    def workload(
+        self,
+        example: object,
+        microbatches: int,
+        opened: Collection[str],
+        pinned: frozenset[str],
+        written: frozenset[int] = frozenset(),
+    ) -> Workload:
+        first = split(example, microbatches)[0]
+        record = recording.record(self._weights, self.function, first, self.training, opened, written, pinned)
+        return Workload(example, microbatches, first.elements(), record, written.union(record.written), pinned)
+
+    def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:
+        opened = {*workload.record.opened, *opening}
+        fresh = self.workload(workload.example, workload.microbatches, opened, workload.pinned, workload.written)
+        return replace(workload, **vars(fresh))
+
+    def opened_for(self, workload: W, pins: Mapping[str, int]) -> W:
+        """So that each pin names whole units."""
+        while opening := layers_to_open(pins, list(workload.record.uses)) - {"", *workload.record.opened}:
+            for name in sorted(opening):
+                if why := why_sealed(self.anatomy.named[name]):
+                    raise PlacementError(f"{name} {why}, so it runs as a whole. Place it instead of its parts.")
+            workload = self.recorded_again(workload, opening)
+        return workload
+
+    def problem(self, workload: Workload, pins: Mapping[str, int], times: Times) -> Problem:
+        example, count = workload.example, workload.microbatches
+        problem = self.costs.problem(workload.record, count, self.training, workload.written).timed(times)
+        divisible = not isinstance(example, Microbatches) and count < batch_size(example)
+        return replace(problem, pins=unit_pins(pins, problem.units()), divisible=divisible)
+
+    def solve(self, problem: Problem) -> Decision:
+        return self._ask(PlanRequest(self.number, problem))
+
+    def _ask(self, request: PlanRequest) -> Decision:
+        return self._world.from_main("planning", Decision, lambda: self._world.agent.plan(request))
+
+    def announce(self, blueprint: Blueprint) -> None:
+        """Tell the coordinator that all ranks now run this plan."""
+        if self._world.rank == 0:
+            decision, names = blueprint.decision, (all_names(self.anatomy), aliases(self.anatomy))
+            problem = replace(self.problem(blueprint, decision.pins, decision.times), drained=decision.drained)
+            self._world.agent.tell("adopted", Adoption(self.number, problem, decision, *names, self.settings.rebalance))
+
+    # Changes
+
+    def retimed(self, old: Blueprint, times: Times) -> tuple[Blueprint, Blueprint | None]:
+        """The same placement at measured times, and a fresh plan unless it would move layers for little gain."""
+        problem = self.problem(old, old.decision.pins, times)
+        staying = self.solve(replace(problem, pins=old.plan.placement))
+        staying.pins, staying.plan.reasons = problem.pins, old.plan.reasons
+        if len(problem.pins) < len(old.plan.placement):
+            fresh = self.solve(problem)
+            gains = fresh.plan.fits and fresh.plan.seconds < (1 - MARGIN) * staying.plan.seconds
+            if gains or fresh.plan.placement == old.plan.placement:
+                return replace(old, decision=staying), replace(old, decision=fresh)
+        return replace(old, decision=staying), None
+
+    def resized(self, old: Blueprint, example: object, microbatches: int) -> Blueprint:
+        """For other sizes, with the layers where they are."""
+        draft = self.recorded_again(replace(old, example=example, microbatches=microbatches, recordings=()))
+        return self._revised(draft, Change(), Times())
+
+    def changed(self, old: Blueprint, change: Change) -> Blueprint:
+        draft = self.opened_for(replace(old, pinned=old.pinned.union(change.pins)), change.pins)
+        if draft.record is not old.record:  # the recordings were made with fewer layers opened
+            draft = replace(draft, recordings=())
+        return self._revised(draft, change, old.decision.times)
+
+    def _revised(self, draft: Blueprint, change: Change, times: Times) -> Blueprint:
+        problem = replace(self.problem(draft, draft.decision.pins, times), drained=draft.decision.drained)
+        placement, rank = {}, 0
+        for unit in problem.units():
+            known = inherited(unit, draft.plan.placement)
+            rank = placement[unit] = rank if known is None else known
+        return replace(
+            draft, decision=self._ask(PlanRequest(self.number, problem, placement, change, draft.plan.policy))
+        )
+
+    def with_standby(self, old: Blueprint, pins: Mapping[str, int]) -> Blueprint:
+        """Keep the unchanging weights of the pinned units on those ranks, and where they are now."""
+        trained = {id(p) for o in self.settings.optimizers for group in o.param_groups for p in group["params"]}
+        standby = dict(old.standby) if pins else {}
+        for unit, rank in unit_pins(pins, list(old.plan.placement)).items():
+            for index in old.record.uses[unit]:
+                tensor = self.anatomy.states[index].tensor
+                if index not in old.written and not (tensor.requires_grad and id(tensor) in trained):
+                    standby[index] = standby.get(index, frozenset()) | {rank, old.plan.placement[unit]}
+        return replace(old, standby=standby)

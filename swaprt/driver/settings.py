@@ -1,0 +1,138 @@
+"""A pipeline's arguments, checked before any rank does anything with them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from swaprt import private
+from swaprt.errors import PlacementError, UsageError
+from swaprt.hooks.calls import is_compiled
+from swaprt.model.anatomy import Anatomy
+from swaprt.plan.groups import check_rank, expand, without_aliases
+from swaprt.plan.problem import SCHEDULES
+from swaprt.profiler.optimizers import needs_closure
+from swaprt.runtime.external_parameters import outside_the_model
+from swaprt.signatures import BatchFunction
+
+
+@dataclass
+class Settings:
+    loss_fn: BatchFunction | None
+    optimizers: list[Optimizer]
+    microbatches: int | str
+    loss_weight: Callable[[Any], SupportsFloat] | None
+    scaler: torch.amp.GradScaler | None
+    schedule: str
+    placement: Mapping[Any, int]
+    memory_budget: int | None
+    rebalance: bool
+    replicas: int
+    swap_dir: object
+    weights: str | os.PathLike[str] | None
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+
+    def check(self, model: nn.Module, world_size: int) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"Pipeline needs a torch.nn.Module, and got a {type(model).__name__}.")
+        for name, function in (("loss_fn", self.loss_fn), ("loss_weight", self.loss_weight)):
+            if function is not None and not callable(function):
+                raise UsageError(f"{name} must be a function, and is a {type(function).__name__}.")
+        if getattr(self.loss_fn, "__module__", "") in (nn.MSELoss.__module__, nn.functional.__name__):
+            raise UsageError(
+                "loss_fn is called with the model and a microbatch, so it cannot be a bare criterion. "
+                "Pass lambda model, batch: criterion(model(batch[0]), batch[1])."
+            )
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise UsageError(f"Pass Pipeline the model without {type(model).__name__}. For copies, use replicas.")
+        for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
+                raise UsageError(
+                    f"{name or 'The model'} is TorchScript, whose weights swaprt cannot place. Use the plain module, "
+                    "or torch.compile it."
+                )
+        if self.microbatches != "auto" and not _is_count(self.microbatches):
+            raise UsageError(f'microbatches is {self.microbatches!r}. Give a count of at least 1, or "auto".')
+        if self.schedule not in SCHEDULES:
+            raise UsageError(f"There is no schedule {self.schedule!r}. Choose from {', '.join(SCHEDULES)}.")
+        if not _is_count(self.replicas) or world_size % self.replicas:
+            raise UsageError(f"replicas is {self.replicas!r}. It must divide the number of ranks, {world_size}.")
+        if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):
+            raise UsageError(f"scaler must be a torch.amp.GradScaler, and is a {type(self.scaler).__name__}.")
+        if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+            raise UsageError(
+                "The model has lazy modules with no shapes yet. Call it once before building the Pipeline."
+            )
+        if is_compiled(model):
+            raise UsageError("A model that is compiled as a whole cannot be split. Compile its blocks one by one.")
+        if private.backward_hook_tables(model) and world_size > self.replicas:
+            raise UsageError("A backward hook on the whole model would span ranks. Put it on a layer.")
+        self._check_optimizers(model, world_size)
+
+    def _check_optimizers(self, model: nn.Module, world_size: int) -> None:
+        known = {id(parameter) for parameter in model.parameters()}
+        for optimizer in self.optimizers:
+            name = type(optimizer).__name__
+            if not isinstance(optimizer, Optimizer):
+                raise UsageError(f"optimizer must be a torch optimizer or a list of them, and is a {name}.")
+            if needs_closure(optimizer):
+                raise inseparable(optimizer)
+            if world_size > 1 and any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
+                raise outside_the_model(optimizer)
+
+
+def inseparable(optimizer: Optimizer) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} looks at all parameters together, and each rank has only its own. "
+        "Use an optimizer that treats each parameter alone, such as AdamW or SGD."
+    )
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def all_names(anatomy: Anatomy) -> list[str]:
+    return [*anatomy.named, *(name for state in anatomy.states for name in state.names)]
+
+
+def resolve(placement: Mapping[Any, int], anatomy: Anatomy, ranks: int) -> dict[str, int]:
+    """A user's placement as ranks by exact name. A name beats a glob, and a glob beats a class."""
+    if not isinstance(placement, Mapping):
+        raise PlacementError(
+            f"A placement is a dict from layer names to ranks, and this is a {type(placement).__name__}."
+        )
+    pins: dict[str, int] = {}
+    for key, rank in placement.items():
+        if isinstance(key, str):
+            continue
+        is_class = isinstance(key, type) and issubclass(key, nn.Module)
+        found = [
+            name for name, module in anatomy.named.items() if (isinstance(module, key) if is_class else module is key)
+        ]
+        if not found:
+            raise PlacementError(
+                f"The model has no module that matches {key!r}. Give a name, a glob or a module class."
+            )
+        pins |= dict.fromkeys(found, check_rank(key, rank, ranks))
+    names, classes = all_names(anatomy), {type(module).__name__ for module in anatomy.modules}
+    if mistaken := classes.intersection(placement).difference(names):
+        raise PlacementError(f"{min(mistaken)!r} is the name of a class. Give the class itself, without quotes.")
+    pins |= expand({key: rank for key, rank in placement.items() if isinstance(key, str)}, names, ranks)
+    return without_aliases(pins, aliases(anatomy))
+
+
+def aliases(anatomy: Anatomy) -> dict[str, str]:
+    """A tied weight is placed under its first name. Another name means the module that has it under that one."""
+    found = {}
+    for state in anatomy.states:
+        for name in state.names[1:]:
+            owner = name.rpartition(".")[0]
+            found[name] = state.name if any(True for _ in anatomy.named[owner].children()) else owner
+    return found

@@ -1,0 +1,74 @@
+"""What decides whether a call can use an earlier recording.
+
+A function is recorded again for each *situation* that could change its path: the batch's structure,
+train or eval mode, autocast, and the hooks on the model. Sizes and contents are no part of that.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from collections.abc import Hashable
+
+import torch
+
+from swaprt import private
+from swaprt.hooks import calls
+from swaprt.hooks.handle import Handle
+from swaprt.model.anatomy import Anatomy
+from swaprt.runtime.microbatches import Microbatch
+from swaprt.runtime.program import Recording
+from swaprt.signatures import BatchFunction
+from swaprt.split import interception
+from swaprt.split.record import Record
+
+
+def _identify(function: object, depth: int = 3) -> object:
+    """Equal for two closures of the same code over the same flags, so that a fresh lambda is no new function."""
+    if isinstance(function, bool | str | None):
+        return function
+    if depth and isinstance(function, functools.partial):
+        return tuple(
+            _identify(part, depth - 1) for part in (function.func, *function.args, *function.keywords.values())
+        )
+    if depth and isinstance(function, types.MethodType):
+        return _identify(function.__func__, depth - 1)
+    if depth and isinstance(function, types.FunctionType):
+        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+        return function.__code__, *(_identify(part, depth - 1) for part in (*cells, *(function.__defaults__ or ())))
+    return type(function)
+
+
+class Situations:
+    def __init__(self, anatomy: Anatomy, device: torch.device) -> None:
+        self._anatomy, self._device_type = anatomy, device.type
+        self._numbers = itertools.count()
+        self._intercepted: dict[str, Handle] = {}
+        self._functions = interception.intercepting_functions()
+
+    def close(self) -> None:
+        for handle in [*self._intercepted.values(), self._functions]:
+            handle.remove()
+
+    def of(self, function: BatchFunction, training: bool, microbatches: list[Microbatch]) -> list[Hashable]:
+        modules, layers = self._anatomy.modules, {name: self._anatomy.named[name] for name in self._intercepted}
+        for module in layers.values():
+            calls.repair(module)
+        shared = (
+            _identify(function),
+            training,
+            tuple([module.training for module in modules]),
+            torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type),
+            private.hook_counts(modules),
+            tuple([name for name, module in layers.items() if calls.is_compiled(module)]),
+        )
+        return [(shared, microbatch.signature()) for microbatch in microbatches]
+
+    def file(self, record: Record, function: BatchFunction, training: bool, microbatch: Microbatch) -> Recording:
+        """Number a new record, and intercept its layers from now on."""
+        for name in record.layers:
+            if name not in self._intercepted:
+                module = self._anatomy.named[name]
+                self._intercepted[name] = calls.intercept(module, interception.call_module, runtime=True)
+        return Recording(next(self._numbers), self.of(function, training, [microbatch])[0], record, training)

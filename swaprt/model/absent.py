@@ -1,0 +1,124 @@
+"""What stands in for a value or a weight that lives on another rank. Each has its shape and raises if used."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private, tree
+from swaprt.errors import RemoteValueError, UsageError
+from swaprt.metadata import FLAG_SETTERS, METADATA
+from swaprt.signatures import Args, Function, Kwargs
+
+
+def missing_value(site: str) -> RemoteValueError:
+    return RemoteValueError(
+        f"The result of {site} was computed on another rank and is not here. Either it is used after its "
+        "microbatch has ended, or on a path that the recorded run gave no sign of. Return it from the loss "
+        f"function, or use `placement` to keep {site} on the rank that uses it."
+    )
+
+
+class Ghost(Tensor):
+    """The result of a site that an earlier stage ran and that this stage does not need."""
+
+    site: str
+    number: int
+    __torch_function__ = private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        ghost = next(t for t in tree.tensors((args, kwargs)) if type(t) is Ghost)
+        if func is torch.ops.aten.detach.default:  # a checkpoint keeps its arguments even if it never reads them
+            return make_ghost(ghost.site, ghost.number, ghost.shape, ghost.dtype, ghost.device, False)
+        raise missing_value(ghost.site)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<result of {self.site} on another rank, shape {tuple(self.shape)}>"
+
+
+def make_ghost(site: str, number: int, shape: Any, dtype: Any, device: Any, requires_grad: bool) -> Ghost:
+    ghost = private.make_storageless(Ghost, shape, dtype=dtype, device=device, requires_grad=requires_grad)
+    ghost.site, ghost.number = site, number
+    return ghost
+
+
+_HARMLESS = METADATA | FLAG_SETTERS | {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
+_NOTE = "_swaprt_away"
+
+
+class Away(Tensor):
+    """Mixed into the class of a parameter or buffer while it lives elsewhere. The object stays the same."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        private_attribute = getattr(getattr(func, "__self__", None), "__name__", "").startswith("_")
+        with private.no_torch_function():
+            if func in _HARMLESS or private_attribute:
+                return func(*args, **kwargs)
+        name, ranks, _ = vars(next(t for t in tree.tensors((args, kwargs)) if isinstance(t, Away)))[_NOTE]
+        raise RemoteValueError(
+            f"{name} lives on rank {ranks}, so it cannot be used here. Run the model through pipe.step, "
+            "pipe.evaluate, pipe.predict or pipe(...), and read its weights with pipe.state_dict()."
+        )
+
+    @property
+    def grad(self) -> None:
+        """None, so that optimizers skip it. Clipping by norm would skip it too, and be wrong in silence."""
+        caller = sys._getframe(1)
+        if "norm" in caller.f_code.co_qualname and caller.f_globals["__name__"] == "torch.nn.utils.clip_grad":
+            raise UsageError(
+                "torch's clip_grad_norm_ would see only this rank's gradients. Call pipe.clip_grad_norm_(max_norm)."
+            )
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            Away.__torch_function__(setattr, (), (self,))
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return Away.__torch_function__(Away.__deepcopy__, (), (self,))
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return Away.__torch_function__(Away.__reduce_ex__, (), (self,))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name, ranks, _ = vars(self)[_NOTE]
+        return f"<{name} on rank {ranks}, shape {tuple(self.shape)}>"
+
+
+@functools.cache
+def _away_class(original: type) -> type:
+    return type(f"Away{original.__name__}", (Away, original) if original is not Tensor else (Away,), {})
+
+
+def is_away(tensor: Tensor) -> bool:
+    return _NOTE in vars(tensor)
+
+
+def send_away(tensor: Tensor, name: str, where: str, device: torch.device) -> None:
+    """Free a weight's storage. It keeps its identity, shape, flags and hooks, and reports `device`."""
+    original = vars(tensor)[_NOTE][2] if is_away(tensor) else type(tensor)
+    with private.no_torch_function():
+        if not is_away(tensor):
+            tensor.grad = None
+            filler = torch.nan if tensor.is_floating_point() else 0
+            private.set_data(tensor, torch.full((), filler, dtype=tensor.dtype, device=device).expand(tensor.shape))
+    vars(tensor)[_NOTE] = name, where, original
+    tensor.__class__ = _away_class(original)
+
+
+def bring_back(tensor: Tensor, data: Tensor) -> None:
+    if is_away(tensor):
+        tensor.__class__ = vars(tensor).pop(_NOTE)[2]
+    private.set_data(tensor, data)

@@ -1,0 +1,76 @@
+"""Random numbers that do not depend on the placement.
+
+Each microbatch has one stream, seeded from (seed, step, microbatch). It runs through the whole model as
+it would in one process: a stage that drew from it sends the generator's state on with its values.
+Nothing is reseeded inside the model, so opening a layer changes nothing, and torch's checkpointing
+restores the stream in its own way. The user's generators are put back after each call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swaprt.device import Device
+
+
+def to_bytes(state: Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def from_bytes(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+class RandomState(NamedTuple):
+    """Of the global generators."""
+
+    torch: list[bytes]
+    python: Any
+    numpy: Any
+
+
+def capture(device: Device) -> RandomState:
+    return RandomState([to_bytes(g.get_state()) for g in device.generators], random.getstate(), np.random.get_state())
+
+
+def restore(device: Device, state: RandomState) -> None:
+    for generator, data in zip(device.generators, state.torch, strict=False):
+        generator.set_state(from_bytes(data))
+    random.setstate(state.python)
+    np.random.set_state(state.numpy)
+
+
+def draw_seed() -> int:
+    """A seed that follows from torch's random state and does not advance it."""
+    return int.from_bytes(hashlib.blake2b(to_bytes(torch.get_rng_state()), digest_size=7).digest())
+
+
+@contextlib.contextmanager
+def preserved(device: Device, python: bool) -> Iterator[None]:
+    states = [generator.get_state() for generator in device.generators]
+    others = (random.getstate(), np.random.get_state()) if python else None
+    try:
+        yield
+    finally:
+        for generator, state in zip(device.generators, states, strict=True):
+            generator.set_state(state)
+        if others is not None:
+            random.setstate(others[0])
+            np.random.set_state(others[1])
+
+
+def start_stream(device: Device, key: Sequence[int], python: bool) -> None:
+    seed = int.from_bytes(hashlib.blake2b(repr(tuple(key)).encode(), digest_size=7).digest())
+    for generator in device.generators:
+        generator.manual_seed(seed)
+    if python:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)

@@ -1,0 +1,208 @@
+"""Splits backward into the part that the previous stage waits for and the part that can wait.
+
+During a step, each large weight has a class that routes its matrix products and lookups through the
+Functions below. Their backward computes the input's gradient at once, and only queues the factors of
+the weight's. A queued product is later added straight into `.grad`, which also saves a temporary of
+the weight's size. No graph is kept or walked. Any other use of a weight runs whole, as usual.
+
+Every schedule and placement takes this path for the same weights, so all round alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swaprt import private
+from swaprt.model.absent import Away
+from swaprt.signatures import Args, Function, Kwargs
+
+MIN_ELEMENTS = 1 << 19  # below this, the detour through Python costs as much as deferring gains
+
+
+class Product(NamedTuple):
+    """A weight's gradient that is yet to be computed."""
+
+    weight: Tensor
+    add: Callable[[Tensor, Tensor, Tensor], None]
+    one: Tensor
+    other: Tensor
+
+
+_routed: set[int] = set()
+_sink: Callable[[Product], None] | None = None  # a global, as autograd moves deeply nested passes to other threads
+
+
+def qualifies(weight: Tensor) -> bool:
+    return weight.dim() == 2 and weight.numel() >= MIN_ELEMENTS and weight.is_floating_point()
+
+
+def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    gradient = weight.grad
+    if gradient is None:
+        weight.grad = left.mm(right).to(weight.dtype)
+    elif left.dtype is gradient.dtype and not gradient.is_sparse:
+        gradient.addmm_(left, right)
+    else:
+        weight.grad = left.mm(right).to(weight.dtype).add_(gradient)
+
+
+def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
+    if weight.grad is None or weight.grad.is_sparse:
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+    weight.grad.index_add_(0, indices, rows)
+
+
+def apply(product: Product) -> None:
+    """Gradients must be off, as they are during backward."""
+    weight, add, one, other = product
+    with private.no_torch_function():
+        add(weight, one, other)
+
+
+class _Linear(torch.autograd.Function):
+    """`x @ weight + bias`, or with `flipped`, `x @ weight.T + bias`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
+        cast = weight if weight.dtype is x.dtype else weight.to(x.dtype)
+        ctx.save_for_backward(x, cast)
+        ctx.weight, ctx.flipped = weight, flipped
+        ctx.set_materialize_grads(False)
+        return F.linear(x, cast if flipped else cast.t(), bias).detach()  # not a view, so it may be written to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None, None, None
+        x, cast = ctx.saved_tensors  # a checkpoint recomputes here, and must be routed as it was in forward
+        with private.no_subclass_function():
+            differentiable = torch.is_grad_enabled()
+            if differentiable and not cast.requires_grad:
+                cast = ctx.weight.to(x.dtype)
+            # The cheap steps come first, since a product leaves the processor's caches cold.
+            shape, flipped, needs = x.shape, ctx.flipped, ctx.needs_input_grad
+            rows, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, shape[-1])
+            left, right = (rows.t(), inputs) if flipped else (inputs.t(), rows)
+            for_bias = rows.sum(0) if needs[2] else None
+            for_x = rows.mm(cast if flipped else cast.t()).view(shape) if needs[0] else None
+            if _sink is None or differentiable or not private.accumulating():
+                return for_x, left @ right, for_bias, None
+            _sink(Product(ctx.weight, _add_product, left, right.detach()))
+            return for_x, None, for_bias, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.weight, ctx.padding = weight, None if padding is None else padding % len(weight)
+        ctx.set_materialize_grads(False)
+        return F.embedding(indices, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None, None
+        indices, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)
+        if _sink is None or torch.is_grad_enabled() or not private.accumulating():
+            return None, rows.new_zeros(ctx.weight.shape).index_add(0, indices, rows), None
+        _sink(Product(ctx.weight, _add_rows, indices, rows))
+        return None, None, None
+
+
+def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> Any:
+    if id(weight) not in _routed or not weight.requires_grad or type(x) is not Tensor or x.layout is not torch.strided:
+        return NotImplemented
+    if x.is_nested or not x.numel() or (bias is not None and bias.dim() != 1):
+        return NotImplemented
+    kind = x.device.type
+    if torch.is_autocast_enabled(kind) and torch.float64 not in (x.dtype, weight.dtype):
+        dtype = torch.get_autocast_dtype(kind)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    elif x.dtype is not weight.dtype:
+        return NotImplemented
+    return _Linear.apply(x, weight, bias, flipped)
+
+
+def _plain_lookup(indices: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **options: Any) -> bool:
+    """Rows must not be summed in half precision, so autograd's own kernel makes such a gradient."""
+    special = max_norm is not None or options.get("scale_grad_by_freq") or options.get("sparse")
+    return not special and weight.itemsize >= 4
+
+
+def _embedding(indices: Any, weight: Any, padding_idx: Any = None, *more: Any, **options: Any) -> Any:
+    if id(weight) in _routed and weight.requires_grad and _plain_lookup(indices, weight, padding_idx, *more, **options):
+        return _Lookup.apply(indices, weight, padding_idx)
+    return NotImplemented
+
+
+def _matmul(x: Any, weight: Any) -> Any:
+    return _linear(x, weight, flipped=False)
+
+
+_ROUTES: dict[Any, Function] = {
+    F.linear: _linear,
+    torch.addmm: lambda bias, x, weight: _linear(x, weight, bias, flipped=False),
+    F.embedding: _embedding,
+    **dict.fromkeys([torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
+}
+
+
+def adds_in_place(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this use of a large weight gets by without a temporary gradient of the weight's size."""
+    if func is F.embedding:
+        return _plain_lookup(*args, **kwargs)
+    return (func in _ROUTES and not kwargs) or func is F.multi_head_attention_forward
+
+
+class Routed(nn.Parameter):
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if len(types) > 1 and any(issubclass(other, Away) for other in types):
+            return NotImplemented  # so that it raises
+        kwargs = kwargs or {}
+        usable = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if usable and func is F.multi_head_attention_forward and private.redispatch is not None:
+            return private.redispatch(func, types, args, kwargs)  # look inside it for its products
+        with private.no_subclass_function():
+            if usable and func in _ROUTES and (not kwargs or func is F.embedding) and not private.transforming():
+                if (result := _ROUTES[func](*args, **kwargs)) is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def routing(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Route the products of `weights`. One with gradient hooks is left to autograd, which runs them."""
+    with private.no_torch_function():
+        eligible = [w for w in weights if w.requires_grad and not private.has_gradient_hooks(w)]
+    routed = [weight for weight in eligible if type(weight) is nn.Parameter]
+    for weight in routed:
+        weight.__class__ = Routed
+    _routed.update(id(weight) for weight in eligible if isinstance(weight, Routed))
+    try:
+        yield
+    finally:
+        _routed.clear()
+        for weight in routed:
+            weight.__class__ = nn.Parameter
+
+
+def backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor], sink: Callable[[Product], None]) -> None:
+    """Run backward, and hand the weights' products to `sink`."""
+    global _sink
+    _sink = sink
+    try:
+        private.run_backward(tuple(outputs), tuple(gradients))
+    finally:
+        _sink = None

@@ -1,0 +1,145 @@
+"""What a rank swaps or recomputes when its share of the model does not fit.
+
+Activations are relieved from the first layer onwards, since those lie idle longest. A layer swaps if
+the copies cost less than running its forward again. Whatever is still over budget comes out of the
+optimizer's state, which moves once a step, and only then out of the weights and gradients, which move
+with every microbatch. Of the ways to divide the shortfall, the cheapest is taken.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from swaprt.plan.pricing import Placement, Price, holders, make_stages, price
+from swaprt.plan.problem import Call, Problem
+from swaprt.plan.schedule import Policy
+from swaprt.plan.simulate import peak_bytes
+
+
+@dataclass
+class Swapping:
+    swap: list[str] = field(default_factory=list)  # units whose activations are swapped
+    recompute: list[str] = field(default_factory=list)
+    paged: bool = False  # whether weights, gradients and optimizer state are swapped
+    capacity: int = 0  # the bytes of them that may be resident
+    window: int = 0  # bytes that may be on their way out, and as many on their way in
+    activation_bytes: int = 0  # what saved activations may take before more are swapped on demand
+    swapped_bytes: int = 0  # at the peak
+
+
+def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem:
+    """The problem as it looks when each unit in `modes` is recomputed (True) or swapped (False)."""
+
+    def change(before: Call, call: Call) -> Call:
+        if before.unit in modes and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
+            call = replace(call, incoming_saved=0)
+        if call.unit not in modes:
+            return call
+        recompute = modes[call.unit]
+        extra = call.saved + window * (not recompute)
+        return replace(
+            call,
+            backward=call.backward + (call.forward if recompute else _swap_seconds(problem, call)),
+            saved=min(call.incoming, call.saved) if recompute else 0,
+            forward_temp=call.forward_temp + extra,
+            backward_temp=call.backward_temp + extra,
+        )
+
+    return replace(problem, calls=list(map(change, [Call(""), *problem.calls], problem.calls)))
+
+
+def _swap_seconds(problem: Problem, call: Call) -> float:
+    """What the copies add: the share that even overlapped ones cost, and all that compute cannot cover."""
+    copying = 2 * call.saved / problem.swap_bandwidth
+    return copying - problem.swap_overlap * min(copying, call.forward + call.backward)
+
+
+@dataclass
+class _Option:
+    lacking: int
+    seconds: float
+    modes: dict[str, bool]
+    swapping: Swapping
+    peak: int
+    paging_seconds: float
+
+
+def _best_option(problem: Problem, placement: Placement, base: Price, rank: int) -> _Option:
+    budget, calls = problem.ranks[rank].budget, [call for call in problem.calls if placement[call.unit] == rank]
+    owners = holders(problem, placement)
+    weights = {index: problem.weights[index] for index, ranks in owners.items() if rank in ranks}
+    summed = {index for index in weights if len(owners[index]) * problem.replicas > 1}  # these gradients stay
+    movable = {i: w.size + w.gradient * (i not in summed) + w.state for i, w in weights.items() if w.pageable}
+    states = sum(weights[index].state for index in movable)
+    largest = max((weights[index].size for index in movable), default=0)
+    units = list(dict.fromkeys(call.unit for call in calls if call.saved and problem.training))
+    least = max(
+        [
+            *movable.values(),
+            *(sum(weights[i].size for i in problem.uses.get(c.unit, ()) if i in movable) for c in calls),
+            0,
+        ]
+    )
+    window = max([call.saved for call in calls if problem.training] + [0]) // 2
+    cheaper = {call.unit: call.recomputable and call.forward < _swap_seconds(problem, call) for call in calls}
+    compute = [action for _, _, action in base.timeline.spans.get(rank, ())]
+    fixed = base.resident[rank] + problem.everywhere
+    flying = max(1, min(problem.microbatches, len(base.stages), base.policy.window))
+
+    def option(count: int, choose: Callable[[str], bool]) -> _Option:
+        modes = {unit: choose(unit) for unit in units[:count]}
+        changed = _lightened(problem, modes, window)
+        activations = peak_bytes(make_stages(changed, placement), compute, False)
+        seconds = problem.microbatches * sum(
+            new.backward - old.backward for new, old in zip(changed.calls, problem.calls, strict=True)
+        )
+        swapping = Swapping([u for u in modes if not modes[u]], [u for u in modes if modes[u]], window=window)
+        swapping.swapped_bytes = flying * sum(call.saved for call in calls if modes.get(call.unit) is False)
+        peak, paging = fixed + max(activations, base.update_temp[rank]), 0.0
+        if peak > budget and movable:
+            # Stepped one at a time, a parameter needs temporaries for itself alone. One more may be on its way out.
+            between_steps = max(3 * largest * problem.training, problem.recording if rank == 0 else 0)
+            rest = fixed - sum(movable.values()) + max(activations, between_steps) + max(largest, window)
+            capacity = min(max(least, budget - rest), sum(movable.values()))
+            if rest + capacity < peak:
+                out = sum(movable.values()) - capacity
+                swapping.paged, swapping.capacity, swapping.window = True, capacity, max(largest, window)
+                swapping.swapped_bytes += out
+                traffic = 2 * out + (1 + 2 * problem.training) * problem.microbatches * max(0, out - states)
+                peak, paging = rest + capacity, traffic / problem.swap_bandwidth
+        swapping.activation_bytes = activations + max(0, budget - peak)
+        return _Option(max(0, peak - budget), seconds + paging, modes, swapping, peak, paging)
+
+    options = []
+    for choose in (cheaper.__getitem__, lambda _: False):
+
+        def enough(count: int, choose: Callable[[str], bool] = choose) -> bool:
+            tried = option(count, choose)
+            return not tried.lacking and not tried.swapping.paged
+
+        counts = {bisect.bisect_left(range(len(units)), True, key=enough), *(len(units) * n // 4 for n in range(5))}
+        options += [option(count, choose) for count in sorted(counts)]
+    return min(options, key=lambda o: (o.lacking, o.seconds))
+
+
+def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) -> tuple[Price, dict[int, Swapping]]:
+    """Price `policy` with each rank swapping what it must. Deferred weight gradients would hold activations."""
+    policy = replace(policy, whole=True)
+    base = price(unlimited(problem), placement, policy)
+    over = [rank for rank, limits in enumerate(problem.ranks) if base.peak[rank] > limits.budget]
+    options = {rank: _best_option(problem, placement, base, rank) for rank in over}
+    changed = problem
+    for option in options.values():
+        changed = _lightened(changed, option.modes, option.swapping.window)
+    priced = price(unlimited(changed), placement, policy)
+    for rank, option in options.items():
+        priced.peak[rank] = option.peak
+    priced.step += max((option.paging_seconds for option in options.values()), default=0.0)
+    priced.lacking = max(0, *(peak - limits.budget for peak, limits in zip(priced.peak, problem.ranks, strict=True)))
+    return priced, {rank: option.swapping for rank, option in options.items()}
+
+
+def unlimited(problem: Problem) -> Problem:
+    return replace(problem, ranks=[replace(rank, budget=1 << 62) for rank in problem.ranks])

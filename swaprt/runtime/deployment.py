@@ -1,0 +1,89 @@
+"""The plan in force. Nothing here is changed: a change builds a new one, and the driver swaps it in.
+
+Workload     what a plan is made for
+Blueprint    that, with a plan and all else that is wanted of the ranks
+Deployment   a blueprint that has been carried out
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from swaprt.errors import PlacementError
+from swaprt.plan.plan import Plan
+from swaprt.plan.revise import Decision
+from swaprt.runtime.program import Program, Recording
+from swaprt.runtime.timetable import Timetable, common_stages, make_timetable
+from swaprt.split.record import Record
+
+KEPT = 32  # recordings, and timetables
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    example: object  # a batch
+    microbatches: int
+    elements: int  # in the microbatch that was recorded
+    record: Record  # of the function that plans are made for
+    written: frozenset[int]  # states that any recorded function updates
+    pinned: frozenset[str]  # modules that stay layers even if they have no weights
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint(Workload):
+    decision: Decision
+    recordings: tuple[Recording, ...] = ()  # oldest first
+    standby: Mapping[int, frozenset[int]] = field(default_factory=dict)  # by state: further ranks that keep it
+
+    @property
+    def plan(self) -> Plan:
+        return self.decision.plan
+
+    def with_recording(self, new: Recording, in_use: Sequence[int | None] = ()) -> Blueprint:
+        written = self.written.union(new.record.written)
+        # One that took a buffer for constant would have every rank read its own copy.
+        valid = [old for old in self.recordings if written.isdisjoint(old.record.everywhere)]
+        kept = [old for old in valid if old in valid[1 - KEPT :] or old.number in in_use]
+        return replace(self, written=written, recordings=(*kept, new))
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    blueprint: Blueprint
+    programs: Mapping[int, Program]  # by the recording's number
+    refusals: Mapping[int, str]  # why the other recordings cannot run under this placement
+    numbers: Mapping[Hashable, int]  # by situation
+    rank: int  # of this process, in the job
+    deterministic: bool
+    timetables: dict[tuple[int, ...], Timetable] = field(default_factory=dict)  # a cache
+
+    @property
+    def plan(self) -> Plan:
+        return self.blueprint.plan
+
+    def knows(self, number: int | None) -> bool:
+        return number in self.programs or number in self.refusals
+
+    def program(self, number: int) -> Program:
+        if number in self.refusals:
+            raise PlacementError(f"This call cannot run under the present placement. {self.refusals[number]}")
+        return self.programs[number]
+
+    def share(self, count: int) -> range:
+        """This replica's microbatches, out of `count`."""
+        replica, replicas = self.rank // len(self.plan.ranks), self.plan.replicas
+        return range(-(-count * replica // replicas), -(-count * (replica + 1) // replicas))
+
+    def timetable(self, programs: Sequence[Program], count: int) -> Timetable:
+        """For `count` microbatches, each of which follows one of the distinct `programs`."""
+        key = count, *(program.number for program in programs)
+        if key not in self.timetables:
+            if len(self.timetables) >= KEPT:
+                del self.timetables[next(iter(self.timetables))]
+            stateful = any(program.record.written for program in programs)
+            stages = common_stages([program.stages for program in programs], stateful, self.deterministic)
+            first = self.rank - self.rank % len(self.plan.ranks)
+            training = programs[0].training
+            self.timetables[key] = make_timetable(stages, count, self.plan.policy, training, first, self.rank)
+        return self.timetables[key]

@@ -1,0 +1,80 @@
+"""Tensors outside the model that backward reaches, such as a learnable criterion's weights or an input.
+
+Their gradients stay on the ranks that computed them. That is harmless until an optimizer steps them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from swaprt.errors import UsageError
+from swaprt.hooks.handle import Handle
+from swaprt.model.anatomy import Anatomy
+from swaprt.runtime.timetable import Timetable
+
+
+def outside_the_model(optimizer: Optimizer) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} trains a parameter that is not part of the model, so the ranks' copies of it "
+        "would drift apart. Register it, or its module, as an attribute of the model."
+    )
+
+
+def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
+    pending = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor) and leaf.is_leaf:
+            yield leaf
+        earlier = {other for other, _ in node.next_functions if other is not None} - seen
+        seen |= earlier
+        pending += earlier
+
+
+class ExternalParameters:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._own = {id(state.tensor) for state in anatomy.states}
+        self._found = WeakIdKeyDictionary()
+        self._kept: dict[int, tuple[Tensor, Tensor | None]] | None = None
+        self._searched: weakref.WeakSet[Timetable] = weakref.WeakSet()
+
+    def due(self, timetable: Timetable) -> bool:
+        """Whether to look during this call. Walking a graph is slow, so only a timetable's first use pays for it."""
+        if self._kept is not None:
+            return True
+        new = timetable not in self._searched
+        self._searched.add(timetable)
+        return new
+
+    def look(self, outputs: Sequence[Tensor]) -> None:
+        """Call this before a backward pass from `outputs`."""
+        for leaf in _leaves(outputs):
+            if id(leaf) not in self._own:
+                self._found[leaf] = True
+                if self._kept is not None and id(leaf) not in self._kept:
+                    self._kept[id(leaf)], leaf.grad = (leaf, leaf.grad), None
+
+    @contextlib.contextmanager
+    def untouched(self) -> Iterator[None]:
+        """On leaving, those that were found have the gradients that they had before."""
+        kept = self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+            for leaf, gradient in kept.values():
+                leaf.grad = gradient
+
+    def refuse_training(self) -> Handle:
+        def check(optimizer: Optimizer, *_: object) -> None:
+            if self._found and any(p in self._found for group in optimizer.param_groups for p in group["params"]):
+                raise outside_the_model(optimizer)
+
+        return Handle(register_optimizer_step_pre_hook(check).remove)

@@ -1,0 +1,124 @@
+"""How one recorded function runs under one placement."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from swaprt import private
+from swaprt.device import Device
+from swaprt.errors import PlacementError, SplitError
+from swaprt.model import weight_grads
+from swaprt.model.anatomy import Anatomy
+from swaprt.plan.groups import check_placement, inherited
+from swaprt.plan.pricing import Placement, holders, make_stages
+from swaprt.plan.problem import Problem
+from swaprt.plan.schedule import Stage
+from swaprt.split.record import Record
+from swaprt.split.route import Route
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    number: int  # the same on every rank
+    situation: Hashable  # this rank's key for the calls that it serves
+    record: Record
+    training: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    number: int
+    record: Record
+    training: bool
+    route: Route
+    stages: list[Stage]
+    units: list[list[str]]  # by stage
+    needs: dict[int, set[int]]  # by state: the ranks that use it
+    direct: list[Tensor]  # weights whose gradients are added in place, and may be deferred
+    eager: set[int]  # ids of those that must not be deferred
+    spread: list[int]  # parameters that more than one stage uses
+
+    def check_hooks(self, anatomy: Anatomy) -> None:
+        for index in self.spread if self.training else ():
+            if private.has_gradient_hooks(anatomy.states[index].tensor):
+                raise SplitError(
+                    f"{anatomy.states[index].name} has a gradient hook and is used by several stages, so the hook "
+                    "would see only a part of its gradient. Change the gradient after pipe.step instead."
+                )
+
+
+@dataclass
+class Binder:
+    """Makes the programs of one placement. Ranks count within a replica."""
+
+    anatomy: Anatomy
+    device: Device
+    rank: int
+    placement: Placement
+    written: Collection[int]
+    owners: dict[int, int]  # by state: a rank that uses it. Each program adds those that no earlier one used.
+
+    def bind(self, recording: Recording, problem: Problem) -> Program:
+        """Raises `PlacementError` if the function cannot run under this placement."""
+        record, anatomy = recording.record, self.anatomy
+        ranks = self._place(record, problem)
+        for unit, indices in record.uses.items():
+            for index in indices:
+                self.owners.setdefault(index, ranks[unit])
+        stages = itertools.groupby(record.visits, lambda visit: ranks[visit.unit])
+        units = [[visit.unit for visit in visits] for _, visits in stages]
+        users = defaultdict(list)  # by state: the stage of each unit that uses it
+        for stage, own in enumerate(units):
+            for unit in dict.fromkeys(own):
+                for index in record.uses[unit]:
+                    users[index].append(stage)
+        needs, compiled = holders(problem, ranks), anatomy.compiled_states()
+        local = [s for s in anatomy.parameters if self.rank in needs.get(s.index, ()) and s.index not in compiled]
+        return Program(
+            recording.number,
+            record,
+            recording.training,
+            self._route(record, ranks),
+            make_stages(problem, ranks),
+            units,
+            needs,
+            direct=[state.tensor for state in local if weight_grads.qualifies(state.tensor)],
+            # Where autograd adds to the same gradient in the same backward pass, the order of the two must not vary.
+            eager={id(state.tensor) for state in local if len(set(users[state.index])) < len(users[state.index])},
+            spread=[state.index for state in anatomy.parameters if len(set(users[state.index])) > 1],
+        )
+
+    def _place(self, record: Record, problem: Problem) -> dict[str, int]:
+        """A unit that the plan does not know goes where its weights are, or else with the unit before it."""
+        ranks, rank = {}, 0
+        for unit in problem.units():
+            placed = inherited(unit, self.placement)
+            if placed is None:
+                placed = next((self.owners[index] for index in record.uses[unit] if index in self.owners), rank)
+            rank = ranks[unit] = placed
+        check_placement(problem, ranks)
+        for unit, indices in record.uses.items():
+            for index in indices:
+                if index in self.written and self.owners.get(index, ranks[unit]) != ranks[unit]:
+                    raise PlacementError(
+                        f"{unit} on rank {ranks[unit]} uses {self.anatomy.states[index].name}, which rank "
+                        f"{self.owners[index]} updates as the model runs. Place them on one rank."
+                    )
+        return ranks
+
+    def _route(self, record: Record, ranks: Mapping[str, int]) -> Route:
+        states = [state for state in self.anatomy.states if state.is_parameter or state.index in self.written]
+        everything = {state.name: self.owners.get(state.index, 0) for state in states} | dict(ranks)
+        return Route(
+            layers={id(self.anatomy.named[name]): name for name in record.layers},
+            states={id(state.tensor): state.name for state in states},
+            local=frozenset(name for name, rank in everything.items() if rank == self.rank),
+            device=self.device.torch,
+            generators=self.device.generators,
+            random=frozenset(record.random),
+        )

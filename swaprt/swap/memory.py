@@ -1,0 +1,113 @@
+"""Starts, changes and ends this rank's swapping as plans come and go."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swaprt.comm.world import World
+from swaprt.errors import SwapError, UsageError
+from swaprt.model.absent import is_away
+from swaprt.model.anatomy import Anatomy, State
+from swaprt.plan.schedule import Action
+from swaprt.plan.swapping import Swapping
+from swaprt.swap.store import Events
+from swaprt.swap.swapper import Swapper
+from swaprt.swap.tiers import choose_folder
+
+
+class SwapPlan(NamedTuple):
+    swapping: Swapping | None = None
+    pageable: frozenset[int] = frozenset()  # states
+
+
+class Memory:
+    def __init__(self, world: World, anatomy: Anatomy, swap_dir: object) -> None:
+        if swap_dir and not isinstance(swap_dir, str | os.PathLike):
+            raise UsageError(f"swap_dir is {swap_dir!r}. Give a folder, None for a private one, or False not to swap.")
+        self._world, self._anatomy = world, anatomy
+        self._folder = choose_folder(swap_dir) if swap_dir and isinstance(swap_dir, str | os.PathLike) else None
+        self.streamable: Sequence[Optimizer] = ()
+        self.swapper: Swapper | None = None
+        self.plan = SwapPlan()
+        self._paged: frozenset[int] = frozenset()
+
+    def prepare(self, plan: SwapPlan) -> None:
+        """Then `admit` each weight that this rank holds."""
+        world, swapping = self._world, plan.swapping
+        self.plan, self._paged = plan, frozenset()
+        if swapping is None:
+            return
+        if self.swapper is None:
+            self._folder = self._folder or choose_folder(None)
+            self.swapper = Swapper(world.device, self._folder, swapping, world.hosts.count(world.hosts[world.rank]))
+        self.swapper.configure(swapping, self.streamable)
+        if swapping.paged:
+            self._paged = plan.pageable - {state.index for pair in self._anatomy.overlapping() for state in pair}
+
+    def admit(self, state: State) -> None:
+        """Page a weight, or stop paging it. Call this as each is filled, so that they never pile up."""
+        swapper, tensor = self.swapper, state.tensor
+        if swapper is None:
+            return
+        if state.index not in self._paged:
+            swapper.pager.release(tensor, keep=True)
+        elif type(tensor) is nn.Parameter and tensor.is_contiguous():
+            if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.untyped_storage().resizable():
+                tensor.data = tensor.data.clone()  # it lies in a mapped file, or in a larger block
+            swapper.page(tensor)
+
+    def release(self, tensor: Tensor) -> None:
+        """A weight is about to leave, or to be replaced."""
+        if self.swapper is not None:
+            self.swapper.pager.release(tensor, keep=False)
+
+    def flush(self) -> None:
+        """Raises if anything that was swapped out did not get there."""
+        if self.swapper is not None:
+            self.swapper.store.drain()
+
+    def restore(self, plan: SwapPlan, states: Sequence[State]) -> None:
+        """Go back to an earlier plan. If the disk is full, go over the budget rather than fail again."""
+        self.prepare(plan)
+        for state in states:
+            with contextlib.suppress(SwapError):
+                self.admit(state)
+        with contextlib.suppress(SwapError):
+            self.flush()
+        self.end_if_unused()
+
+    def end_if_unused(self) -> None:
+        if self.plan.swapping is None:
+            self.close()
+
+    @contextlib.contextmanager
+    def during_call(
+        self,
+        actions: Sequence[Action],
+        units: Sequence[Sequence[str]],
+        uses: dict[str, list[int]],
+        events: Events | None,
+    ) -> Iterator[None]:
+        if (swapper := self.swapper) is None:
+            yield
+            return
+        tensors = [state.tensor for state in self._anatomy.states]
+        by_unit = {unit: [tensors[index] for index in indices] for unit, indices in uses.items()}
+        swapper.store.events, swapper.store.most_held = events, 0
+        with swapper.during_call(actions, units, by_unit, [tensor for tensor in tensors if not is_away(tensor)]):
+            yield
+        self._world.state.swapped = max(swapper.store.most_held, swapper.store.collect())
+
+    def bandwidth(self) -> float | None:
+        return None if self.swapper is None else self.swapper.store.bandwidth()
+
+    def close(self) -> None:
+        if self.swapper is not None:
+            self.swapper.close(to_host=self._world.device.asynchronous and self.plan.swapping is not None)
+            self.swapper, self._world.state.swapped = None, 0

@@ -1,0 +1,67 @@
+"""Carries nests of tensors between ranks. Receivers allocate first, and all agree on that before a byte travels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from swaprt.comm import layouts
+from swaprt.comm.layouts import Outline
+from swaprt.comm.world import World
+from swaprt.errors import PlacementError
+
+
+class Parcel(NamedTuple):
+    source: int
+    target: int
+    name: str  # of a weight or a layer
+
+
+def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], object]) -> tuple[dict[Parcel, Any], int]:
+    """Every rank calls this. Returns what arrived here, and the bytes that all ranks moved. It changes nothing."""
+    if not parcels:
+        return {}, 0
+    transport, device = world.transport, world.device
+    transport.warm((parcel.source, parcel.target) for parcel in parcels)
+    buffers: dict[Parcel, list[Tensor]] = {}
+
+    def describe() -> dict[int, Outline]:
+        own = {}
+        for number, parcel in enumerate(parcels):
+            if parcel.source == world.rank:
+                own[number], buffers[parcel] = layouts.take_apart(pack(parcel), parcel.name)
+        return own
+
+    shares = world.gather("describing the layers that move", dict[int, Outline], describe)
+    outlines = {parcels[number]: outline for share in shares for number, outline in share.items()}
+    arriving = [parcel for parcel in parcels if parcel.target == world.rank]
+
+    def allocate() -> None:
+        try:
+            for parcel in arriving:
+                buffers[parcel] = [layouts.empty(layout, device.torch) for layout in outlines[parcel].layouts]
+        except RuntimeError as error:
+            buffers.clear()
+            raise PlacementError(
+                f"Rank {world.rank} has no room for the layers, so nothing was moved: {error}"
+            ) from None
+
+    world.together("making room for layers", allocate)
+    pending = []
+    for parcel in filter(buffers.__contains__, parcels):
+        sending = parcel.source == world.rank
+        peer, post = (parcel.target, transport.wire.send) if sending else (parcel.source, transport.wire.receive)
+        for tensor in filter(Tensor.numel, buffers[parcel]):
+            flat = layouts.as_bytes(tensor).to(device.torch)
+            with transport.blaming(peer):
+                pending.append((post(flat, peer), peer, flat))
+    for work, peer, _ in pending:
+        transport.wait(work, peer)
+        world.state.progress += 1
+    arrived = {}
+    for parcel in arriving:
+        pairs = zip(buffers[parcel], outlines[parcel].layouts, strict=True)
+        arrived[parcel] = layouts.put_together(outlines[parcel], [layouts.finish(*pair, device) for pair in pairs])
+    return arrived, sum(layouts.size_of(layout) for outline in outlines.values() for layout in outline.layouts)

@@ -1,0 +1,150 @@
+"""Which ranks hold each parameter and buffer, and the transaction that changes that.
+
+carry      copies reach their new ranks; the old ones stay where they are
+take in    each rank installs them, and swaps as the new plan says
+agree      if any rank failed, all drop the copies and swap as before
+let go     only now does a rank free what it no longer holds
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swaprt import private, tree
+from swaprt.comm.world import World
+from swaprt.model import absent, layer_state
+from swaprt.model.anatomy import Anatomy, State
+from swaprt.profiler.recipes import checksum
+from swaprt.swap.memory import Memory, SwapPlan
+from swaprt.swap.pager import cell_of
+from swaprt.weights import train_state
+from swaprt.weights.migration import Parcel, carry
+from swaprt.weights.source import Source
+from swaprt.weights.train_state import TrainState
+
+Holders = list[frozenset[int]]  # by state: ranks of the job
+
+
+def _fingerprint(tensor: Tensor) -> str | None:
+    if absent.is_away(tensor) or tensor.is_meta:
+        return None
+    flat = tensor.detach().to_dense().reshape(-1)
+    return str(checksum(flat[:: len(flat) // 1024 | 1]))
+
+
+class Weights:
+    def __init__(
+        self, world: World, anatomy: Anatomy, optimizers: Sequence[Optimizer], source: Source, memory: Memory
+    ) -> None:
+        self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
+        self.source, self.memory = source, memory
+        self.placed = False  # by a plan
+        # A copy counts only if it equals the first rank's: the model may have been built before `init`.
+        own = [None if source.has(state) else _fingerprint(state.tensor) for state in anatomy.states]
+        self.holders: Holders = []
+        for copies in zip(*world.exchange("comparing weights", list[str | None], own), strict=True):
+            first = next((copy for copy in copies if copy is not None), None)
+            self.holders.append(frozenset(r for r, copy in enumerate(copies) if copy == first and copy is not None))
+
+    def holds(self, index: int) -> bool:
+        return self.world.rank in self.holders[index]
+
+    def speaks_for(self, state: State) -> bool:
+        """Of several holders, the first saves and counts a weight."""
+        return self.world.rank == min(self.holders[state.index])
+
+    def local(self) -> list[State]:
+        return [state for state in self.anatomy.states if self.holds(state.index)]
+
+    def local_parameters(self) -> Iterator[State]:
+        return (state for state in self.anatomy.parameters if self.holds(state.index))
+
+    def contents(self, tensor: Tensor) -> Tensor:
+        """The values of a weight that this rank holds."""
+        if (cell := cell_of(tensor)) is not None:
+            cell.data.pager.fetch(cell.data, changing=False)
+        with private.no_torch_function():
+            return tensor.detach()
+
+    def install(self, state: State, new: TrainState) -> None:
+        self.memory.release(state.tensor)
+        train_state.write(state, new, self.optimizers, self.world.device.torch)
+
+    def move(self, holders: Holders, swap_plan: SwapPlan, layers: Sequence[Parcel]) -> int:
+        """Every rank calls this. Returns the bytes moved. `layers` take their attributes along."""
+        world, states = self.world, self.anatomy.states
+        routes: dict[Parcel, State] = {}
+        for state, old, new in zip(states, self.holders, holders, strict=True):
+            for target in sorted(new - old) if old else ():
+                nearest = min(old, key=lambda rank: abs(rank - target))
+                routes[Parcel(nearest, target, state.name)] = state
+
+        def pack(parcel: Parcel) -> object:
+            return self._pack(routes[parcel]) if parcel in routes else layer_state.read(self.anatomy.named[parcel.name])
+
+        arrived, size = carry(world, [*layers, *routes], pack)
+        copies = {state: arrived.pop(parcel) for parcel, state in routes.items() if parcel in arrived}
+        newcomers, swapped_before = list(copies), self.memory.plan
+        if not self.placed:  # there is no plan to go back to, and every rank may have the whole model
+            self._let_go([state for state in states if self.holders[state.index] & holders[state.index]], holders)
+        try:
+            world.together("taking in layers", lambda: self._take_in(holders, swap_plan, copies))
+        except Exception:
+            self._let_go(newcomers, self.holders)
+            self.memory.restore(swapped_before, [state for state in self.local() if not absent.is_away(state.tensor)])
+            raise
+        self._let_go(states, holders)
+        self.memory.end_if_unused()
+        for parcel, attributes in arrived.items():
+            layer_state.write(self.anatomy.named[parcel.name], attributes)
+        self.holders, self.placed = holders, True
+        return size
+
+    def _pack(self, state: State) -> TrainState:
+        return train_state.read(state, self.optimizers)._replace(value=self.contents(state.tensor))
+
+    def _take_in(self, holders: Holders, swap_plan: SwapPlan, copies: dict[State, TrainState]) -> None:
+        self.memory.prepare(swap_plan)
+        for state in self.anatomy.states:
+            if self.world.rank not in holders[state.index]:
+                continue
+            if state in copies:
+                self.install(state, copies.pop(state))
+            elif not self.holders[state.index] or state.tensor.device != self.world.device.torch:
+                self.install(state, self._first_state(state))
+            self.memory.admit(state)
+            self.world.state.progress += 1
+        self.memory.flush()
+
+    def _first_state(self, state: State) -> TrainState:
+        """Of a weight that is still on the host, or on the meta device."""
+        own = self._pack(state)
+        entries = [None if any(t.is_meta for t in tree.tensors(entry)) else entry for entry in own.optimizers]
+        return TrainState(own.value if self.holders[state.index] else self.source.make(state), own.gradient, entries)
+
+    def _let_go(self, states: Iterable[State], holders: Holders) -> None:
+        for state in states:
+            if self.world.rank not in (ranks := holders[state.index]):
+                self.memory.release(state.tensor)
+                where = " and ".join(map(str, sorted(ranks)))
+                absent.send_away(state.tensor, state.name, where, self.world.device.torch)
+                for optimizer in self.optimizers:
+                    optimizer.state.pop(state.tensor, None)
+
+    def gather(self) -> Mapping[int, Tensor]:
+        """Every state on rank 0's CPU, by index. Only one is on a device at a time."""
+        world, transport, gathered = self.world, self.world.transport, {}
+        transport.warm((0, min(ranks)) for ranks in self.holders if 0 not in ranks)
+        for state, ranks in zip(self.anatomy.states, self.holders, strict=True):
+            if world.rank == 0 and 0 in ranks:
+                gathered[state.index] = self.contents(state.tensor).to("cpu", copy=True)
+            elif world.rank == 0:
+                gathered[state.index] = transport.take(min(ranks), state.name).tensors[0].cpu()
+            elif world.rank == min(ranks):
+                transport.send(0, state.name, tensors=[self.contents(state.tensor)])
+            world.state.progress += 1
+        transport.flush()
+        return gathered

@@ -1,0 +1,94 @@
+"""Sums of the gradients of weights that live on several ranks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from swaprt.comm.wire import Work
+from swaprt.model.anatomy import State
+from swaprt.weights.store import Holders, Weights
+
+BUCKET_BYTES = 8 << 20
+
+
+@dataclass
+class Bucket:
+    ranks: tuple[int, ...]
+    states: list[State]
+
+
+def form_teams(weights: Weights, holders: Holders) -> dict[tuple[tuple[int, ...], torch.dtype], list[State]]:
+    """The weights that need sums, by their holders and dtype. Every rank calls this."""
+    teams = defaultdict(list)
+    for state in reversed(weights.anatomy.parameters):  # roughly as backward finishes them
+        if len(ranks := holders[state.index]) > 1 and state.tensor.requires_grad:
+            teams[tuple(sorted(ranks)), state.tensor.dtype].append(state)
+    for team, _ in teams:
+        weights.world.transport.form_team(team)
+    return teams
+
+
+class Sums:
+    """One step's sums of tied weights and replicas. Every holder ends with the same gradient."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._world = weights.world
+        self.buckets: list[Bucket] = []
+        for (team, _), states in form_teams(weights, weights.holders).items():
+            if self._world.rank in team:
+                self.buckets += [Bucket(team, share) for share in _fill_buckets(states)]
+        self._started: list[tuple[Bucket, Tensor, Work]] = []
+        self.had: dict[int, bool] = {}  # the states that had a gradient here, and whether it was sparse
+
+    def begin(self) -> None:
+        """What has accumulated is the same on all holders. Only the first keeps it, so that it counts once."""
+        for bucket in self.buckets:
+            if self._world.rank != bucket.ranks[0]:
+                for state in bucket.states:
+                    state.tensor.grad = None
+
+    def start(self, bucket: Bucket) -> None:
+        gradients = []
+        for state in bucket.states:
+            gradient = state.tensor.grad
+            if gradient is not None:
+                self.had[state.index] = gradient.is_sparse
+            gradients.append(torch.zeros_like(state.tensor) if gradient is None else gradient.to_dense())
+        flat = gradients[0].reshape(-1) if len(gradients) == 1 else torch.cat([g.reshape(-1) for g in gradients])
+        for state in bucket.states:  # only now, so that this can be called again if memory ran out
+            state.tensor.grad = None
+        with self._world.transport.blaming(None):
+            real = torch.view_as_real(flat) if flat.is_complex() else flat
+            self._started.append((bucket, flat, self._world.transport.wire.sum(real, bucket.ranks)))
+
+    def wait(self) -> None:
+        for _, _, work in self._started:
+            self._world.transport.wait(work, None)
+
+    def finish(self, had: Sequence[dict[int, bool]]) -> None:
+        """`had` is every rank's. A weight that got no gradient anywhere keeps None."""
+        for bucket, flat, _ in self._started:
+            for state, part in zip(bucket.states, flat.split([s.tensor.numel() for s in bucket.states]), strict=True):
+                sparse = [had[rank][state.index] for rank in bucket.ranks if state.index in had[rank]]
+                if sparse:
+                    gradient = part.view(state.tensor.shape)
+                    if not state.tensor.is_contiguous():
+                        gradient = torch.empty_like(state.tensor).copy_(gradient)
+                    state.tensor.grad = gradient.to_sparse(1) if all(sparse) else gradient
+
+
+def _fill_buckets(states: list[State]) -> Iterator[list[State]]:
+    share: list[State] = []
+    size = 0
+    for state in states:
+        if share and size + state.tensor.nbytes > BUCKET_BYTES:
+            yield share
+            share, size = [], 0
+        share.append(state)
+        size += state.tensor.nbytes
+    yield share

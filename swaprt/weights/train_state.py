@@ -1,0 +1,44 @@
+"""All that belongs to one weight. Moves and checkpoints both go through this list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swaprt import tree
+from swaprt.model import absent
+from swaprt.model.anatomy import State
+
+
+class TrainState(NamedTuple):
+    value: Tensor
+    gradient: Tensor | None
+    optimizers: Sequence[dict[str, Any] | None]  # each one's entry for the weight
+
+
+def read(state: State, optimizers: Sequence[Optimizer]) -> TrainState:
+    """What is swapped out is fetched only when it is used."""
+    tensor = state.tensor
+    return TrainState(tensor, tensor.grad if state.is_parameter else None, [o.state.get(tensor) for o in optimizers])
+
+
+def write(state: State, new: TrainState, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+    tensor = state.tensor
+    if state.is_parameter and not absent.is_away(tensor):
+        tensor.grad = None
+    absent.bring_back(tensor, new.value.to(device))
+    if new.gradient is not None:
+        tensor.grad = new.gradient.to(device)
+    for optimizer, entry in zip(optimizers, new.optimizers, strict=False):
+        optimizer.state.pop(tensor, None)
+        if entry is not None:
+            # Like torch, leave the step count on the host unless the optimizer's kernels need it.
+            counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+            optimizer.state[tensor] = {
+                key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: t.to(device), value)
+                for key, value in entry.items()
+            }

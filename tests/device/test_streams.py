@@ -1,0 +1,197 @@
+"""Work that runs after the host has moved on: on a double of a GPU whose streams are late, and on a real one."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from nets import Block, Lm, Net, mse, next_token, pairs, tokens
+from ranks import on_ranks
+from twins import Twins, adamw
+
+import swaprt
+from swaprt.errors import OutOfStepError
+from swaprt.profiler.timing import best_time
+from swaprt.runtime.microbatches import Digests
+from swaprt.swap.store import Store
+
+
+def shared_folder(job):
+    return Path(job._world.from_main("testing", object, tempfile.mkdtemp))
+
+
+@on_ranks(2, rig="late gpu", schedule=["1f1b", "zero-bubble", "interleaved"])
+def test_steps_sums_and_moves(job, schedule):
+    with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, schedule=schedule) as twins:
+        assert all(p.device == job.device for p in twins.model.parameters())
+        twins.train(tokens(), tokens(5, 9))
+        twins.backward(tokens())
+        twins.pipe.reassign({"blocks.0": 1, "blocks.3": 0})
+        twins.train(tokens())
+        twins.check_state_dict()
+
+
+@on_ranks(2, 3, rig="late gpu")
+def test_the_host_runs_several_steps_ahead(job):
+    batches = [tokens(12) for _ in range(3)]
+    options = {
+        "microbatches": 12,
+        "schedule": "gpipe",
+        "placement": {"": 0, "blocks.[23]": 1, "head": job.world_size - 1},
+    }
+    with Twins(lambda: Lm(tied=True), next_token, batches[0], **options) as twins:
+        results = []
+        for batch in batches:
+            results += [twins.pipe.step(batch), twins.pipe.clip_grad_norm_(0.5)]
+            twins.optimizers[0].step()
+            twins.optimizers[0].zero_grad()
+        logits = twins.pipe(batches[0]["ids"])
+        for batch, loss, norm in zip(batches, results[::2], results[1::2], strict=True):
+            twins.close(loss, twins.plain_loss(batch, 1.0), "loss")
+            twins.close(norm, torch.nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.5), "norm")
+            twins.plain_optimizers[0].step()
+            twins.plain_optimizers[0].zero_grad()
+        twins.close(logits, twins.plain(batches[0]["ids"].to(job.device)), "logits")
+
+
+@on_ranks(2, rig="late gpu")
+def test_a_value_that_gets_no_gradient_crosses_the_cut(job):
+    def glue(net, x):
+        unused, x = net.blocks[0](x), net.blocks[1](x)
+        return net.blocks[2](x) + unused.detach()
+
+    with Twins(lambda: Net(glue, count=3), mse, pairs(), placement={"": 0, "blocks.2": 1, "last": 1}) as twins:
+        twins.train(pairs(), pairs())
+
+
+@on_ranks(1, 2, rig="late gpu", what=["weights", "activations"], tier=["pool", "disk"])
+def test_swapping(job, what, tier):
+    length, budget = (2, "1.9MiB") if what == "weights" else (128, f"{14 // job.world_size}MiB")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Store, "bandwidth", lambda _: 1e12)  # or the plan would recompute instead
+        if tier == "disk":
+            patch.setattr(Store, "reserve", lambda *_: None)
+        with Twins(lambda: Lm(6), next_token, tokens(8, length), adamw, memory_budget=budget) as twins:
+            assert any(
+                r.swapping and (r.swapping.paged if what == "weights" else r.swapping.swap)
+                for r in twins.pipe.plan.ranks
+            )
+            twins.train(tokens(8, length), tokens(8, length))
+            twins.check_state_dict()
+
+
+@on_ranks(2, rig="late gpu")
+def test_a_background_save_has_the_weights_of_its_step(job):
+    folder, batches = shared_folder(job), [tokens() for _ in range(3)]
+    with Twins(Lm, next_token, tokens(), adamw) as twins:
+        for number, batch in enumerate(batches):
+            twins.pipe.step(batch)
+            twins.optimizers[0].step()
+            twins.optimizers[0].zero_grad()
+            if number == 0:
+                twins.pipe.save(folder, background=True)
+        twins.pipe.load(folder)
+        twins.plain_loss(batches[0], 1.0)
+        twins.plain_optimizers[0].step()
+        twins.plain_optimizers[0].zero_grad()
+        twins.train(batches[1])
+    job._world.from_main("testing", object, lambda: shutil.rmtree(folder))
+
+
+@on_ranks(2, rig="late gpu")
+def test_dropout_is_the_same_on_one_rank_and_on_two(job):
+    def losses(placement):
+        torch.manual_seed(1)
+        net = Net(block=lambda: Block(dropout=0.3))
+        with swaprt.Pipeline(net, mse, example=pairs(), microbatches=2, placement=placement) as pipe:
+            return [pipe.step(pairs()).item() for _ in range(2)]
+
+    assert losses({"": 0}) == losses({"": 0, "blocks.[23]": 1, "last": 1})
+
+
+@on_ranks(2, rig="late gpu")
+def test_batches_that_differ_on_the_device_are_caught_by_the_next_call(job):
+    with swaprt.Pipeline(Net(), mse, example=pairs(8)) as pipe:
+        pipe.step([tensor.to(job.device) + job.rank for tensor in pairs(8)])
+        with pytest.raises(OutOfStepError, match="different batches"):
+            pipe.step(pairs(8))
+
+
+@on_ranks(1, rig="late gpu")
+def test_a_digest_is_of_the_bytes_that_the_device_computes(job):
+    def digest(value):
+        digests = Digests(job._world.device)
+        digests(torch.zeros(4, device=job.device) + value)
+        return digests(None)
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+@on_ranks(1, rig="late gpu")
+def test_a_trace_has_the_devices_times(job):
+    with tempfile.TemporaryDirectory() as folder, swaprt.Pipeline(Net(), mse, example=pairs()) as pipe:
+        pipe.step(pairs())
+        earlier = job._world.device.mark()
+        pipe.trace(Path(folder, "trace"), steps=1)
+        assert job._world.device.reached(earlier)  # or the device's clock would be set against an earlier time
+        pipe.step(pairs())
+        events = [e for e in json.loads(Path(folder, "trace").read_text())["traceEvents"] if e["ph"] == "X"]
+    assert events and all(event["dur"] > 0 for event in events)
+
+
+@on_ranks(1, rig="late gpu")
+def test_a_probe_times_its_own_work_and_all_of_it(job):
+    device, seen = job._world.device, []
+    marks = [device.mark()]
+
+    def work():
+        seen.append(device.reached(marks[0]))
+        marks.append(device.mark())
+
+    best_time(device, work, repeats=1)
+    assert seen == [True] and device.reached(marks[1])
+
+
+@on_ranks(1, rig="late gpu", pool_bytes=[0, 1 << 22])
+def test_the_store_waits_for_producers_and_its_consumers_wait_for_it(job, pool_bytes):
+    device = job._world.device
+    store = Store(device, Path(tempfile.gettempdir()), window=1 << 30)
+    store.reserve(pool_bytes, pool_bytes)
+
+    def filled(value):
+        return torch.zeros(1 << 12, dtype=torch.uint8, device=job.device) + value
+
+    for value in range(12):  # each round has another order of streams, and reuses the extent of the last
+        ticket = store.put(filled(value))
+        store.drain()
+        store.prefetch(ticket)
+        ticket.abandon()
+        assert (store.get(ticket) == value).all()
+    earlier = device.mark()
+    store.put(filled(0))
+    store.close()
+    assert device.reached(earlier)
+
+
+@on_ranks(1, rig="late")
+def test_the_swap_tiers_speed_includes_the_way_back(job):
+    from late_streams import GPU
+
+    store = Store(job._world.device, Path(tempfile.gettempdir()), window=0)
+    store.reserve(1 << 23, 1 << 23)
+    assert store.bandwidth() > 0 and not job._world.device._copies.tasks
+    GPU.synchronize()
+    store.close()
+
+
+@on_ranks(2, rig="late")
+def test_a_link_is_open_when_warming_returns(job):
+    from late_streams import GPU
+
+    transport = job._world.transport
+    transport._warm.clear()
+    transport.warm([(0, 1)])
+    assert not transport.wire._lanes[1 - job.rank][0].tasks
+    GPU.synchronize()

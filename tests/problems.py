@@ -1,0 +1,23 @@
+"""Inputs for the planner."""
+
+from swaprt.plan.problem import Call, Problem, Rank, Weight
+from swaprt.plan.schedule import Stage
+
+
+def even(layers=8, ranks=2, budget=10**9, **settings):
+    calls = [Call(f"l{index}", 1.0, 2.0, saved=10) for index in range(layers)]
+    weights, uses = [Weight(call.unit, 100) for call in calls], {call.unit: [i] for i, call in enumerate(calls)}
+    return Problem(calls, [Rank(budget)] * ranks, 8, weights, uses, **{"schedule": "1f1b", **settings})
+
+
+def random_stages(rng, size=4):
+    ranks = [0]
+    for _ in range(rng.randint(0, 9)):
+        ranks.append(rng.choice([rank for rank in range(size) if rank != ranks[-1]]))
+    stages = []
+    for index, rank in enumerate(ranks):
+        forward, deferrable, rest, latency = (rng.choice([0, 1, 3 * rng.random()]) for _ in range(4))
+        later = [i for i in range(index + 1, len(ranks)) if ranks[i] == rank]
+        after = rng.choice(later) if later and rng.random() < 0.2 else -1
+        stages.append(Stage(rank, forward, deferrable + rest, deferrable, latency, saved=1, held=1, after=after))
+    return stages
