@@ -4,7 +4,6 @@ swaprt launch --nproc 2 examples/finetune_gpt2.py [--model NAME] [--text FILE]
 """
 
 import argparse
-import codecs
 import itertools
 import time
 from pathlib import Path
@@ -26,16 +25,11 @@ def positive(text):
 
 def read_text(path):
     try:
-        data = Path(path).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise SystemExit(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise SystemExit(f"{path} is not UTF-8 text: it has NUL bytes. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def make_loader(text, tokenizer, length, batch_size):
