@@ -53,6 +53,7 @@ def init() -> Job:
     """
     global _job
     if _job is None:
+        os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")  # loading a kernel late can wait on a pending receive
         device = _adopt_group() if dist.is_initialized() else _start_group()
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         world = World(rank, size, device)
@@ -82,7 +83,6 @@ def _start_group() -> torch.device:
     environment = os.environ
     if "RANK" not in environment and "SLURM_STEP_NODELIST" in environment:
         environment.update(slurm_variables(environment))
-    environment.setdefault("CUDA_MODULE_LOADING", "EAGER")  # loading a kernel late can wait on a pending receive
     device = gpus.take(int(environment.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
     if "RANK" in environment and "WORLD_SIZE" in environment:
         if environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]:

@@ -401,3 +401,11 @@ def default_store() -> torch.distributed.Store:
 
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
     options._timeout = timeout
+
+
+def abort_together(groups: list[Any]) -> None:
+    """One by one, the abort of an NCCL communicator could wait for a kernel of another."""
+    groups[0]._group_start()
+    for group in groups:
+        group.abort()
+    groups[0]._group_end()

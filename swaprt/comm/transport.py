@@ -72,6 +72,7 @@ class Transport:
         self._sending: dict[int, deque[tuple[int, list[tuple[Work, Tensor]]]]] = defaultdict(deque)
         self._tails: list[tuple[Work, Tensor, int]] = []  # of long headers: only a peer that reads one takes it
         self._sent = 0
+        self._failed = False
         self._warm: set[tuple[int, int]] = set()
         self._teams: set[tuple[int, ...]] = set()
 
@@ -89,14 +90,16 @@ class Transport:
     def _lost(self, peer: int | None, error: Exception) -> BaseException:
         """The exception for a transfer that failed."""
         doing, text = self._state.activity or "swaprt.init()", str(error)
-        if _FROM_THE_DEVICE.search(text) and not _FROM_THE_PEER.search(text):
+        own = _FROM_THE_DEVICE.search(text) and not _FROM_THE_PEER.search(text)
+        if not own and is_out_of_memory(error):
+            return error
+        self._failed = True
+        if own:
             link = "the other ranks" if peer is None else f"rank {peer}"
             remedy = "Run swaprt doctor with NCCL_DEBUG=WARN to see more."
             if "out of memory" in text:
                 remedy = "NCCL needs memory outside torch's allocator: lower memory_budget."
             return LinkError(f"Rank {self.rank} could not use its link to {link} in {doing}. {remedy}\n{text}")
-        if is_out_of_memory(error):
-            return error
         return PeerLeftError(
             f"{'Another rank' if peer is None else f'Rank {peer}'} left the job while rank {self.rank} was in "
             f"{doing}. Every rank must make the same pipeline calls."
@@ -104,7 +107,7 @@ class Transport:
 
     def close(self, failed: bool) -> None:
         if self.size > 1:
-            self.wire.close(failed)
+            self.wire.close(failed or self._failed)
 
     def wait(self, work: Work, peer: int | None) -> None:
         self._state.waiting = True

@@ -75,5 +75,8 @@ class Wire:
 
     def close(self, failed: bool) -> None:
         """After a failure the peers may never answer, and an orderly end would wait for them."""
-        for group in [self._links, *self._teams.values()] if self._nccl else ():
-            group.abort() if failed else group.shutdown()
+        groups = [self._links, *self._teams.values()] if self._nccl else []
+        if failed and groups:
+            private.abort_together(groups)
+        for group in () if failed else groups:
+            group.shutdown()

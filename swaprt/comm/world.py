@@ -13,6 +13,7 @@ import itertools
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
@@ -21,7 +22,7 @@ import torch
 from torch import Tensor
 
 from swaprt import gpus, tree
-from swaprt.comm.failures import Failure, raise_together, report
+from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
 from swaprt.comm.transport import Transport
 from swaprt.control import registry
 from swaprt.control.agent import Agent
@@ -155,6 +156,8 @@ class World:
             raise
         except Exception as caught:
             error = caught
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # undoing the work may need that memory
         heard: list[Statement] = []
         own = Statement(label, pipeline, report(error), note, numbers)
         for said, count in self.transport.exchange(tree.pack_quickly(own)):

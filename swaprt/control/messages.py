@@ -146,6 +146,8 @@ class Outcome:
 
 @dataclass
 class Order:
+    """A trace if it has `trace_steps`, and otherwise a change of plan."""
+
     number: int
     pipeline: int
     change: Change | None = None  # from a client

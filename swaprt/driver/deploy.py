@@ -75,7 +75,7 @@ def _check_room(problem: Problem, old: Holders, new: Holders) -> None:
     """While layers move, a rank holds both those that arrive and those that leave."""
     changes = list(zip(problem.weights, old, new, strict=True))
     for rank, limits in enumerate(problem.ranks):
-        held = sum(w.size + w.gradient + w.state for w, before, after in changes if rank in before | after)
+        held = sum(w.resident for w, before, after in changes if rank in before | after)
         if held > limits.budget and any(rank in after - before for _, before, after in changes):
             raise PlacementError(
                 f"Rank {rank} would hold {format_bytes(held)} while the layers move, and its budget is "

@@ -159,7 +159,7 @@ class Driver:
                 self._warned = microbatches.warn_of_uneven_labels(batch, call.microbatches)
             losses = Losses(self._world.device, shares, scale, settings.scaler, training)
             outcome = self._run(call, losses)
-            return losses.combine(outcome.summaries, outcome.sums)
+            return losses.combine(outcome.summaries, outcome.loss_sums)
 
     def outputs(self, name: str, function: BatchFunction, batch: object, target: int | None) -> Any:
         with self._open(name, function, batch, training=False, loss_weight=None) as (call, _):

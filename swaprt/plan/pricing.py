@@ -113,7 +113,7 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
         weight, copies = problem.weights[index], len(owners) * problem.replicas
         link = problem.far if problem.replicas > 1 else problem.link(min(owners), max(owners))
         for rank in owners:
-            resident[rank] += weight.size + weight.gradient + weight.state
+            resident[rank] += weight.resident
             gradients[rank] += weight.gradient
             largest[rank] = max(largest[rank], weight.gradient)
             summing[rank] += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth

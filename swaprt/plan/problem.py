@@ -94,6 +94,10 @@ class Weight:
     pageable: bool = False  # it can be swapped out, with its gradient and state
     direct: bool = False  # its gradient is added in place, with no temporary
 
+    @property
+    def resident(self) -> int:
+        return self.size + self.gradient + self.state
+
 
 @dataclass
 class Call:

@@ -49,7 +49,7 @@ class _Search:
         self.seconds = [sum(seconds[unit] for unit in group.units) for group in groups]
         self.saved = [sum(saved[unit] for unit in group.units) for group in groups]
         used = [{index for unit in group.units for index in problem.uses.get(unit, ())} for group in groups]
-        self.resident = [sum(w.size + w.gradient + w.state for w in map(problem.weights.__getitem__, u)) for u in used]
+        self.resident = [sum(problem.weights[index].resident for index in u) for u in used]
         self.pinned = any(group.pin is not None for group in groups)
         self.effort = EFFORT
         self._idle = 0  # ranks that the best placement leaves empty

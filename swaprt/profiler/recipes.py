@@ -8,10 +8,12 @@ like a real one, and its size changes nothing about the recording.
 
 from __future__ import annotations
 
+import itertools
 import zlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -32,6 +34,7 @@ class Recipe:
     place: View  # where in the storage the result goes
     result: int | None = None  # its index among the operator's results, if it is new
     written: int | None = None  # or the index of the leaf that is written in place
+    number: int = field(default_factory=itertools.count().__next__)  # higher than those of its inputs
 
 
 class View:
@@ -91,22 +94,41 @@ def _as_it_is_now(leaf: object) -> object:
 
 
 def contents(tensor: Tensor) -> Tensor:
-    """Of a fake tensor that has a recipe."""
-    return _carry_out(View(tensor), {})
+    """Of a fake tensor that has a recipe. Each step's result is freed, or written to in place, at its last use."""
+    view = View(tensor)
+    assert view.recipe is not None
+    steps, pending, readers = {view.recipe}, [view.recipe], Counter([view.recipe])
+    while pending:
+        inputs = _inputs(pending.pop())
+        readers.update(inputs)
+        pending += set(inputs) - steps
+        steps.update(inputs)
+    done: dict[Recipe | None, torch.UntypedStorage] = {}
+    for recipe in sorted(steps, key=lambda step: step.number):
+        done[recipe] = _carry_out(recipe, done, readers)
+        for source in _inputs(recipe):
+            readers[source] -= 1
+            if not readers[source]:
+                del done[source]
+    return view.on(done[view.recipe])
 
 
-def _carry_out(view: View, done: dict[Recipe, torch.UntypedStorage]) -> Tensor:
-    recipe = view.recipe
-    assert recipe is not None
-    if recipe not in done:
-        leaves: list[Any] = [_carry_out(leaf, done) if isinstance(leaf, View) else leaf for leaf in recipe.leaves]
-        if recipe.written is not None:  # other steps may need the contents from before the write
-            storage = leaves[recipe.written].untyped_storage().clone()
-            leaves[recipe.written] = recipe.place.on(storage)
-        args, kwargs = tree.unflatten(leaves, recipe.structure)
-        results = tree.tensors(recipe.operator(*args, **kwargs))
-        if recipe.result is not None:  # a fake need not have the strides of the real result
-            storage = torch.UntypedStorage(recipe.size, device=view.device)
-            recipe.place.on(storage).copy_(results[recipe.result])
-        done[recipe] = storage
-    return view.on(done[recipe])
+def _inputs(recipe: Recipe) -> list[Recipe]:
+    return [leaf.recipe for leaf in recipe.leaves if isinstance(leaf, View) and leaf.recipe is not None]
+
+
+def _carry_out(
+    recipe: Recipe, done: dict[Recipe | None, torch.UntypedStorage], readers: Counter[Recipe]
+) -> torch.UntypedStorage:
+    leaves: list[Any] = [leaf.on(done[leaf.recipe]) if isinstance(leaf, View) else leaf for leaf in recipe.leaves]
+    if recipe.written is not None:
+        storage = leaves[recipe.written].untyped_storage()
+        if readers[cast(Any, recipe.leaves[recipe.written]).recipe] > 1:  # another needs it as it was before the write
+            storage = storage.clone()
+        leaves[recipe.written] = recipe.place.on(storage)
+    args, kwargs = tree.unflatten(leaves, recipe.structure)
+    results = tree.tensors(recipe.operator(*args, **kwargs))
+    if recipe.result is not None:  # a fake need not have the strides of the real result
+        storage = torch.UntypedStorage(recipe.size, device=recipe.place.device)
+        recipe.place.on(storage).copy_(results[recipe.result])
+    return storage

@@ -202,8 +202,10 @@ class Execution:
         self._failed = True
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # a script that handles it needs that memory
-        for flight in self._flights.values():
+        for key, flight in self._flights.items():
             flight.outputs, flight.seeds = [], None
+            if key in self._outgoing:  # the next stage never gets these values, so it sends no gradients
+                flight.output_sizes = []
             flight.input_gradients[:] = [None] * len(flight.input_gradients)
         self._outgoing.clear()
         self._deferred.clear()

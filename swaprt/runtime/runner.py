@@ -44,7 +44,7 @@ class Closing(NamedTuple):
 class Outcome:
     execution: Execution
     summaries: list[Summary]  # by rank
-    sums: list[Tensor]  # by rank: of its weighted losses
+    loss_sums: list[Tensor]  # by rank
 
 
 class Runner:
@@ -61,7 +61,7 @@ class Runner:
         trace: Trace | None = None,
     ) -> Outcome:
         """Every rank calls this. The layers are timed in the microbatches `timed` of each replica."""
-        execution, closings, sums = self._attempt(deployment, call, collector, timed, trace)
+        execution, closings, loss_sums = self._attempt(deployment, call, collector, timed, trace)
         failures = [closing.failure for closing in closings]
         if {failure.kind for failure in failures if failure} == {RemoteValueError.__name__}:
             # The run left the recorded path after a cut. From now on, send every value that is within reach.
@@ -74,7 +74,7 @@ class Runner:
                 collector.reset()
                 return self.run(deployment, call, collector, timed, trace)
         raise_together(execution.error, failures)
-        return Outcome(execution, [closing.summary for closing in closings], sums)
+        return Outcome(execution, [closing.summary for closing in closings], loss_sums)
 
     def _is_repeatable(self, call: Call) -> bool:
         if any(program.record.written or program.record.counters for program in call.programs):

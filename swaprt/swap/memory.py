@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -51,13 +52,14 @@ class Memory:
             self._paged = plan.pageable - {state.index for pair in self._anatomy.overlapping() for state in pair}
 
     def admit(self, state: State) -> None:
-        """Page a weight, or stop paging it. Call this as each is filled, so that they never pile up."""
+        """Page a weight if the plan says so. Call this as each is filled, so that they never pile up."""
         swapper, tensor = self.swapper, state.tensor
-        if swapper is None:
-            return
-        if state.index not in self._paged:
-            swapper.pager.release(tensor, keep=True)
-        elif type(tensor) is nn.Parameter and tensor.is_contiguous():
+        if (
+            swapper is not None
+            and state.index in self._paged
+            and type(tensor) is nn.Parameter
+            and tensor.is_contiguous()
+        ):
             if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.untyped_storage().resizable():
                 tensor.data = tensor.data.clone()  # it lies in a mapped file, or in a larger block
             swapper.page(tensor)
@@ -80,11 +82,21 @@ class Memory:
                 self.admit(state)
         with contextlib.suppress(SwapError):
             self.flush()
-        self.end_if_unused()
+        self.settle()
 
-    def end_if_unused(self) -> None:
-        if self.plan.swapping is None:
-            self.close()
+    def settle(self) -> None:
+        """Stop the paging that the plan does not ask for, once departed weights have made room.
+
+        The ranks have agreed on the move by now, so what cannot be brought back stays paged, which is only slower.
+        """
+        if self.swapper is None:
+            return
+        with contextlib.suppress(SwapError, torch.OutOfMemoryError):
+            for state in self._anatomy.parameters:
+                if state.index not in self._paged:
+                    self.swapper.pager.release(state.tensor, keep=True)
+            if self.plan.swapping is None:
+                self.close()
 
     @contextlib.contextmanager
     def during_call(

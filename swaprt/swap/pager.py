@@ -200,15 +200,19 @@ class Pager:
         return self.cells[id(parameter)]
 
     def release(self, parameter: Tensor, keep: bool) -> None:
-        """Stop paging a parameter. With `keep`, all of it is brought back first."""
-        if (cell := self.cells.pop(id(parameter), None)) is None:
+        """Stop paging a parameter. With `keep`, all of it is brought back first, and if that fails it stays paged."""
+        if (cell := self.cells.get(id(parameter))) is None:
             return
         capacity, self.capacity = self.capacity, 1 << 62  # what comes back must not push out what is still to come
+        try:
+            for slot in cell.slots():
+                if keep and slot.out:
+                    self.fetch(slot, changing=True)
+        finally:
+            self.capacity = capacity
+        del self.cells[id(parameter)]
         for slot in cell.slots():
-            if keep and slot.out:
-                self.fetch(slot, changing=True)
             self.discard(slot, resident=False)
-        self.capacity = capacity
         if cell.accumulator is not None:
             cell.accumulator[1].remove()
         self.by_storage = {key: slot for key, slot in self.by_storage.items() if slot is not cell.data}

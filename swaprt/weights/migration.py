@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -38,30 +38,42 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
     outlines = {parcels[number]: outline for share in shares for number, outline in share.items()}
     arriving = [parcel for parcel in parcels if parcel.target == world.rank]
 
+    flat: dict[Parcel, list[Tensor]] = {}  # as they go over the wire
+    arrived = {}
+
     def allocate() -> None:
         try:
             for parcel in arriving:
                 buffers[parcel] = [layouts.empty(layout, device.torch) for layout in outlines[parcel].layouts]
+            for parcel in filter(buffers.__contains__, parcels):
+                flat[parcel] = [layouts.as_bytes(t).to(device.torch) for t in buffers[parcel] if t.numel()]
         except RuntimeError as error:
-            buffers.clear()
             raise PlacementError(
                 f"Rank {world.rank} has no room for the layers, so nothing was moved: {error}"
             ) from None
 
-    world.together("making room for layers", allocate)
-    pending = []
-    for parcel in filter(buffers.__contains__, parcels):
+    def unpack() -> None:
+        for parcel in arriving:
+            pairs = zip(buffers[parcel], outlines[parcel].layouts, strict=True)
+            arrived[parcel] = layouts.put_together(outlines[parcel], [layouts.finish(*pair, device) for pair in pairs])
+
+    try:
+        world.together("making room for layers", allocate)
+        _transfer(world, flat)
+        world.together("unpacking layers", unpack)
+    finally:  # a traceback would keep them
+        buffers.clear()
+        flat.clear()
+    return arrived, sum(layouts.size_of(layout) for outline in outlines.values() for layout in outline.layouts)
+
+
+def _transfer(world: World, flat: Mapping[Parcel, list[Tensor]]) -> None:
+    transport, pending = world.transport, []
+    for parcel, tensors in flat.items():
         sending = parcel.source == world.rank
         peer, post = (parcel.target, transport.wire.send) if sending else (parcel.source, transport.wire.receive)
-        for tensor in filter(Tensor.numel, buffers[parcel]):
-            flat = layouts.as_bytes(tensor).to(device.torch)
-            with transport.blaming(peer):
-                pending.append((post(flat, peer), peer, flat))
-    for work, peer, _ in pending:
+        with transport.blaming(peer):
+            pending += [(post(tensor, peer), peer) for tensor in tensors]
+    for work, peer in pending:
         transport.wait(work, peer)
         world.state.progress += 1
-    arrived = {}
-    for parcel in arriving:
-        pairs = zip(buffers[parcel], outlines[parcel].layouts, strict=True)
-        arrived[parcel] = layouts.put_together(outlines[parcel], [layouts.finish(*pair, device) for pair in pairs])
-    return arrived, sum(layouts.size_of(layout) for outline in outlines.values() for layout in outline.layouts)

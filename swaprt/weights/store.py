@@ -17,6 +17,7 @@ from swaprt import private, tree
 from swaprt.comm.world import World
 from swaprt.model import absent, layer_state
 from swaprt.model.anatomy import Anatomy, State
+from swaprt.model.layer_state import Attributes
 from swaprt.profiler.recipes import checksum
 from swaprt.swap.memory import Memory, SwapPlan
 from swaprt.swap.pager import cell_of
@@ -91,22 +92,29 @@ class Weights:
         if not self.placed:  # there is no plan to go back to, and every rank may have the whole model
             self._let_go([state for state in states if self.holders[state.index] & holders[state.index]], holders)
         try:
-            world.together("taking in layers", lambda: self._take_in(holders, swap_plan, copies))
+            world.together("taking in layers", lambda: self._take_in(holders, swap_plan, copies, arrived))
         except Exception:
+            copies.clear()  # the traceback would keep them
             self._let_go(newcomers, self.holders)
             self.memory.restore(swapped_before, [state for state in self.local() if not absent.is_away(state.tensor)])
             raise
         self._let_go(states, holders)
-        self.memory.end_if_unused()
-        for parcel, attributes in arrived.items():
-            layer_state.write(self.anatomy.named[parcel.name], attributes)
         self.holders, self.placed = holders, True
+        self.memory.settle()
         return size
 
     def _pack(self, state: State) -> TrainState:
         return train_state.read(state, self.optimizers)._replace(value=self.contents(state.tensor))
 
-    def _take_in(self, holders: Holders, swap_plan: SwapPlan, copies: dict[State, TrainState]) -> None:
+    def _take_in(
+        self,
+        holders: Holders,
+        swap_plan: SwapPlan,
+        copies: dict[State, TrainState],
+        layers: Mapping[Parcel, Attributes],
+    ) -> None:
+        for parcel, attributes in layers.items():
+            layer_state.write(self.anatomy.named[parcel.name], attributes)
         self.memory.prepare(swap_plan)
         for state in self.anatomy.states:
             if self.world.rank not in holders[state.index]:

@@ -102,7 +102,7 @@ def test_copies_wait_for_their_producers_and_consumers_for_the_copies(tmp_path, 
 def test_a_script_survives_running_out_of_memory(job):
     def loss_fn(model, batch):
         logits = model(batch["ids"])
-        return logits.new_ones(1 << (50 if len(logits) > 2 else 0)).sum() * logits.square().mean()
+        return logits.new_ones(1 << (58 if len(logits) > 2 else 0)).sum() * logits.square().mean()
 
     with Twins(Lm, loss_fn, tokens(4), microbatches=2, tolerance=1e-3) as twins:
         with pytest.raises(torch.OutOfMemoryError):

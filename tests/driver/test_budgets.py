@@ -177,6 +177,22 @@ def test_every_rank_can_catch_running_out_of_memory_and_go_on(job, phase):
         twins.train(pairs(4))
 
 
+@on_ranks(2, rig="strict")
+def test_running_out_of_memory_between_a_forward_pass_and_its_send(job):
+    def send(*args):
+        if armed:
+            raise torch.OutOfMemoryError(armed.pop())
+        real(*args)
+
+    real = job._world.transport.send
+    with Twins(Net, mse, pairs(), placement={"": 0, "last": 1}) as twins:
+        armed = ["no room"] * job.is_main
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="no room"):
+            patch.setattr(job._world.transport, "send", send)
+            twins.pipe.step(pairs())
+        twins.train(pairs())
+
+
 @on_ranks(2, rig="cpu")
 def test_a_batch_that_the_planner_refuses_counts_as_out_of_memory(job):
     with Twins(Lm, next_token, tokens(), memory_budget="8MiB", swap_dir=False) as twins:

@@ -18,6 +18,8 @@ from twins import Twins, adamw
 import swaprt
 from swaprt.control import channel
 from swaprt.errors import ControlError, OutOfStepError, SwapError
+from swaprt.model import absent
+from swaprt.swap.store import Store
 from swaprt.weights import train_state
 
 HALVES = {"": 0, "blocks.[345]": 1, "head": 1}
@@ -95,6 +97,28 @@ def test_a_move_may_end_the_swapping_on_one_rank(job):
 
 
 @on_ranks(2)
+def test_weights_that_cannot_be_read_back_after_a_move_stay_swapped(job):
+    def unreadable(*_):
+        assert absent.is_away(twins.model.blocks[0].up.weight), "departing weights make room first"
+        raise SwapError("unreadable")
+
+    def let_go(*args):
+        real(*args)
+        patch.setattr(Store, "get", unreadable)
+
+    options = {"memory_budget": "5MiB", "placement": {"": 1, "embed": 0}}
+    with Twins(lambda: Lm(6), next_token, tokens(8, 2), adamw, **options) as twins:
+        twins.train(tokens(8, 2))
+        real = twins.pipe._weights._let_go
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(twins.pipe._weights, "_let_go", let_go)
+            twins.pipe.reassign({"blocks.[012]": 0})
+        assert (twins.pipe._weights.memory.swapper is not None) == (job.rank == 1)
+        twins.train(tokens(8, 2), tokens(8, 2))
+        twins.check_state_dict()
+
+
+@on_ranks(2)
 def test_refused_calls_leave_the_pipeline_usable(job):
     def build():
         return Net(lambda net, x: net.norm(net.blocks[0](x)), count=1, norm=lambda: nn.BatchNorm1d(8).eval())
@@ -108,7 +132,7 @@ def test_refused_calls_leave_the_pipeline_usable(job):
         twins.train(pairs())
     with Twins(Net, mse, pairs(), placement={"": 0, "last": 1}) as twins:
         for refused in (
-            lambda: twins.pipe.step(pairs(4) if job.rank else ()),
+            lambda: twins.pipe.step([(), pairs(4)][job.rank]),
             lambda: twins.pipe.reassign({"blocks.0.up": 2}),
             lambda: twins.pipe.predict(pairs(), lambda model, batch: object()),
             lambda: twins.pipe.load("no such folder"),

@@ -37,6 +37,13 @@ def written_in_place(x):
     return big.mul_(0.5) + before.mean()
 
 
+def written_many_times_and_read(x):
+    big = torch.zeros(SIDE, SIDE)
+    for row in range(1200):
+        big[row] = x[0, 0]
+    return big * big[5, 5].item()
+
+
 def read_on_the_host(x):
     big = square(x).float()
     return big * (2 if big.any() else 3) * float(big.numpy().max()) * big[0, :2].tolist()[0]
@@ -55,6 +62,7 @@ def of_a_shape_that_depends_on_contents(x):
 LARGE = {
     "made": lambda x: square(x).float(),
     **{make.__name__: make for make in (written_in_place, read_on_the_host, copied_into_a_small_one)},
+    "written_many_times": written_many_times_and_read,
     "data_dependent": of_a_shape_that_depends_on_contents,
 }
 

@@ -126,7 +126,7 @@ def test_more_ranks_than_the_model_can_be_cut_into(tmp_path):
 
 
 def test_more_processes_than_gpus():
-    options = Options(*[None] * 3, "3", *[None] * 11)
+    options = Options(*[None] * 3, "3", *[None] * 12)
     with pytest.raises(UsageError, match="--nproc 3 needs 3 GPUs, and this host has 2"):
         options.processes(gpus=2)
     options.nproc = "auto"

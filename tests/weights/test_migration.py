@@ -13,6 +13,7 @@ from twins import Twins, adamw
 
 import swaprt
 from swaprt.comm import layouts
+from swaprt.comm.transport import FRAME, INLINE
 from swaprt.errors import PlacementError
 from swaprt.model.absent import is_away
 
@@ -21,7 +22,8 @@ def tensor_bytes():
     gc.collect()
     with torch._C.DisableTorchFunction():
         found = [t.untyped_storage() for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in found if storage.device.type == "cpu"}.values())
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in found if storage.device.type == "cpu"}
+    return sum(size for size in sizes.values() if size != FRAME + INLINE)  # a peer's frames are kept for reuse
 
 
 @on_ranks(3)
@@ -47,7 +49,7 @@ def test_a_hundred_random_moves_change_no_bit(job):
 
     losses, memory = train(moving=True)
     assert losses == train(moving=False)[0]
-    assert memory[1] < memory[0] + 500_000  # header frames, of which a few are kept for each peer
+    assert memory[1] < memory[0] + 200_000
 
 
 @on_ranks(3, rig="cpu strict")
