@@ -30,12 +30,14 @@ from swaprt.integrations.accelerate import refuse_device_map
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.randomness import draw_seed
+from swaprt.model.snapshot import state_keys
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Rank
 from swaprt.profiler import optimizers
-from swaprt.runtime.microbatches import Microbatches, refuse_graphs
+from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
 from swaprt.sizes import format_bytes
 from swaprt.swap.memory import Memory
+from swaprt.weights.attributes import pick_up
 from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
@@ -86,6 +88,10 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         nonlocal anatomy, pins, source, memory
         settings.check(model, size)
         refuse_device_map(model)
+        try:
+            batch_size(example if settings.loss_fn else _as_arguments(example))
+        except UsageError as error:
+            raise UsageError(f"The example will not do. {error}") from None
         if settings.loss_fn is not None and size > 1:
             refuse_graphs(example)
         anatomy = Anatomy(model)
@@ -100,9 +106,11 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
             source.fill_buffers()
             _warn_of_copies(world, anatomy)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
-        shared = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
+        shared: tuple[object, ...] = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
+        shared += (settings.loss_fn is None, settings.weights is None, bool(settings.scaler), len(settings.optimizers))
         return zlib.crc32(repr((shapes, sorted(pins.items()), shared)).encode())
 
+    inherited = pick_up(world, model)
     with world.call("Pipeline()", int, check, number) as digests:
         if len(set(digests)) > 1:
             raise OutOfStepError(
@@ -113,6 +121,8 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
         weights = Weights(world, anatomy, settings.optimizers, source, memory)
         cleanup.callback(memory.close)
+        weights.attributes.note(inherited - state_keys(anatomy).keys(), inherited, unchanged=False)
+        cleanup.callback(weights.attributes.close)
         costs = _costs(world, anatomy, settings, example)
         memory.streamable = [
             o for o, traits in zip(settings.optimizers, costs.traits, strict=True) if traits.streamable

@@ -31,6 +31,10 @@ class TooFewLayersError(PlacementError):
     """There are more ranks than places to cut the model."""
 
 
+class MismatchError(SwaprtError):
+    """The split model does not compute what the unsplit one does."""
+
+
 class OutOfStepError(SwaprtError):
     """The ranks made different calls or got different batches."""
 

@@ -95,7 +95,7 @@ class Guards(Handle):
             self._lifted = False
 
     def _call(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
-        if interception.current.run is None and not private.in_backward():
+        if interception.current.run is None and not private.in_backward() and not self._lifted:
             raise UsageError(
                 "This model is split across ranks, so neither it nor its generate() can be called directly. On "
                 "every rank, call pipe(...) for its output, pipe.predict(batch, fn), pipe.evaluate(batch) or "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import contextlib
 import os
 import re
 import sys
@@ -15,7 +16,11 @@ import torch
 import torch.distributed as dist
 
 from swaprt import gpus
+from swaprt.arguments import wrong
 from swaprt.comm.world import World
+from swaprt.control import registry
+from swaprt.control.agent import Agent
+from swaprt.control.messages import JOINING, Heartbeat
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
 
@@ -39,8 +44,15 @@ class Job:
 
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on any rank. Signals reach ranks at different steps, so agree on them with this."""
-        with self._world.call("job.any()", bool, lambda: bool(flag)) as flags:
+        with self._world.call("job.any()", bool, lambda: _truth(flag)) as flags:
             return builtins.any(flags)
+
+
+def _truth(flag: object) -> bool:
+    try:
+        return bool(flag)
+    except (RuntimeError, ValueError):
+        raise wrong("flag", flag, "Give one truth value.") from None
 
 
 _job: Job | None = None
@@ -54,13 +66,21 @@ def init() -> Job:
     global _job
     if _job is None:
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")  # loading a kernel late can wait on a pending receive
-        device = _adopt_group() if dist.is_initialized() else _start_group()
-        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        world = World(rank, size, device)
+        with contextlib.closing(_announce_arrival()) as arrival:
+            device = _adopt_group() if dist.is_initialized() else _start_group()
+            rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+            world = World(rank, size, device, joined=arrival.close)
         state = world.from_main("sharing the random state", RandomState, lambda: randomness.capture(world.device))
         randomness.restore(world.device, state)
         _job = Job(rank, size, device, world.name, world)
     return _job
+
+
+def _announce_arrival() -> Agent:
+    """Tell the launcher that this rank waits for the others, so that it can name one that never comes."""
+    name, rank, size = (os.environ.get(variable, "") for variable in (registry.JOB_VARIABLE, "RANK", "WORLD_SIZE"))
+    beat = Heartbeat(int(rank or 0), activity=JOINING, waiting=True, progress=-1, world_size=int(size or 1))
+    return Agent(registry.find(name) if name else None, beat, lambda: (0, False))
 
 
 def pretend(size: int, world: World) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import os
 import sys
 from collections import OrderedDict
@@ -14,11 +16,13 @@ from typing import Any, Literal, Self, SupportsFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swaprt import arguments, tree
 from swaprt.build import Parts, build, call_model
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
 from swaprt.checkpoint.loading import check, exists, install
 from swaprt.checkpoint.saving import Run, Saving
+from swaprt.checkpoint.shards import on_host
 from swaprt.control.client import check_trace, write_trace
 from swaprt.control.messages import Move
 from swaprt.driver.driver import Driver
@@ -35,12 +39,8 @@ from swaprt.sizes import parse_bytes
 from swaprt.weights.clipping import clip_by_norm
 from swaprt.weights.store import Weights
 
-
-def _number(name: str, value: Any, remedy: str) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"{name} must be one number, and is a {type(value).__name__}. {remedy}") from None
+LARGEST_SCALE = 1e18
+HIGHEST_NORM = 1000
 
 
 class Pipeline:
@@ -75,7 +75,7 @@ class Pipeline:
             schedule=schedule,
             placement={} if placement is None else placement,
             memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
-            rebalance=bool(rebalance),
+            rebalance=arguments.flag("rebalance", rebalance),
             replicas=replicas,
             swap_dir=swap_dir,
             weights=weights,
@@ -112,10 +112,22 @@ class Pipeline:
         return self._world.call(f"pipe.{name}()", bytes, checked_note, self._driver.number)
 
     @contextlib.contextmanager
+    def _call_alike(self, name: str, note: Callable[[], bytes]) -> Iterator[None]:
+        """For a call whose arguments, which `note` spells out, must be the same on all ranks."""
+        with self._call(name, note) as notes:
+            for rank, other in enumerate(notes):
+                if other != notes[0]:
+                    raise OutOfStepError(
+                        f"Rank 0 gave pipe.{name}() {notes[0].decode()[:200]}, and rank {rank} {other.decode()[:200]}. "
+                        "They must all give the same."
+                    )
+            yield
+
+    @contextlib.contextmanager
     def _call_on(self, name: str, folder: str | os.PathLike[str]) -> Iterator[Path]:
         """Hosts may mount a folder in different places, so only the ranks of one host are compared."""
         hosts = self._world.hosts
-        with self._call(name, lambda: os.fsencode(Path(folder).resolve())) as paths:
+        with self._call(name, lambda: os.fsencode(arguments.path("folder", folder).resolve())) as paths:
             for rank, path in enumerate(paths):
                 if path != paths[first := hosts.index(hosts[rank])]:
                     raise OutOfStepError(
@@ -127,7 +139,13 @@ class Pipeline:
     def step(self, batch: Any, scale: float = 1.0) -> Any:
         """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
         remedy = "Pass the whole batch as one argument, as in pipe.step((x, y))."
-        return self._driver.loss("pipe.step()", batch, True, _number("scale", scale, remedy))
+        factor = functools.partial(arguments.number, "scale", scale, -LARGEST_SCALE, LARGEST_SCALE, remedy)
+        return self._driver.loss("pipe.step()", batch, True, factor)
+
+    def check(self, batch: Any) -> float:
+        """Raise unless the loss and every gradient equal the unsplit model's. Returns the largest relative error."""
+        with self._parts.guards.lifted():
+            return self._driver.check(batch)
 
     def evaluate(self, batch: Any) -> Any:
         """The loss, without gradients."""
@@ -145,15 +163,24 @@ class Pipeline:
 
     def predict(self, batch: Any, fn: BatchFunction, dst: int | None = None) -> Any:
         """`fn(model, microbatch)`, joined over the microbatches. With `dst`, other ranks get None."""
+        arguments.functions(fn=False if fn is None else fn)
         if dst is not None:
             check_rank("dst", dst, self._world.size)
         return self._driver.outputs(f"pipe.predict({'' if dst is None else f'dst={dst}'})", fn, batch, dst)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradient, and return that norm."""
-        limit = _number("max_norm", max_norm, "The pipeline knows its parameters: call pipe.clip_grad_norm_(1.0).")
-        with self._call("clip_grad_norm_"):
-            return clip_by_norm(self._weights, limit, float(norm_type))
+        given: list[float] = []
+
+        def note() -> bytes:
+            remedy = "The pipeline knows its parameters: call pipe.clip_grad_norm_(1.0)."
+            given.append(arguments.number("max_norm", max_norm, 0, math.inf, remedy))
+            infinite = isinstance(norm_type, str | float) and norm_type in ("inf", math.inf)
+            given.append(math.inf if infinite else arguments.number("norm_type", norm_type, 0, HIGHEST_NORM, "Or inf."))
+            return f"max_norm={given[0]!r} and norm_type={given[1]!r}".encode()
+
+        with self._call_alike("clip_grad_norm_", note):
+            return clip_by_norm(self._weights, *given)
 
     @property
     def layers(self) -> list[str]:
@@ -174,11 +201,9 @@ class Pipeline:
 
         def note() -> bytes:
             pins.update(resolve(placement, self._weights.anatomy, len(self.plan.ranks)))
-            return repr(sorted(pins.items())).encode()
+            return f"the placement {dict(sorted(pins.items()))}".encode()
 
-        with self._call(name, note) as notes:
-            if len(set(notes)) > 1:
-                raise OutOfStepError(f"The ranks gave pipe.{name}() different placements. They must all give the same.")
+        with self._call_alike(name, note):
             yield pins
 
     def reassign(self, placement: Mapping[Any, int]) -> Move:
@@ -196,28 +221,39 @@ class Pipeline:
 
     def trace(self, path: str | os.PathLike[str], steps: int = 2) -> None:
         """Write the next `steps` steps of all ranks to `path` on rank 0, for Perfetto. It returns at once."""
-        with self._call("trace", lambda: check_trace(path, steps) if self._world.rank == 0 else None):
+
+        def note() -> bytes:
+            if self._world.rank == 0:
+                check_trace(path, steps)
+            return f"steps={arguments.count('steps', steps, arguments.MOST_TRACED)}".encode()
+
+        with self._call_alike("trace", note):
             self._driver.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
         with self._call("state_dict"), self._parts.guards.lifted():
+            self._weights.attributes.copy_to([0], self._weights.attributes.lasting())
             gathered, anatomy = self._weights.gather(), self._weights.anatomy
             if self._world.rank != 0:
                 return {}
             copies = {id(state.tensor): gathered[state.index] for state in anatomy.states}
             state = anatomy.model.state_dict(keep_vars=True)
-            return OrderedDict((key, copies.get(id(value), value)) for key, value in state.items())
+            return OrderedDict(
+                (key, copies[id(value)] if id(value) in copies else tree.map_tensors(on_host, value))
+                for key, value in state.items()
+            )
 
     def save(self, folder: str | os.PathLike[str], extra: Any = None, *, background: bool = False) -> None:
         """Write a checkpoint, which replaces the one in `folder` only once it is whole.
 
         With `background`, this returns when the state is copied, and `wait` says how the writing went.
         """
+        background = arguments.flag("background", background)
         self.wait()
         with self._call_on("save", folder) as path:
             driver = self._driver
-            run = Run(driver.position, driver.blueprint.microbatches, driver.changed_attributes(), extra)
+            run = Run(driver.position, driver.blueprint.microbatches, extra)
             self._saving = Saving(self._weights, self._settings.scaler, run, path, background)
         if not background:
             self.wait()
@@ -231,6 +267,7 @@ class Pipeline:
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> Any:
         """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none."""
+        missing_ok = arguments.flag("missing_ok", missing_ok)
         self.wait()
         with self._call_on("load", folder) as path:
             if missing_ok and not exists(self._world, path):

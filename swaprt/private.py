@@ -59,6 +59,15 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """None of them was made in inference mode."""
+    return [tensor._version for tensor in tensors]
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -66,7 +75,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """Give `tensor` the storage of `data`. Its identity and hooks stay, even if it was on the meta device."""
     if not tensor.is_meta or data.is_meta:
-        tensor.data = data
+        Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]  # past a `Parameter.data` that is watched
         return
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
@@ -76,8 +85,16 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         tensor._post_accumulate_grad_hooks = hooks[1]
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Inside `torch.func.vmap` and the like, the tensor that has the memory."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that share memory, fake ones too. Ids are reused once a storage dies."""
+    tensor = unwrapped(tensor)
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
@@ -89,6 +106,13 @@ def storage_users(tensor: Tensor) -> int:
     """How many tensors share this one's memory."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def holders_of(tensor: Tensor) -> tuple[int, int, int]:
+    """Counts of references to the tensor, to its base, and to its memory from any others."""
+    base: Any = tensor._base
+    own: Any = tensor
+    return own._use_count(), 0 if base is None else base._use_count(), storage_users(tensor) - 1 - (base is not None)
 
 
 def no_dispatch_modes() -> contextlib.AbstractContextManager[object]:
@@ -125,6 +149,14 @@ def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def hooks_on_the_gradient(tensor: Tensor) -> list[Function]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def hooks_after_accumulation(tensor: Tensor) -> dict[Any, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
 
 
 def gradient_hook_tables(tensor: Tensor) -> list[dict[Any, Any]]:
@@ -168,17 +200,25 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def checkpoint_region() -> Any:
-    """An object that identifies the outermost non-reentrant checkpoint now running, or None."""
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[list[Function]]:
+    """Yields the suspended functions that pack, innermost first."""
     autograd: Any = torch._C._autograd
     pairs = []
     while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
         pairs.append(pair)
         autograd._pop_saved_tensors_default_hooks()
-    for pair in reversed(pairs):
-        autograd._push_saved_tensors_default_hooks(*pair)
-    packs = [pack for pack, _ in pairs if getattr(pack, "__module__", "") == "torch.utils.checkpoint"]
-    return packs[-1] if packs else None
+    try:
+        yield [pack for pack, _ in pairs]
+    finally:
+        for pair in reversed(pairs):
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def checkpoint_region() -> object:
+    """An object that identifies the outermost non-reentrant checkpoint now running, or None."""
+    with no_saved_tensor_hooks() as packs:
+        return next((p for p in reversed(packs) if getattr(p, "__module__", "") == "torch.utils.checkpoint"), None)
 
 
 def is_checkpoint_internal(function: type) -> bool:
@@ -213,6 +253,29 @@ def release_function_apply() -> None:
         del _APPLY_OWNER.apply
 
 
+def intercept_transforms(around: Function) -> Callable[[], None]:
+    """Send the transforms of `torch.func` to `around(name, run, args, kwargs)`. Returns what undoes this."""
+    from torch._functorch import apis, eager_transforms
+
+    places = {
+        "vmap": (apis, "vmap_impl"),
+        "grad": (eager_transforms, "grad_and_value_impl"),
+        "jvp": (eager_transforms, "_jvp_with_argnums"),
+        "vjp": (eager_transforms, "_vjp_with_argnums"),
+    }
+    originals = {name: getattr(*place) for name, place in places.items()}
+
+    def intercepted(name: str) -> Function:
+        return lambda *args, **kwargs: around(name, originals[name], args, kwargs)
+
+    def put(functions: dict[str, Function]) -> None:
+        for name, function in functions.items():
+            setattr(*places[name], function)
+
+    put({name: intercepted(name) for name in places})
+    return lambda: put(originals)
+
+
 def in_function_forward() -> bool:
     """Whether a custom Function's forward is running. Besides inference mode, only that turns forward-mode AD off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -227,6 +290,11 @@ def fake_mode() -> Any:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     mode._allow_unsafe_data_ptr_access = False  # or a hand-written kernel would be launched on a null pointer
     return mode
+
+
+def is_fake_attribute(name: str) -> bool:
+    """Whether fake tensors have it for their own purposes."""
+    return name in ("fake_mode", "constant", "real_tensor") or "_memo" in name
 
 
 FAKE_LOGGER = "torch._subclasses.fake_tensor"
@@ -260,10 +328,10 @@ def operator_name(operator: Operator) -> str:
 
 
 @contextlib.contextmanager
-def eager() -> Iterator[None]:
-    """Run compiled code as the Python that it was written in, and without cuDNN, whose RNNs need real weights."""
+def eager(with_cudnn: bool = False) -> Iterator[None]:
+    """Run compiled code as the Python that it was written in. cuDNN's RNNs need real weights."""
     cudnn = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
+    torch._C._set_cudnn_enabled(cudnn and with_cudnn)
     try:
         with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
             yield
@@ -275,6 +343,10 @@ def eager() -> Iterator[None]:
 
 CALL_SLOT = "_compiled_call_impl"  # `Module.__call__` defers to this instance attribute if it is set
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
+MODULE_TABLES = frozenset(["_parameters", "_buffers"])
+FORWARD_HOOKS = frozenset(["_forward_hooks", "_forward_pre_hooks"])
+UNWATCHED = MODULE_BOOKKEEPING - FORWARD_HOOKS - {"_non_persistent_buffers_set"}
+BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 def plain_call(module: nn.Module) -> Function:

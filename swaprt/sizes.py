@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from swaprt.errors import UsageError
+from swaprt.arguments import wrong
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes)?", re.IGNORECASE)
 
@@ -20,7 +20,7 @@ def parse_bytes(size: object, what: str = "memory_budget") -> int:
         power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
         amount = float(number) * (1024 if binary or not unit else 1000) ** power
     if not 1 <= amount < 2**62:
-        raise UsageError(f'{what} is {size!r}. Give a positive number of bytes, or text such as "20GiB".')
+        raise wrong(what, size, 'Give a positive number of bytes, or text such as "20GiB".')
     return int(amount)
 
 

@@ -37,7 +37,7 @@ def class_name(cls: type) -> str:
     return name
 
 
-def _find_class(name: str) -> Any:
+def find_class(name: str) -> Any:
     if name not in _classes:
         pending: list[type] = [object]
         while pending:
@@ -106,7 +106,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return children
     if kind == _DICT:
         return dict(zip(keys, children, strict=True))
-    cls = _find_class(name)
+    cls = find_class(name)
     if kind == _NAMED:
         return cls._make(children) if hasattr(cls, "_make") else cls(children)
     return fill(cls.__new__(cls), structure, children)
@@ -190,7 +190,7 @@ _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.val
 
 def _encode(value: object) -> Any:
     fields: tuple[Any, ...]
-    if isinstance(value, tuple) and not isinstance(value, torch.Size):
+    if isinstance(value, tuple | frozenset) and not isinstance(value, torch.Size):
         return list(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -225,7 +225,7 @@ def _decode_numpy(dtype: str, shape: tuple[int, ...], data: bytes, scalar: bool)
 
 
 _DECODERS: dict[str, Function] = {
-    "enum": lambda name, member: _find_class(name)[member],
+    "enum": lambda name, member: find_class(name)[member],
     "numpy": _decode_numpy,
     "size": lambda *sizes: torch.Size(sizes),
     "dtype": DTYPES.__getitem__,

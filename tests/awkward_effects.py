@@ -172,18 +172,18 @@ def value_kept_for_the_next_microbatch(net, x):
     return x
 
 
-@case(REFUSED, "temperature changes with every call", temperature=lambda: 1.0)
+@case(PARTLY, "temperature is read before that point and changed after it", temperature=lambda: 1.0)
 def decaying_attribute(net, x):
-    x = chain(net, x / net.temperature)
+    x = net.blocks[1](net.blocks[0](x) / net.temperature)
     net.temperature *= 0.9
-    return x
+    return net.blocks[2](x)
 
 
-@case(REFUSED, "the first call sets warm", warm=lambda: False)
+@case(PARTLY, "warm is read before that point", warm=lambda: False)
 def flag_set_after_the_first_call(net, x):
-    x = chain(net, x * (1.0 if net.warm else 2.0))
+    x = net.blocks[1](net.blocks[0](x) * (1.0 if net.warm else 2.0))
     net.warm = True
-    return x
+    return net.blocks[2](x)
 
 
 @case(REFUSED, "does not repeat itself", count=1)

@@ -320,3 +320,22 @@ reverse = Reverse.apply  # bound before swaprt can see it
 @case(PARTLY if torch.__version__ >= "2.14" else RIGHT, "TheFunction.apply", scale=vector)
 def custom_function_bound_to_a_name(net, x):
     return net.blocks[3](net.blocks[2](reverse(net.blocks[1](net.blocks[0](x)), net.scale)))
+
+
+@case()
+def slices_keep_their_gaps(net, x):
+    half, repeated = x[:, ::2], x[:, :1].expand(-1, WIDTH)
+    y = chain(net, x)
+    copies = (half.contiguous().mul_(3) + half).mean(1, keepdim=True) + repeated.contiguous().mul_(2) + repeated
+    return y + copies / 8
+
+
+@case(count=3)
+def transforms_in_glue(net, x):
+    mask = torch.vmap(lambda row: row > 0)(torch.arange(len(x) * WIDTH).view(-1, WIDTH) % 3)
+    y = torch.vmap(lambda row, other: row * other.cos() + x.mean())(net.blocks[0](x), x) * mask
+    y = y + torch.func.jacrev(lambda row: row.sin() * y[0])(x[0]).sum(0) + torch.func.jacfwd(torch.tanh)(y[0]).sum(0)
+    y = torch.vmap(net.blocks[1])(y)
+    weights = dict(net.blocks[2].up.named_parameters())
+    slopes = torch.func.grad(lambda own: torch.func.functional_call(net.blocks[2].up, own, y).sin().mean())(weights)
+    return y + slopes["weight"].sum(0)

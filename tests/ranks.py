@@ -65,6 +65,22 @@ def on_ranks(*counts, rig=None, slow=(), **parameters):
     return decorate
 
 
+def worst_of(job, work):
+    """For a sweep: what `work` returned, and all ranks' tracebacks. A rank that fails takes the others with it."""
+    from swaprt.errors import OutOfStepError
+
+    result, fault = None, ""
+    try:
+        result = work()
+    except (Exception, pytest.fail.Exception):
+        fault = traceback.format_exc()
+    gc.collect()
+    gc.freeze()
+    while True:
+        with contextlib.suppress(OutOfStepError):
+            return result, "".join(job._world.exchange("ending one of a sweep", str, fault))
+
+
 def rig_of(item):
     return item.callspec.params["rig"] if hasattr(item.function, "case") else None
 

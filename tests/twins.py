@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import shutil
+import tempfile
+from pathlib import Path
 
 import torch
 from torch.testing import assert_close
@@ -82,7 +85,8 @@ class Twins:
         for (part, _), weight in zip(parts, weights, strict=True):
             with torch.set_grad_enabled(scale is not None):
                 loss = self.loss_fn(self.plain, tree.map_tensors(lambda t: t.to(self.device), copy.deepcopy(part)))
-                loss = (loss["loss"] if isinstance(loss, dict) else loss).float() * (weight / sum(weights))
+                loss = loss["loss"] if isinstance(loss, dict) else loss
+                loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * (weight / sum(weights))
             if weight and scale is not None and loss.requires_grad:
                 with torch.autocast(self.device.type, enabled=False):
                     (loss * scale).backward()
@@ -115,8 +119,10 @@ class Twins:
             self.update()
 
     def local(self, named):
-        theirs = dict(named(self.plain))
-        return [(name, mine, theirs[name]) for name, mine in named(self.model) if not is_away(mine)]
+        """A buffer that began as None is up to date only where its layer is."""
+        theirs = dict(named(self.plain, remove_duplicate=False))
+        known = {state.name for state in self.pipe._weights.anatomy.states}
+        return [(name, mine, theirs[name]) for name, mine in named(self.model) if name in known and not is_away(mine)]
 
     def check_state_dict(self):
         state, expected = self.pipe.state_dict(), self.plain.state_dict()
@@ -143,3 +149,11 @@ class Twins:
 
 def _as_list(value):
     return value if isinstance(value, list) else [value]
+
+
+@contextlib.contextmanager
+def shared_folder(job):
+    folder = Path(job._world.from_main("testing", object, tempfile.mkdtemp))
+    yield folder
+    job._world.exchange("testing", object, None)
+    job._world.from_main("testing", object, lambda: shutil.rmtree(folder))

@@ -28,6 +28,7 @@ class Shard(NamedTuple):
 def export(weights: Weights, folder: Path) -> None:
     world, model = weights.world, weights.anatomy.model
     draft = folder / world.from_main("naming an export", str, lambda: f".export-{secrets.token_hex(4)}")
+    weights.attributes.copy_to([0], weights.attributes.lasting())
     writers = {id(state.tensor): min(weights.holders[state.index]) for state in weights.anatomy.states}
 
     def write() -> list[Shard]:

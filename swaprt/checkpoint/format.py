@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -22,8 +23,10 @@ from torch import Tensor
 from swaprt import tree
 from swaprt.errors import CheckpointError
 
-FORMAT, VERSION = "swaprt-checkpoint", 1
+FORMAT, VERSION = "swaprt-checkpoint", 2
 MANIFEST = "manifest.json"
+DATA_FOLDER = re.compile(r"data-\d+-[0-9a-f]{8}")
+UNFINISHED = "unfinished"  # a file in a data folder, until the manifest names that folder
 
 
 class Position(NamedTuple):
@@ -55,7 +58,7 @@ class Part:
     files: dict[str, int]  # their sizes
     tensors: dict[str, Stored]
     states: dict[str, Any]  # by name: {"value", "gradient", "optimizers"}
-    attributes: dict[str, Any]  # by module name
+    attributes: dict[str, Any]  # each is a module's name, one of its attributes, and the value. See `layer_state`.
 
 
 @dataclass
@@ -155,11 +158,25 @@ def write_manifest(folder: Path, manifest: Manifest, scratch: Path) -> None:
     write_whole(folder / MANIFEST, json.dumps(document), scratch)
 
 
+def holds_checkpoint(folder: Path) -> bool:
+    """What a killed save has left is none. One that has lost its manifest raises."""
+    if (folder / MANIFEST).exists():
+        return True
+    for data in sorted(path for path in folder.glob("data-*") if DATA_FOLDER.fullmatch(path.name)):
+        if not (data / UNFINISHED).exists() and any(data.glob("*.safetensors")):
+            raise CheckpointError(
+                f"The checkpoint in {folder} has lost its {MANIFEST}. Restore that from a copy, or move {data.name} "
+                "away to start afresh."
+            )
+    return False
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
+        holds_checkpoint(folder)
         raise CheckpointError(
             f"There is no checkpoint in {folder}: it has no {MANIFEST}. For exported weights, use weights=."
         ) from None
@@ -180,4 +197,17 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = None
     if manifest is None or _digest(document["content"]) != document.get("sha256"):
         raise CheckpointError(f"{path} was altered: its checksum does not match. Restore it from a copy.")
+    if document["version"] == 1:
+        manifest.attributes = _attributes_of_format_1(manifest.attributes)
     return manifest
+
+
+def _attributes_of_format_1(layers: dict[str, Any]) -> dict[str, object]:
+    """It has a dict for each layer, by the path of a module in it and an attribute's name."""
+    found: dict[str, object] = {}
+    for layer, encoded in layers.items():
+        for key, value in encoded["$dict"]:
+            path, name = key["$tuple"]
+            module = ".".join(filter(None, (layer, path)))
+            found[f"{module}:{name}"] = {"$tuple": [module, name, value]}
+    return found

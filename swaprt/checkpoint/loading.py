@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.amp import GradScaler
 
@@ -14,7 +14,8 @@ from swaprt.checkpoint import format
 from swaprt.checkpoint.saving import describe_optimizers
 from swaprt.comm.world import World
 from swaprt.errors import CheckpointError
-from swaprt.model import layer_state, randomness
+from swaprt.model import randomness
+from swaprt.weights.files import TensorFiles
 from swaprt.weights.store import Weights
 from swaprt.weights.train_state import TrainState
 
@@ -22,6 +23,7 @@ from swaprt.weights.train_state import TrainState
 class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, format.read_manifest(folder)
+        self._files = TensorFiles()
 
     def check_files(self) -> None:
         for file, size in self.manifest.files.items():
@@ -36,8 +38,7 @@ class Reader:
         stored = self.manifest.tensors[key]
         path = self.folder / stored.file
         try:
-            with safe_open(path, "pt") as file:
-                tensor = file.get_tensor(key).clone()
+            tensor = self._files.read(path, key)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{path} is altered or unreadable: {error}. Restore it from a copy.") from None
         if format.describe(stored.file, tensor) != stored:
@@ -73,7 +74,7 @@ def _check_model(weights: Weights, reader: Reader, trains: bool) -> None:
 
 
 def exists(world: World, folder: Path) -> bool:
-    return world.from_main("looking for a checkpoint", bool, (folder / format.MANIFEST).exists)
+    return world.from_main("looking for a checkpoint", bool, lambda: format.holds_checkpoint(folder))
 
 
 def check(weights: Weights, folder: Path, trains: bool) -> Reader:
@@ -99,16 +100,16 @@ def check(weights: Weights, folder: Path, trains: bool) -> Reader:
 
 def install(reader: Reader, weights: Weights, scaler: GradScaler | None) -> object:
     """Returns the checkpoint's `extra`."""
-    world, named, manifest = weights.world, weights.anatomy.named, reader.manifest
+    world, named, names, manifest = weights.world, weights.anatomy.named, weights.anatomy.names, reader.manifest
 
     def work() -> None:
         for state in weights.local():
             weights.install(state, TrainState(**reader.value(manifest.states[state.name])))
             weights.memory.admit(state)
             world.state.progress += 1
-        for name, attributes in reader.value(manifest.attributes).items():
-            if name in named:
-                layer_state.write(named[name], tree.map_tensors(lambda t: t.to(world.device.torch), attributes))
+        saved = reader.value(list(manifest.attributes.values()))
+        known = {(names[id(named[module])], name): value for module, name, value in saved if module in named}
+        weights.attributes.load(known)
         for optimizer, saved_optimizer in zip(weights.optimizers, manifest.optimizers, strict=False):
             for group, saved_group in zip(optimizer.param_groups, reader.value(saved_optimizer.groups), strict=True):
                 group.update({key: value for key, value in saved_group.items() if key != "params"})

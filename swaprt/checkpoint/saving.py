@@ -7,8 +7,8 @@ ranks meet through the file system, so a background save needs no messages in th
 
 from __future__ import annotations
 
+import contextlib
 import json
-import re
 import secrets
 import shutil
 import sys
@@ -26,11 +26,9 @@ from swaprt.checkpoint import format, shards
 from swaprt.checkpoint.format import Manifest, Part, Position, SavedOptimizer
 from swaprt.errors import CheckpointError, SwaprtError
 from swaprt.model import randomness
-from swaprt.model.layer_state import Attributes
 from swaprt.weights import train_state
 from swaprt.weights.store import Weights
 
-DATA_FOLDER = re.compile(r"data-\d+-[0-9a-f]{8}")
 VISIBLE_SECONDS = 60.0  # for a network file system to show what another host wrote
 ABANDON_SECONDS = 3600.0
 _SUFFIXES = {"value": "", "gradient": "/gradient", "optimizers": "/optimizer"}  # of tensors' keys, by field
@@ -41,7 +39,6 @@ class Run(NamedTuple):
 
     position: Position
     microbatches: int
-    attributes: dict[str, Attributes]  # those that this rank has the true values of, by module
     extra: object
 
 
@@ -63,6 +60,7 @@ class Saving:
         self._tensors: list[tuple[str, Tensor]] = []
         self._error: Exception | None = None
         self._written, self._deadline = threading.Event(), time.monotonic() + ABANDON_SECONDS
+        self._keys = weights.attributes.lasting()
         self._world.together("collecting a checkpoint", lambda: self._collect(weights, scaler, run, background))
         self._data = folder / self._world.from_main("making its folder", str, lambda: self._prepare(run.position.step))
         self._thread = threading.Thread(target=self._run, args=[background], name="swaprt-save")
@@ -82,8 +80,9 @@ class Saving:
             self._part.states[state.name] = {
                 field: self._encode(value, state.name + _SUFFIXES[field]) for field, value in own.items()
             }
-        for name, changed in run.attributes.items():
-            self._part.attributes[name] = self._encode(changed, f"attributes of {name}")
+        own_keys = [key for key in self._keys if self._world.rank == min(weights.attributes.holders[key])]
+        for (module, name), frozen in weights.attributes.freezer().read(own_keys).items():
+            self._part.attributes[f"{module}:{name}"] = self._encode((module, name, frozen), f"{module}:{name}")
         if self._world.rank == 0:
             self._header: tuple[Any, ...] = (
                 *run.position,
@@ -101,20 +100,23 @@ class Saving:
         """Removes what killed saves left, so that it cannot fill the disk."""
         name = f"data-{step}-{secrets.token_hex(4)}"
         with shards.writing(self._folder):
-            if (self._folder / format.MANIFEST).exists():
-                try:
-                    self._remove_all_but(format.read_manifest(self._folder).files)
-                except CheckpointError as error:
-                    raise CheckpointError(f"Nothing was saved, since it would replace what is there. {error}") from None
-            else:
-                self._remove_all_but(())
+            try:
+                self._remove_unused()
+            except CheckpointError as error:
+                raise CheckpointError(f"Nothing was saved, since it would replace what is there. {error}") from None
             (self._folder / name).mkdir(parents=True)
+            (self._folder / name / format.UNFINISHED).touch()
         return name
 
-    def _remove_all_but(self, files: Iterable[str]) -> None:
+    def _remove_unused(self, files: Iterable[str] | None = None) -> None:
+        if files is None:
+            files = format.read_manifest(self._folder).files if format.holds_checkpoint(self._folder) else ()
         used = {Path(file).parts[0] for file in files}
         for path in self._folder.glob("data-*"):
-            if DATA_FOLDER.fullmatch(path.name) and path.name not in used:
+            if format.DATA_FOLDER.fullmatch(path.name) and path.name not in used:
+                with contextlib.suppress(OSError):
+                    for shard in path.glob("*.safetensors"):  # first, so that what a kill leaves is still marked
+                        shard.unlink()
                 shutil.rmtree(path, ignore_errors=True)
 
     def _write(self) -> None:
@@ -166,7 +168,8 @@ class Saving:
         format.write_manifest(
             self._folder, Manifest(*[*vars(whole).values(), *self._header]), self._data / "manifest.part"
         )
-        self._remove_all_but(whole.files)
+        (self._data / format.UNFINISHED).unlink()
+        self._remove_unused(whole.files)
 
     def _raise(self) -> None:
         if self._error is not None:
@@ -183,9 +186,5 @@ class Saving:
             self._deadline = 0.0
             self._thread.join()
             if self._world.rank == 0:
-                self._discard()
+                self._remove_unused()
             raise
-
-    def _discard(self) -> None:
-        committed = (self._folder / format.MANIFEST).exists()
-        self._remove_all_but(format.read_manifest(self._folder).files if committed else ())

@@ -13,6 +13,8 @@ from swaprt import tree
 from swaprt.device import Device
 from swaprt.errors import UsageError
 
+GAP = 8  # elements, which keeps rows aligned
+
 
 class Layout(NamedTuple):
     dtype: str
@@ -105,3 +107,19 @@ def take_apart(value: object, owner: str) -> tuple[Outline, list[Tensor]]:
 def put_together(outline: Outline, tensors: Sequence[Tensor]) -> Any:
     leaves = [tensors[leaf] if isinstance(leaf, int) else tree.unpack(leaf) for leaf in outline.leaves]
     return tree.unflatten(leaves, outline.structure)
+
+
+def spread(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """With gaps and repeats wherever these strides have them, since whether `reshape` copies depends on it.
+
+    The gaps are small.
+    """
+    if not tensor.numel() or tensor.stride() == tuple(strides):
+        return tensor
+    own, extent, theirs = list(strides), 1, 1
+    for axis in sorted((a for a in range(tensor.dim()) if tensor.shape[a] > 1 and strides[a]), key=strides.__getitem__):
+        own[axis] = extent + (0 if strides[axis] == theirs else 1 if extent == 1 else GAP)
+        extent, theirs = own[axis] * tensor.shape[axis], strides[axis] * tensor.shape[axis]
+    once = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    made = torch.empty_strided(once.shape, own, dtype=tensor.dtype, device=tensor.device).copy_(once)
+    return made.as_strided(tensor.shape, own).detach()

@@ -56,7 +56,7 @@ def spare_links(size: int) -> int:
 
 
 class World:
-    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, joined: Callable[[], None] = lambda: None) -> None:
         self.rank, self.size, self.device = rank, size, open_device(device)
         self.state = Heartbeat(rank)
         self.transport = Transport(rank, size, self.device, self.state)
@@ -69,7 +69,9 @@ class World:
         self._coordinator: Coordinator | None = None
         self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
         self._issued = self.device.mark()
-        self.agent = Agent(self._find_coordinator(), self.state, self._observe)
+        address = self._find_coordinator()
+        joined()
+        self.agent = Agent(address, self.state, self._observe)
         self._pid = os.getpid()
         atexit.register(self._close)
 

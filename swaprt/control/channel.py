@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import time
+import weakref
 from typing import Any
 
 import zmq
@@ -40,6 +42,11 @@ class Channel:
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._events, zmq.POLLIN)
         self._socket.connect(address.endpoint)
+        self._closing = weakref.finalize(self, _close, self._socket, self._events, os.getpid())
+        self._closing.atexit = False
+
+    def close(self) -> None:
+        self._closing()
 
     def ask(self, op: str, body: object, timeout: float) -> Any:
         request = Request(VERSION, secrets.token_hex(12), op, body)
@@ -68,8 +75,10 @@ class Channel:
                 raise ControlError(f"Job {self.address.name} has ended, or does not accept this key.")
         raise ControlError(f"Job {self.address.name} did not answer the {op} request within {timeout:g} s.")
 
-    def close(self) -> None:
-        if not self._socket.closed:
-            self._socket.disable_monitor()
-            self._events.close(linger=0)
-            self._socket.close()
+
+def _close(socket: zmq.Socket[bytes], events: zmq.Socket[bytes], pid: int) -> None:
+    """In this order, also for a channel that is only dropped. An event that nobody takes would block all sockets."""
+    if os.getpid() == pid:
+        socket.disable_monitor()
+        events.close(linger=0)
+        socket.close()

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from swaprt import arguments
 from swaprt.control import registry
 from swaprt.control.channel import Channel
 from swaprt.control.messages import GRACE, Move, Reassign, Trace, check
@@ -34,6 +35,12 @@ class Client:
         timeout: float = 600.0,
     ) -> Move:
         """Move layers at the next step boundary, and wait until they have moved."""
+        arguments.instance("placement", {} if placement is None else placement, Mapping)
+        auto, dry_run = arguments.flag("auto", auto), arguments.flag("dry_run", dry_run)
+        timeout = arguments.seconds("timeout", timeout)
+        for name, rank in [*(placement or {}).items(), *[("drain", drain)] * (drain is not None)]:
+            if type(rank) is not int or not 0 <= rank < 2**31:
+                raise arguments.wrong("drain" if rank is drain else f"placement[{name!r}]", rank, "Give a rank.")
         if not placement and not auto and drain is None:
             raise UsageError("Nothing to reassign. Name layers and ranks, or ask for auto or drain.")
         if not all(isinstance(key, str) for key in placement or ()):
@@ -44,6 +51,7 @@ class Client:
     def trace(self, path: str | os.PathLike[str], steps: int = 2, *, timeout: float = 600.0) -> None:
         """Write the next `steps` steps of all ranks to `path`, for Perfetto."""
         check_trace(path, steps)
+        timeout = arguments.seconds("timeout", timeout)
         write_trace(path, self._channel.ask("trace", Trace(steps, timeout), timeout + GRACE))
 
     def close(self) -> None:
@@ -58,13 +66,15 @@ class Client:
 
 def connect(job: str | None = None) -> Client:
     """Connect to the job with this name, or to the only one that runs on this host."""
-    return Client(registry.find(getattr(job, "name", job)))
+    name: Any = getattr(job, "name", job)
+    if job is not None and not (isinstance(name, str) and len(name) <= 100):
+        raise arguments.wrong("job", job, "Give a job's name.")
+    return Client(registry.find(name))
 
 
 def check_trace(path: str | os.PathLike[str], steps: int) -> None:
-    if not isinstance(steps, int) or steps < 1:
-        raise UsageError(f"A trace needs at least one step, not {steps!r}.")
-    if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
+    arguments.count("steps", steps, arguments.MOST_TRACED)
+    if arguments.path("path", path).is_dir() or not os.access(Path(path).parent, os.W_OK):
         raise UsageError(f"Cannot write a trace to {path}. Name a file in a folder that exists and is writable.")
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from swaprt import errors
+from swaprt import arguments, errors
 from swaprt.control import messages, registry
 from swaprt.control.health import Health
 from swaprt.control.messages import Adoption, Heartbeat, Move, Order, Outcome, PlanRequest, Reassign, check
@@ -214,8 +214,7 @@ class Coordinator:
         return next(reversed(self._pipelines.values()))
 
     def _trace(self, request: messages.Trace) -> Future[Any]:
-        if not 1 <= request.steps <= 1000:
-            raise ControlError(f"A trace covers 1 to 1000 steps, not {request.steps}.")
+        arguments.count("steps", request.steps, arguments.MOST_TRACED)
         return self._order(self._current()[0], request.timeout, Future(), trace_steps=request.steps)
 
     def _reassign(self, request: Reassign) -> Future[Any]:

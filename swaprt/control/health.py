@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from swaprt.control.messages import Heartbeat
+from swaprt.control.messages import JOINING, Heartbeat
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Health:
         if not waiting or any(pulse.heard - pulse.advanced <= self.timeout for pulse in self.pulses.values()):
             return ""
         stuck = [f"rank {r} is stuck {p.doing()}" for r, p in sorted(self.pulses.items()) if not p.beat.waiting]
+        expected = min(max(pulse.beat.world_size for pulse in self.pulses.values()), len(self.pulses) + 8)
+        stuck += [f"rank {rank} has not reached {JOINING}" for rank in range(expected) if rank not in self.pulses]
         cause = " and ".join(stuck) or "all ranks wait for each other, so a link may be down"
         return (
             f"{cause}: no progress for {self.timeout:g} s, while rank {waiting[0]} waits "

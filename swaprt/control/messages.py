@@ -22,6 +22,7 @@ from swaprt.tables import printable
 VERSION = 1
 MAX_BYTES = 16 << 20
 GRACE = 30.0  # for an order that the ranks took just before its time ran out
+JOINING = "swaprt.init()"
 TOO_LATE = "The job reached no step boundary in time. Nothing was changed."
 
 T = TypeVar("T")
@@ -80,6 +81,7 @@ class Heartbeat:
     swapped: int = 0
     plan: int = 0  # the number of the plan that the samples were taken under
     samples: list[dict[str, Seconds]] = field(default_factory=list)
+    world_size: int = 0  # only while it is joining
 
 
 @dataclass

@@ -60,11 +60,15 @@ class Costs:
                     weight_grads.qualifies(tensor),
                 )
             )
-        recomputable = set(record.recomputable)
+        recomputable, stateful, alone = map(set, (record.recomputable, record.carrying.stateful, record.carrying.alone))
+        calls = [self._call(visit, operator) for visit in record.visits]
+        for call in calls:
+            call.recomputable, call.stateful, call.alone = (call.unit in own for own in (recomputable, stateful, alone))
         return Problem(
-            calls=[self._call(visit, operator, visit.unit in recomputable) for visit in record.visits],
+            calls=calls,
             ranks=self.ranks,
             microbatches=-(-microbatches // settings.replicas),
+            short=-microbatches % settings.replicas,
             weights=weights,
             uses=record.uses,
             follows=record.follows,
@@ -92,7 +96,7 @@ class Costs:
             ),
         )
 
-    def _call(self, visit: Visit, operator: float, recomputable: bool) -> Call:
+    def _call(self, visit: Visit, operator: float) -> Call:
         work, rates = visit.work, self.hardware.rates
         deferred = [(flops, size) for elements, flops, size in work.products if elements >= weight_grads.MIN_ELEMENTS]
         held = sum(size for _, size in deferred)
@@ -112,7 +116,6 @@ class Costs:
             incoming=visit.incoming,
             incoming_saved=visit.incoming_saved,
             no_cut=visit.no_cut,
-            recomputable=recomputable,
         )
 
 

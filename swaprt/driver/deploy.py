@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterable
 
 from swaprt.driver.costs import Costs
-from swaprt.errors import PlacementError, UsageError
+from swaprt.errors import PlacementError
+from swaprt.model.snapshot import state_keys
 from swaprt.plan.groups import inherited
 from swaprt.plan.pricing import holders
 from swaprt.plan.problem import Problem
@@ -14,7 +15,8 @@ from swaprt.runtime.deployment import Blueprint, Deployment
 from swaprt.runtime.program import Binder, Program
 from swaprt.sizes import format_bytes
 from swaprt.swap.memory import SwapPlan
-from swaprt.weights.migration import Parcel
+from swaprt.weights.attributes import Wanted
+from swaprt.weights.merging import form_norm_teams
 from swaprt.weights.store import Holders, Weights
 from swaprt.weights.sums import form_teams
 
@@ -24,11 +26,6 @@ def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: W
     world, plan, settings = weights.world, blueprint.plan, costs.settings
     stages, training = len(plan.ranks), settings.loss_fn is not None
     replicas = range(0, world.size, stages)  # the first rank of each
-    if blueprint.written and len(replicas) > 1:
-        raise UsageError(
-            f"The model updates {weights.anatomy.states[min(blueprint.written)].name} as it runs, and replicas would "
-            "each see different microbatches. Use replicas=1, or put that layer in eval mode."
-        )
     problem = costs.problem(blueprint.record, blueprint.microbatches, training, blueprint.written)
     needs = holders(problem, plan.placement)
     owners = {index: min(ranks) for index, ranks in needs.items()}
@@ -49,9 +46,10 @@ def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: W
     world.transport.warm((first + one, first + other) for one, other in cuts for first in replicas)
     if training:
         form_teams(weights, wanted)
+    form_norm_teams(weights, wanted, blueprint.written if len(replicas) > 1 else ())
     pageable = frozenset(index for index, weight in enumerate(problem.weights) if weight.pageable)
     swap_plan = SwapPlan(plan.ranks[world.rank % stages].swapping, pageable)
-    moved = weights.move(wanted, swap_plan, _moving_layers(old, blueprint, replicas) if old else [])
+    moved = weights.move(wanted, swap_plan, _attribute_holders(blueprint, programs.values(), weights, replicas))
     numbers = {recording.situation: recording.number for recording in blueprint.recordings}
     return Deployment(blueprint, programs, refusals, numbers, world.rank, settings.deterministic), moved
 
@@ -62,7 +60,8 @@ def _holders(
     stages = replicas.step
     records = [blueprint.record, *(recording.record for recording in blueprint.recordings)]
     everywhere = {index for record in records for index in record.everywhere} - blueprint.written
-    claims = [needs, blueprint.standby, *(program.needs for program in programs)]
+    standby = {index: set(ranks) for index, ranks in blueprint.standby.items() if index not in blueprint.written}
+    claims = [needs, standby, *(program.needs for program in programs)]
     found = []
     for index, now in enumerate(present):
         ranks = set(range(stages)) if index in everywhere else {r for claim in claims for r in claim.get(index, ())}
@@ -83,10 +82,15 @@ def _check_room(problem: Problem, old: Holders, new: Holders) -> None:
             )
 
 
-def _moving_layers(old: Blueprint, new: Blueprint, replicas: range) -> list[Parcel]:
-    parcels = []
-    for name in old.record.layers:
-        source, target = old.plan.placement[name], inherited(name, new.plan.placement)
-        if target is not None and target != source:
-            parcels += [Parcel(first + source, first + target, name) for first in replicas]
-    return parcels
+def _attribute_holders(blueprint: Blueprint, programs: Iterable[Program], weights: Weights, replicas: range) -> Wanted:
+    """A layer's attributes are on its rank. What glue carries from call to call is everywhere."""
+    findings, attributes, states = blueprint.findings, weights.attributes, state_keys(weights.anatomy)
+    keys = {key for key in findings.changed if states.get(key) not in blueprint.written}
+    attributes.note(keys, findings.carried, unchanged=True)
+    newest = blueprint.recordings[-1].record if blueprint.recordings else blueprint.record
+    ranks = {unit: rank for program in programs for unit, rank in program.ranks.items()} | blueprint.plan.placement
+    wanted = dict.fromkeys(keys & findings.carried, attributes.everyone)
+    for key, layer in newest.carrying.homes.items():
+        if key in keys and (rank := inherited(layer, ranks)) is not None:
+            wanted[key] = frozenset(first + rank for first in replicas)
+    return wanted

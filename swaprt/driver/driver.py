@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +15,17 @@ import torch
 from swaprt.checkpoint.format import Position
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.control.messages import Move, Order
-from swaprt.driver import calibration, opening, recording
+from swaprt.driver import calibration, opening
+from swaprt.driver.adapting import Adapter
+from swaprt.driver.checking import Checker
 from swaprt.driver.deploy import deploy
 from swaprt.driver.opening import Opening
 from swaprt.driver.planner import Planner
 from swaprt.driver.situations import Situations
 from swaprt.driver.trial import time_layers
-from swaprt.errors import ControlError, LinkError, UsageError
-from swaprt.model import layer_state, randomness
-from swaprt.model.layer_state import Attributes
+from swaprt.errors import ControlError, LinkError, PlacementError, SplitError, UsageError
+from swaprt.model import randomness
+from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Times
@@ -30,9 +33,9 @@ from swaprt.plan.revise import Change, Decision
 from swaprt.runtime import microbatches
 from swaprt.runtime.deployment import Blueprint
 from swaprt.runtime.executor import Call
+from swaprt.runtime.joining import join
 from swaprt.runtime.microbatches import Microbatch, Microbatches
-from swaprt.runtime.program import Program
-from swaprt.runtime.results import Collector, Losses, Outputs, join
+from swaprt.runtime.results import Collector, Losses, Outputs
 from swaprt.runtime.runner import Outcome, Runner
 from swaprt.runtime.telemetry import Telemetry
 from swaprt.runtime.trace import Trace
@@ -48,6 +51,7 @@ class Driver:
         self._world, self._anatomy, self._settings = weights.world, weights.anatomy, planner.settings
         self.number = planner.number
         self.runner = Runner(self._world, self._anatomy, weights)
+        self._adapter = Adapter(weakref.proxy(self), planner, situations)
         self.trace: Trace | None = None
         self._digests, self._telemetry = microbatches.Digests(self._world.device), Telemetry(self._world)
         self._warned = False
@@ -69,7 +73,7 @@ class Driver:
 
     # Changes of plan
 
-    def _swap_in(self, blueprint: Blueprint) -> int:
+    def swap_in(self, blueprint: Blueprint) -> int:
         """Returns the bytes moved. If it raises, the old deployment stays."""
         old = self.blueprint
         self.deployment, moved = deploy(blueprint, old, self._planner.costs, self._weights)
@@ -79,32 +83,43 @@ class Driver:
 
     def calibrate(self) -> None:
         """Plan again with measured times, and move if that gains."""
-        planner, costs, blueprint = self._planner, self._planner.costs, self.blueprint
+        planner, costs = self._planner, self._planner.costs
         if self.plan.swaps:  # a trial would time the swapping too, so only the swap tier is measured
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
             costs.swap_bandwidth, times = min(filter(None, found)), Times()
         else:
-            rounds = time_layers(self.runner, self._weights, self.deployment, planner.function, self.position.seed)
+            first, count = (
+                microbatches.split(self.blueprint.example, self.blueprint.microbatches)[0],
+                calibration.MICROBATCHES * self.plan.replicas,
+            )
+            program = self.deployment.program(self.blueprint.recordings[0].number)
+            call = Call(
+                planner.function, planner.training, [first] * count, [program] * count, (self.position.seed, 0, 0)
+            )
+            rounds = self._adapter.persist(
+                call, lambda call: time_layers(self.runner, self._weights, self.deployment, call)
+            )
+            blueprint = self.blueprint
             problem = planner.problem(blueprint, {}, Times())
             costs.allocation_seconds = calibration.allocation_seconds(blueprint.record, problem.weights, rounds)
             speeds = [rank.speed for rank in costs.ranks]
             times = calibration.calibrated(blueprint.record, calibration.later_samples(rounds), speeds)
-        staying, better = planner.retimed(blueprint, times)
-        if better is None or _refusal(lambda: self._swap_in(better)):  # there may be no room to move
-            self._swap_in(staying)
+        staying, better = planner.retimed(self.blueprint, times)
+        if better is None or _refusal(lambda: self.swap_in(better)):  # there may be no room to move
+            self.swap_in(staying)
 
     def resize(self, example: object, count: int) -> None:
         with over_budget_as_out_of_memory():
-            self._swap_in(self._planner.resized(self.blueprint, example, count))
+            self.swap_in(self._planner.resized(self.blueprint, example, count))
 
     def keep_ready(self, pins: Mapping[str, int]) -> None:
-        self._swap_in(self._planner.with_standby(self.blueprint, pins))
+        self.swap_in(self._planner.with_standby(self.blueprint, pins))
 
     def change(self, change: Change, ready: Decision | None = None) -> Move:
         """Carry out `change`, for which the coordinator may have a decision `ready`."""
         start, old = time.perf_counter(), self.blueprint
         new = self._planner.changed(old, change) if ready is None else replace(old, decision=ready)
-        size, moved = self._swap_in(new), {}
+        size, moved = self.swap_in(new), {}
         for unit, rank in new.plan.placement.items():
             if (source := inherited(unit, old.plan.placement)) is not None and source != rank:
                 moved[unit] = source, rank
@@ -136,41 +151,46 @@ class Driver:
         if (error := _refusal(carry_out)) is not None:
             agent.refuse(order, error)
 
-    def changed_attributes(self) -> dict[str, Attributes]:
-        """The counters and flags that runs change and that this rank has the true values of, by module."""
-        rank, named, blueprint = self._world.rank, self._anatomy.named, self.blueprint
-        changed: dict[str, Attributes] = {}
-        for record in [blueprint.record, *(known.record for known in blueprint.recordings)]:
-            for name in set(record.layers).difference(record.recomputable, record.follows):
-                if inherited(name, self.plan.placement) == rank:
-                    changed[name] = layer_state.read(named[name], record.assigned)
-            for module, attribute, _ in record.counters if rank == 0 else ():
-                changed.setdefault(module, {})["", attribute] = getattr(named[module], attribute)
-        return {name: attributes for name, attributes in changed.items() if attributes}
-
     # Calls on a batch
 
-    def loss(self, name: str, batch: object, training: bool, scale: float = 1.0) -> Any:
-        settings = self._settings
-        if settings.loss_fn is None:
+    def _loss_fn(self, name: str) -> BatchFunction:
+        if self._settings.loss_fn is None:
             raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
-        with self._open(name, settings.loss_fn, batch, training, settings.loss_weight) as (call, shares):
+        return self._settings.loss_fn
+
+    def loss(self, name: str, batch: object, training: bool, scale: Callable[[], float] = lambda: 1.0) -> Any:
+        settings = self._settings
+        with self._open(name, self._loss_fn(name), batch, training, settings.loss_weight, scale) as (call, shares):
             if settings.loss_weight is None and not self._warned:
                 self._warned = microbatches.warn_of_uneven_labels(batch, call.microbatches)
-            losses = Losses(self._world.device, shares, scale, settings.scaler, training)
+            losses = Losses(self._world.device, shares, scale(), settings.scaler, training)
             outcome = self._run(call, losses)
             return losses.combine(outcome.summaries, outcome.loss_sums)
 
+    def check(self, batch: object) -> float:
+        name = "pipe.check()"
+        with self._open(name, self._loss_fn(name), batch, True, self._settings.loss_weight) as (call, shares):
+            checker = Checker(self.runner, self._weights, shares)
+            return self._adapter.persist(call, lambda call: checker.run(self.deployment, call))
+
     def outputs(self, name: str, function: BatchFunction, batch: object, target: int | None) -> Any:
         with self._open(name, function, batch, training=False, loss_weight=None) as (call, _):
-            outputs = Outputs({name for program in call.programs for name in program.record.caches})
-            targets = range(self._world.size) if target is None else [target]
-            parts = outputs.deliver(self._world, self._run(call, outputs).summaries, targets)
-            return join(parts, [microbatch.size for microbatch in call.microbatches]) if parts else None
+            sizes = [microbatch.size for microbatch in call.microbatches]
+            outputs = Outputs({name for program in call.programs for name in program.record.caches}, sizes)
+            summaries = self._run(call, outputs).summaries
+            parts = outputs.deliver(self._world, summaries, range(self._world.size) if target is None else [target])
+            growing = self._adapter.batch_axes(call) if any(summary.ambiguous for summary in summaries) else ()
+            return join(parts, sizes, growing) if parts else None
 
     @contextlib.contextmanager
     def _open(
-        self, name: str, function: BatchFunction, batch: object, training: bool, loss_weight: Function | None
+        self,
+        name: str,
+        function: BatchFunction,
+        batch: object,
+        training: bool,
+        loss_weight: Function | None,
+        scale: Callable[[], float] = lambda: 1.0,
     ) -> Iterator[tuple[Call, list[float]]]:
         """Agree on the call, carry out any order, and record what is new. Yields each microbatch's share too."""
         world, parts, shares, kinds = self._world, list[Microbatch](), list[float](), list[Microbatch]()
@@ -184,9 +204,9 @@ class Driver:
             kinds.extend(parts if isinstance(batch, Microbatches) else parts[:1])
             known = [self.deployment.numbers.get(key) for key in self._situations.of(function, training, kinds)]
             if world.size == 1:
-                return Opening(0, 0, known, world.agent.take_order(self.number))
+                return Opening(0, 0, scale(), known, world.agent.take_order(self.number))
             modes = hash(tuple([module.training for module in self._anatomy.modules]))
-            return Opening(self._digests(batch), modes, known, world.agent.take_order(self.number))
+            return Opening(self._digests(batch), modes, scale(), known, world.agent.take_order(self.number))
 
         with contextlib.ExitStack() as stack:
             try:
@@ -201,7 +221,7 @@ class Driver:
             opening.compare(openings, name, self.position.step)
             if function is self._planner.function and training == self._planner.training:
                 self._fit(batch, parts)
-            programs = self._programs(function, training, kinds, opening.common_recordings(openings))
+            programs = self._adapter.programs(function, training, kinds, opening.common_recordings(openings))
             stream = self.position.seed, self.position.step, 0 if training else self.position.calls + 1
             with torch.set_grad_enabled(training):
                 yield Call(function, training, parts, programs * (len(parts) // len(programs)), stream), shares
@@ -216,25 +236,38 @@ class Driver:
                 self.resize(example, self.blueprint.microbatches)
                 return
 
-    def _programs(
-        self, function: BatchFunction, training: bool, kinds: Sequence[Microbatch], numbers: list[int | None]
-    ) -> list[Program]:
-        """One for each of `kinds`. A new recording may outdate an earlier one, so this goes on until all are there."""
-        while missing := [index for index, number in enumerate(numbers) if not self.deployment.knows(number)]:
-            old, microbatch = self.blueprint, kinds[missing[0]]
-            facts = old.record.opened, old.written, old.pinned
-            record = recording.record(self._weights, function, microbatch, training, *facts)
-            new = self._situations.file(record, function, training, microbatch)
-            self._swap_in(old.with_recording(new, numbers))
-            for index in missing:
-                if kinds[index].signature() == microbatch.signature():
-                    numbers[index] = new.number
-        return [self.deployment.program(number) for number in numbers if number is not None]
+    def run(self, call: Call, collector: Collector, timed: Collection[int] = (), trace: Trace | None = None) -> Outcome:
+        """A call that is refused leaves no gradient where there was none."""
+        runner, attributes = self.runner, self._weights.attributes
+        fresh = self._weights.without_gradients() if call.training else []
+        earlier = len(fresh) < sum(1 for _ in self._weights.local_parameters())
+
+        def attempt(call: Call) -> Outcome:
+            collector.reset()
+            return runner.run(self.deployment, call, collector, timed, trace)
+
+        def start_over() -> bool:
+            if possible := not any(self._world.exchange("looking for earlier gradients", bool, earlier)):
+                for state in self._weights.local_parameters():
+                    state.tensor.grad = None
+            return possible
+
+        try:
+            outcome = self._adapter.persist(call, attempt, start_over if call.training else lambda: True)
+            if runner.noted.in_backward:
+                noted, runner.noted = runner.noted, Findings()
+                self._adapter.take_note(outcome.execution.call, noted)
+        except (SplitError, PlacementError, UsageError):
+            for state in fresh:
+                state.tensor.grad = None
+            raise
+        attributes.note(runner.noted.watched - runner.watch.states.keys(), runner.noted.watched, unchanged=False)
+        return outcome
 
     def _run(self, call: Call, collector: Collector) -> Outcome:
         planned, count = call.training == self._planner.training, len(self.deployment.share(len(call.microbatches)))
         timed = (count // 2,) if planned and self._telemetry.begin_step() else ()
-        outcome = self.runner.run(self.deployment, call, collector, timed, self.trace)
+        outcome = self.run(call, collector, timed, self.trace)
         execution, (step, calls, seed) = outcome.execution, self.position
         self.position = Position(step + 1, 0, seed) if call.training else Position(step, calls + 1, seed)
         if planned:

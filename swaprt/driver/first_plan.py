@@ -8,8 +8,9 @@ from dataclasses import fields, replace
 
 from swaprt.driver.costs import choose_microbatches
 from swaprt.driver.planner import Planner
-from swaprt.errors import PlacementError, TooFewLayersError
+from swaprt.errors import PlacementError, TooFewLayersError, UsageError
 from swaprt.model.anatomy import Anatomy, why_sealed
+from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Times, ancestors
@@ -37,7 +38,7 @@ def first_plan(planner: Planner, example: object, pins: Mapping[str, int]) -> Bl
         )
     around_pins = {outer for name in pins.keys() & named for outer in ancestors(name)[:-1]}
     opened = {name for name in around_pins if not why_sealed(named[name])}
-    workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins)), pins)
+    workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins), Findings()), pins)
     if automatic and stages > 1:
         recorded = -(-size // count)
         count = choose_microbatches(workload.record, recorded, size, stages, settings.replicas, costs.hardware.nominal)
@@ -76,10 +77,9 @@ def _opened_for_balance(planner: Planner, best: Blueprint, pins: Mapping[str, in
         if not names:
             break
         tried.update(names)
-        workload = planner.recorded_again(draft, names)
         try:
-            draft = _planned(planner, workload, pins)
-        except PlacementError:  # opened, the layer does something that rules out cuts
+            draft = _planned(planner, planner.recorded_again(draft, names), pins)
+        except (PlacementError, UsageError):  # opened, the layer does something that rules out cuts or replicas
             break
         old, new = best.plan, draft.plan
         # Opening shifts some cost between neighbours. That is no gain unless a cut goes through the layer.

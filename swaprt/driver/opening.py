@@ -12,6 +12,7 @@ from swaprt.errors import OutOfStepError
 class Opening(NamedTuple):
     batch: int  # a digest
     modes: int  # a digest of which modules are in train mode
+    scale: float
     recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
     order: Order | None  # only rank 0 gets any
 
@@ -24,6 +25,11 @@ def compare(openings: Sequence[Opening], name: str, step: int) -> None:
                 "iterate over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() "
                 "before anything that draws random numbers. What only some ranks draw, such as noise for their "
                 "gradients, needs a torch.Generator of its own."
+            )
+        if opening.scale != openings[0].scale:
+            raise OutOfStepError(
+                f"Rank 0 gave {name} scale={openings[0].scale!r}, and rank {rank} scale={opening.scale!r}. "
+                "They must all give the same."
             )
         if opening.modes != openings[0].modes:
             raise OutOfStepError(

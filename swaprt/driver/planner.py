@@ -10,15 +10,18 @@ from swaprt.control.messages import Adoption, PlanRequest
 from swaprt.driver import recording
 from swaprt.driver.costs import Costs
 from swaprt.driver.settings import aliases, all_names
-from swaprt.errors import PlacementError
+from swaprt.errors import PlacementError, UsageError
 from swaprt.model.anatomy import why_sealed
+from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
 from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
-from swaprt.plan.search import MARGIN
+from swaprt.plan.search import MARGIN, check_fits
 from swaprt.runtime.deployment import Blueprint, Workload
-from swaprt.runtime.microbatches import Microbatches, batch_size, split
+from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size, split
+from swaprt.runtime.watch import unreplicable
 from swaprt.signatures import BatchFunction
+from swaprt.split.record import Record
 from swaprt.weights.store import Weights
 
 W = TypeVar("W", bound=Workload)
@@ -32,21 +35,34 @@ class Planner:
         self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
         self.settings, self.training = costs.settings, costs.settings.loss_fn is not None
 
-    def workload(
+    def record(
         self,
-        example: object,
-        microbatches: int,
+        function: BatchFunction,
+        microbatch: Microbatch,
+        training: bool,
         opened: Collection[str],
+        findings: Findings,
         pinned: frozenset[str],
-        written: frozenset[int] = frozenset(),
+        seed: int = 0,
+    ) -> Record:
+        replicated = self.settings.replicas > 1
+        made = recording.record(
+            self._weights, function, microbatch, training, opened, findings, pinned, replicated, seed
+        )
+        if replicated and made.carrying.unreplicable:
+            raise UsageError(unreplicable(made.carrying.unreplicable))
+        return made
+
+    def workload(
+        self, example: object, microbatches: int, opened: Collection[str], pinned: frozenset[str], findings: Findings
     ) -> Workload:
         first = split(example, microbatches)[0]
-        record = recording.record(self._weights, self.function, first, self.training, opened, written, pinned)
-        return Workload(example, microbatches, first.elements(), record, written.union(record.written), pinned)
+        record = self.record(self.function, first, self.training, opened, findings, pinned)
+        return Workload(example, microbatches, first.elements(), record, record.findings, pinned)
 
     def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:
         opened = {*workload.record.opened, *opening}
-        fresh = self.workload(workload.example, workload.microbatches, opened, workload.pinned, workload.written)
+        fresh = self.workload(workload.example, workload.microbatches, opened, workload.pinned, workload.findings)
         return replace(workload, **vars(fresh))
 
     def opened_for(self, workload: W, pins: Mapping[str, int]) -> W:
@@ -101,6 +117,17 @@ class Planner:
         if draft.record is not old.record:  # the recordings were made with fewer layers opened
             draft = replace(draft, recordings=())
         return self._revised(draft, change, old.decision.times)
+
+    def following(self, old: Blueprint, record: Record, elements: int) -> Blueprint:
+        """For a new recording of the function. The layers stay where they are if they can."""
+        draft = replace(old, record=record, elements=elements)
+        try:
+            return self._revised(draft, Change(), old.decision.times)
+        except PlacementError:
+            problem = replace(self.problem(draft, old.decision.pins, old.decision.times), drained=old.decision.drained)
+            decision = self.solve(problem)
+            check_fits(problem, decision.plan)
+            return replace(draft, decision=decision)
 
     def _revised(self, draft: Blueprint, change: Change, times: Times) -> Blueprint:
         problem = replace(self.problem(draft, draft.decision.pins, times), drained=draft.decision.drained)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from swaprt.errors import UsageError
+from swaprt.model.findings import Findings
 from swaprt.profiler.standins import contents
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.signatures import BatchFunction
 from swaprt.split.discovery import Discovery
 from swaprt.split.record import Record
+from swaprt.weights.lending import Loans
 from swaprt.weights.store import Weights
-
-_REQUEST, _LOAN = "a request for a weight", "a lent weight"
 
 
 def record(
@@ -24,14 +24,16 @@ def record(
     microbatch: Microbatch,
     training: bool,
     opened: Collection[str],
-    written: Collection[int],
+    findings: Findings,
     pinned: Collection[str],
+    replicated: bool,
+    seed: int = 0,
 ) -> Record:
     """Every rank calls this."""
-    world, anatomy, holders, transport = weights.world, weights.anatomy, weights.holders, weights.world.transport
+    world, anatomy, holders = weights.world, weights.anatomy, weights.holders
     states = {id(state.tensor): state for state in anatomy.states}
-    lenders = sorted({min(ranks) for ranks in holders if ranks and 0 not in ranks})
-    transport.warm((0, lender) for lender in lenders)
+    weights.attributes.copy_to([0], weights.attributes.lasting())
+    loans = Loans(weights, 0)
 
     def advance() -> None:
         world.state.progress += 1
@@ -41,30 +43,19 @@ def record(
         if state is None or not holders[state.index]:
             stored = None if state is None else weights.source.read(state, tensor)
             return contents(tensor) if stored is None else stored
-        if (lender := min(holders[state.index])) == 0:
-            return weights.contents(tensor)
-        transport.send(lender, _REQUEST, state.index)
-        return transport.take(lender, _LOAN).tensors[0]
+        return loans.fetch(state.index, tensor)
 
     def discover() -> Record:
-        buffers = {index for index in written if not anatomy.states[index].is_parameter}
         batch, device = microbatch.build(), world.device.torch
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(training):
                 return Discovery(
-                    anatomy, device, function, batch, fetch, advance, set(opened), buffers, pinned
+                    anatomy, device, function, batch, fetch, advance, set(opened), findings, pinned, replicated, seed
                 ).record()
         finally:
-            for lender in lenders:
-                transport.send(lender, _REQUEST, None)
-            transport.flush()
+            loans.end()
 
-    def lend() -> None:
-        while world.rank in lenders and (index := transport.take(0, _REQUEST).data) is not None:
-            transport.send(0, _LOAN, tensors=[weights.contents(anatomy.states[index].tensor)])
-        transport.flush()
-
-    made = world.gather("recording the model", Record | None, lend if world.rank else discover)[0]
+    made = world.gather("recording the model", Record | None, loans.serve if world.rank else discover)[0]
     if made is None or not made.visits:
         raise UsageError("The model has no layers or parameters, so there is nothing to place.")
     return made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from swaprt import private
+from swaprt import arguments, private
 from swaprt.errors import PlacementError, UsageError
 from swaprt.hooks.calls import is_compiled
 from swaprt.model.anatomy import Anatomy
@@ -20,6 +21,8 @@ from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
 from swaprt.runtime.external_parameters import outside_the_model
 from swaprt.signatures import BatchFunction
+
+MOST_MICROBATCHES = 4096  # planning takes time for each
 
 
 @dataclass
@@ -40,10 +43,12 @@ class Settings:
 
     def check(self, model: nn.Module, world_size: int) -> None:
         if not isinstance(model, nn.Module):
-            raise UsageError(f"Pipeline needs a torch.nn.Module, and got a {type(model).__name__}.")
-        for name, function in (("loss_fn", self.loss_fn), ("loss_weight", self.loss_weight)):
-            if function is not None and not callable(function):
-                raise UsageError(f"{name} must be a function, and is a {type(function).__name__}.")
+            raise UsageError(f"Pipeline needs a torch.nn.Module as its model, and got a {type(model).__name__}.")
+        arguments.functions(loss_fn=self.loss_fn, loss_weight=self.loss_weight)
+        if self.weights is not None:
+            arguments.path("weights", self.weights)
+        if self.swap_dir is not None and self.swap_dir is not False:
+            arguments.path("swap_dir", self.swap_dir)
         if getattr(self.loss_fn, "__module__", "") in (nn.MSELoss.__module__, nn.functional.__name__):
             raise UsageError(
                 "loss_fn is called with the model and a microbatch, so it cannot be a bare criterion. "
@@ -57,12 +62,12 @@ class Settings:
                     f"{name or 'The model'} is TorchScript, whose weights swaprt cannot place. Use the plain module, "
                     "or torch.compile it."
                 )
-        if self.microbatches != "auto" and not _is_count(self.microbatches):
-            raise UsageError(f'microbatches is {self.microbatches!r}. Give a count of at least 1, or "auto".')
-        if self.schedule not in SCHEDULES:
-            raise UsageError(f"There is no schedule {self.schedule!r}. Choose from {', '.join(SCHEDULES)}.")
-        if not _is_count(self.replicas) or world_size % self.replicas:
-            raise UsageError(f"replicas is {self.replicas!r}. It must divide the number of ranks, {world_size}.")
+        if not isinstance(self.microbatches, str) or self.microbatches != "auto":
+            arguments.count("microbatches", self.microbatches, MOST_MICROBATCHES, ', or "auto"')
+        if not isinstance(self.schedule, str) or self.schedule not in SCHEDULES:
+            raise arguments.wrong("schedule", self.schedule, f"Choose from {', '.join(SCHEDULES)}.")
+        if type(self.replicas) is not int or self.replicas < 1 or world_size % self.replicas:
+            raise arguments.wrong("replicas", self.replicas, f"It must divide the number of ranks, {world_size}.")
         if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):
             raise UsageError(f"scaler must be a torch.amp.GradScaler, and is a {type(self.scaler).__name__}.")
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
@@ -94,10 +99,6 @@ def inseparable(optimizer: Optimizer) -> UsageError:
     )
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
-
-
 def all_names(anatomy: Anatomy) -> list[str]:
     return [*anatomy.named, *(name for state in anatomy.states for name in state.names)]
 
@@ -118,7 +119,8 @@ def resolve(placement: Mapping[Any, int], anatomy: Anatomy, ranks: int) -> dict[
         ]
         if not found:
             raise PlacementError(
-                f"The model has no module that matches {key!r}. Give a name, a glob or a module class."
+                f"The placement has {reprlib.repr(key)}, and the model has no module that matches. "
+                "Give a name, a glob or a module class."
             )
         pins |= dict.fromkeys(found, check_rank(key, rank, ranks))
     names, classes = all_names(anatomy), {type(module).__name__ for module in anatomy.modules}

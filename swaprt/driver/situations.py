@@ -1,7 +1,8 @@
 """What decides whether a call can use an earlier recording.
 
 A function is recorded again for each *situation* that could change its path: the batch's structure,
-train or eval mode, autocast, and the hooks on the model. Sizes and contents are no part of that.
+train or eval mode, autocast, the hooks on the model and which weights train.
+Sizes and contents are no part of that.
 """
 
 from __future__ import annotations
@@ -55,12 +56,15 @@ class Situations:
         modules, layers = self._anatomy.modules, {name: self._anatomy.named[name] for name in self._intercepted}
         for module in layers.values():
             calls.repair(module)
+        with private.no_torch_function():
+            trainable = tuple([state.tensor.requires_grad for state in self._anatomy.parameters])
         shared = (
             _identify(function),
             training,
             tuple([module.training for module in modules]),
             torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type),
             private.hook_counts(modules),
+            trainable,
             tuple([name for name, module in layers.items() if calls.is_compiled(module)]),
         )
         return [(shared, microbatch.signature()) for microbatch in microbatches]

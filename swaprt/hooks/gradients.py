@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from swaprt import private, tree
+from swaprt.arguments import functions, instance
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
@@ -85,6 +86,8 @@ def on_gradients(
     Gradients come in the structure of the module's output or arguments, with None wherever there is
     no gradient. A hook may return replacements in the same structure.
     """
+    instance("module", module, nn.Module)
+    functions(outputs=outputs, inputs=inputs)
     handle = Handle()
 
     def around(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:

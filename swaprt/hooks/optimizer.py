@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch.optim import Optimizer
 
+from swaprt import arguments
 from swaprt.hooks.handle import Handle
 
 StepHook = Callable[[Optimizer], object]
@@ -22,8 +23,11 @@ def on_optimizer_step(
 
         return call
 
-    handle = Handle()
-    for optimizer in [optimizers] if isinstance(optimizers, Optimizer) else optimizers:
+    arguments.functions(before=before, after=after)
+    handle, listed = Handle(), list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    for optimizer in listed:
+        arguments.instance("optimizers", optimizer, Optimizer)
+    for optimizer in listed:
         if before is not None:
             handle.add(optimizer.register_step_pre_hook(adapt(before)).remove)
         if after is not None:

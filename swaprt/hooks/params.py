@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from swaprt import private, tree
+from swaprt import arguments, private, tree
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
 from swaprt.metadata import METADATA
@@ -85,6 +85,8 @@ def use_param_hooks(*hooks: ParamOpHook) -> Handle:
 
     The backward hooks of an operation that ran meanwhile fire even if backward comes later.
     """
+    for hook in hooks:
+        arguments.instance("One of the hooks", hook, ParamOpHook)
     outer = [mode for mode in private.function_modes() if isinstance(mode, _Watcher) and not mode.replaced]
     watcher = _Watcher(hooks)
 

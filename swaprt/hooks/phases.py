@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from swaprt import private, tree
+from swaprt import arguments, private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
@@ -34,6 +34,9 @@ def on_phases(
     backward_end: PhaseHook | None = None,
 ) -> PhaseHandle:
     """Call each hook as `hook(module, index)`. A backward pass has the index of its own forward pass."""
+    arguments.instance("module", module, nn.Module)
+    arguments.functions(forward_begin=forward_begin, forward_end=forward_end)
+    arguments.functions(backward_begin=backward_begin, backward_end=backward_end)
     handle = PhaseHandle()
 
     def around(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -52,6 +52,7 @@ class Anatomy:
         self.named = dict(model.named_modules(remove_duplicate=False))
         self.modules = list(model.modules())
         self.names = {id(module): name for name, module in reversed(self.named.items())}
+        self.distinct = {self.names[id(module)]: module for module in self.modules}
         found: dict[int, State] = {}
         self._own: dict[int, list[int]] = {}
         for prefix, module in self.named.items():

@@ -67,10 +67,20 @@ def preserved(device: Device, python: bool) -> Iterator[None]:
             np.random.set_state(others[1])
 
 
+def stream_seed(key: Sequence[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(tuple(key)).encode(), digest_size=7).digest())
+
+
 def start_stream(device: Device, key: Sequence[int], python: bool) -> None:
-    seed = int.from_bytes(hashlib.blake2b(repr(tuple(key)).encode(), digest_size=7).digest())
+    seed = stream_seed(key)
     for generator in device.generators:
         generator.manual_seed(seed)
     if python:
         random.seed(seed)
         np.random.seed(seed % 2**32)
+
+
+def python_random() -> object:
+    """Changes with each draw from Python's or NumPy's global generator."""
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:]

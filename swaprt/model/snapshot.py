@@ -1,12 +1,17 @@
-"""Puts a model's Python state back after a run that was only an experiment."""
+"""The one definition of a model's state: all that can be reached from its modules' attributes, and that a call changes.
+
+A `Key` names an attribute. A `Snapshot` tells which keys have changed since it was taken, and puts them back. The
+recording, the checks on every run, moves and checkpoints all speak of these keys.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 import random
-import types
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,60 +19,211 @@ import torch
 from torch import nn
 
 from swaprt import private
-from swaprt.model.anatomy import Anatomy
+from swaprt.model.anatomy import Anatomy, join
+from swaprt.model.contents import SCALARS, Contents, KeptTensor, same
+
+Key = tuple[str, str]  # a module's name, and one of: "calls", "_buffers.mean", "_parameters.weight", "weight.scale"
+BUFFER, PARAMETER = "_buffers.", "_parameters."
+SMALL = 1 << 20  # bytes: a smaller tensor is worth a copy for every call
+ABSENT: Any = type("Absent", (), {})  # the value of an attribute that does not exist
+
+
+def spell(key: Key) -> str:
+    return join(key[0], key[1].removeprefix(BUFFER).removeprefix(PARAMETER))
+
+
+def state_keys(anatomy: Anatomy) -> dict[Key, int]:
+    """The indices of the parameters and buffers."""
+    keys = {}
+    for state in anatomy.states:
+        for module, _, name in (name.rpartition(".") for name in state.names):
+            path = anatomy.names[id(anatomy.named[module])]
+            keys[path, (PARAMETER if state.is_parameter else BUFFER) + name] = state.index
+    return keys
+
+
+def tables(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """Where a module keeps things, by the prefix of their keys."""
+    parameters = private.parameter_slots(module)
+    found = {"": vars(module), BUFFER: private.buffer_slots(module), PARAMETER: parameters}
+    return found | {f"{name}.": vars(tensor) for name, tensor in parameters.items() if tensor is not None}
+
+
+def locate(module: nn.Module, attribute: str) -> tuple[dict[str, Any], str]:
+    """The table that has a key's value, and its name there."""
+    prefix, dot, name = attribute.rpartition(".")
+    return tables(module).get(prefix + dot, {}) if dot else vars(module), name
+
+
+def value_of(modules: Mapping[str, nn.Module], key: Key) -> object:
+    """The class may have a default."""
+    table, name = locate(modules[key[0]], key[1])
+    return table[name] if name in table else getattr(type(modules[key[0]]), key[1], ABSENT)
+
+
+class _Table:
+    def __init__(self, module: str, prefix: str, table: dict[str, Any], copied: float) -> None:
+        self.module, self.prefix, self.table, self.copied = module, prefix, table, copied
+        self.values: dict[str, Any] = {}
+        self.contents: dict[str, Contents] = {}
+
+    def is_ours(self, name: str) -> bool:
+        of_tensor = self.prefix not in ("", BUFFER, PARAMETER)
+        return (
+            name.startswith("_swaprt") or name == private.CALL_SLOT or (of_tensor and private.is_fake_attribute(name))
+        )
+
+    def keep(self, name: str) -> None:
+        value = self.values[name] = self.table[name] if name in self.table else ABSENT  # noqa: SIM401
+        if type(value) not in SCALARS and name not in private.MODULE_TABLES and value is not ABSENT:
+            self.contents[name] = Contents(self.copied)
+            self.contents[name].keep(value)
 
 
 class Snapshot:
-    """The attributes of each module, and the contents of the containers and objects among them."""
+    """Of all of the modules' keys, or `only` of some. Tensors of less than `copied` bytes can be put back."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._kept: dict[int, tuple[Any, Any]] = {}
-        for module in modules:
-            self.keep(vars(module), depth=2)
+    expected: Collection[Key] = ()  # these are left out
 
-    def keep(self, value: object, depth: int) -> None:
-        """What has been kept before stays as it was then."""
-        if isinstance(value, nn.Module | torch.Tensor | type | types.ModuleType) or callable(value):
-            return
-        for item in value if isinstance(value, tuple) else ():
-            self.keep(item, depth)
-        if not isinstance(value, dict | list | set | deque):
-            value = getattr(value, "__dict__", None)
-        if isinstance(value, dict | list | set | deque) and id(value) not in self._kept:
-            copy = dict(value) if isinstance(value, dict) else list(value)
-            self._kept[id(value)] = value, copy
-            for item in (copy.values() if isinstance(copy, dict) else copy) if depth else ():
-                self.keep(item, depth - 1)
+    def __init__(
+        self, modules: Mapping[str, nn.Module], copied: float = 0, only: Collection[Key] | None = None
+    ) -> None:
+        self._tables: list[_Table] = []
+        self._whole = only is None
+        with private.no_torch_function(), private.no_dispatch_modes():
+            for path, attribute in only or ():
+                table, name = locate(modules[path], attribute)
+                self._tables.append(_Table(path, attribute.removesuffix(name), table, copied))
+                self._tables[-1].keep(name)
+            for path, module in modules.items() if only is None else ():
+                for prefix, table in tables(module).items():
+                    self._tables.append(_Table(path, prefix, table, copied))
+                    for name in table.keys():  # noqa: SIM118 - TorchScript's tables are no dicts
+                        if not self._tables[-1].is_ours(name):
+                            self._tables[-1].keep(name)
 
-    def changes(self) -> list[tuple[Any, Any]]:
-        """The containers that have changed, each with its earlier contents."""
-        return [(now, then) for now, then in self._kept.values() if _identities(now) != _identities(then)]
+    def _rebound(self, own: _Table) -> Iterator[str]:
+        now = own.table if type(own.table) is dict else dict(own.table.items())
+        for name in {**now, **own.values} if self._whole else own.values:
+            if not same(now.get(name, ABSENT), own.values.get(name, ABSENT)) and not own.is_ours(name):
+                if (own.module, own.prefix + name) not in self.expected:
+                    yield name
+
+    def _contents(self) -> Iterator[tuple[Key, Contents]]:
+        for own in self._tables:
+            for name, contents in own.contents.items():
+                yield (own.module, own.prefix + name), contents
+
+    def rebound(self) -> set[Key]:
+        return {(own.module, own.prefix + name) for own in self._tables for name in self._rebound(own)}
+
+    def changes(self) -> set[Key]:
+        with private.no_torch_function(), private.no_dispatch_modes():
+            return self.rebound() | {key for key, contents in self._contents() if contents.changed()}
+
+    def holding(self, storages: Collection[int]) -> set[Key]:
+        """The keys that reach a tensor in one of these."""
+        with private.no_torch_function():
+            pairs = ((key, kept.tensor) for key, contents in self._contents() for kept in contents.tensors)
+            return {key for key, tensor in pairs if private.storage_id(tensor) in storages} if storages else set()
+
+    def restorable(self) -> bool:
+        with private.no_torch_function():
+            return all(contents.restorable() for _, contents in self._contents())
 
     def restore(self) -> None:
-        for container, copy in self.changes():
-            container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(copy)
+        with private.no_torch_function(), private.no_dispatch_modes():
+            for own in self._tables:
+                for name in list(self._rebound(own)):
+                    if own.values.get(name, ABSENT) is ABSENT:
+                        del own.table[name]
+                    else:
+                        own.table[name] = own.values[name]
+            for _, contents in self._contents():
+                contents.restore()
 
 
-def _identities(container: Any) -> list[int]:
-    return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))
+class Tripwire(Snapshot):
+    """Tells within microseconds that nothing has changed, but for the `expected` keys. It serves many calls."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], expected: Collection[Key]) -> None:
+        super().__init__(modules)
+        self.expected = expected
+        self._views: list[Iterable[object]] = []
+        self._kept: list[KeptTensor] = []
+        self._irregular: list[Contents] = []
+        seen: set[int] = set()
+        skipped: dict[Key, set[str]] = defaultdict(set)  # by module and prefix
+        for module, attribute in expected:
+            prefix, dot, name = attribute.rpartition(".")
+            skipped[module, prefix + dot].add(name)
+        for own in self._tables:
+            names = skipped.get((own.module, own.prefix), set())
+            if isinstance(own.table, dict):
+                self._views.append(_Except(own.table, names) if names else own.table.values())
+            for name in names | (private.UNWATCHED if not own.prefix else set()):
+                own.contents.pop(name, None)
+            for name, contents in own.contents.items():
+                if id(own.values[name]) in seen:
+                    continue
+                seen.add(id(own.values[name]))
+                self._views += [dict.values(c) if isinstance(c, dict) else c for c, _ in contents.containers]
+                self._irregular += [contents] * bool(contents.others)
+            self._kept += [kept for contents in own.contents.values() for kept in contents.tensors]
+        self._items = list(itertools.chain.from_iterable(self._views))
+        self._counted: list[torch.Tensor] = []
+        self._versions: list[int] = []
+        self._compared: list[KeptTensor] = []
+
+    def arm(self) -> None:
+        """Take the tensors as they are now: an optimizer may have stepped."""
+        with private.no_torch_function():
+            for kept in self._kept:
+                kept.renew(0 if isinstance(kept.tensor, nn.Parameter) else SMALL)
+            self._counted = [kept.tensor for kept in self._kept if not kept.tensor.is_inference()]
+            self._versions = private.versions(self._counted)
+        self._compared = [kept for kept in self._kept if kept.copy is not None and kept.copy.is_cpu]
+        self._compared = [kept for kept in self._compared if kept.tensor.numel() <= 1 << 14]
+
+    def same_objects(self) -> bool:
+        items = list(itertools.chain.from_iterable(self._views))
+        if len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
+            return False
+        return not any(contents.others_changed() for contents in self._irregular)
+
+    def surprises(self) -> set[Key]:
+        with private.no_torch_function():
+            quiet = self.same_objects() and private.versions(self._counted) == self._versions
+            if quiet and not any(kept.changed() for kept in self._compared):
+                return set()
+        return {key for key in self.changes() if key[1] not in private.UNWATCHED}
+
+
+class _Except:
+    """A table's values, without those that are expected to change."""
+
+    def __init__(self, table: dict[str, Any], skipped: set[str]) -> None:
+        self._table, self._skipped = table, skipped
+
+    def __iter__(self) -> Iterator[object]:
+        return iter([value for name, value in self._table.items() if name not in self._skipped])
 
 
 @contextlib.contextmanager
-def untouched(anatomy: Anatomy, device: torch.device) -> Iterator[None]:
-    """On leaving, attributes, hooks, slots and random state are as they were. Backward hooks do not fire."""
-    snapshot = Snapshot(anatomy.modules)
-    tensors = [state.tensor for state in anatomy.states]  # TorchScript keeps them where a snapshot cannot see
+def untouched(anatomy: Anatomy, device: torch.device, backward_hooks: bool = False) -> Iterator[None]:
+    """On leaving, attributes, hooks, slots and random state are as they were. Backward hooks may be off."""
+    snapshot = Snapshot(anatomy.distinct)
     python, numpy = random.getstate(), np.random.get_state()
     hooks = [table for module in anatomy.modules for table in private.backward_hook_tables(module)]
     with private.no_torch_function():
         hooks += [table for state in anatomy.parameters for table in private.gradient_hook_tables(state.tensor)]
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), private.emptied(hooks):
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            private.emptied([] if backward_hooks else hooks),
+        ):
             yield
     finally:
         snapshot.restore()
-        for state, tensor in zip(anatomy.states, tensors, strict=True):
-            state.rebind(tensor)
         random.setstate(python)
         np.random.set_state(numpy)

@@ -11,6 +11,7 @@ Every schedule and placement takes this path for the same weights, so all round 
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,12 @@ class Product(NamedTuple):
     add: Callable[[Tensor, Tensor, Tensor], None]
     one: Tensor
     other: Tensor
+    shared: tuple[bool, bool]  # a factor is a gradient that autograd also passes elsewhere, and may yet add to
+
+    def kept(self) -> Product:
+        """Safe to compute after this backward pass."""
+        one, other = (t.clone() if shared else t for t, shared in zip((self.one, self.other), self.shared, strict=True))
+        return self._replace(one=one, other=other)
 
 
 _routed: set[int] = set()
@@ -60,9 +67,35 @@ def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
 
 def apply(product: Product) -> None:
     """Gradients must be off, as they are during backward."""
-    weight, add, one, other = product
+    weight, add, one, other, _ = product
     with private.no_torch_function():
         add(weight, one, other)
+
+
+def _sole_holders() -> tuple[int, ...]:
+    """The counts of references that a gradient has when only one node gets it."""
+    counts = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: object, x: Tensor) -> Tensor:
+            return x + 1
+
+        @staticmethod
+        def backward(ctx: object, gradient: Tensor) -> None:
+            counts.append(private.holders_of(gradient))
+
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros(2, 2, device="cpu", requires_grad=True)
+        (Probe.apply(x).view(4) * 2).sum().backward()
+    return counts[0]
+
+
+_SOLE = _sole_holders()
+
+
+def _is_shared(gradient: Tensor) -> bool:
+    return gradient.layout is not torch.strided or any(map(operator.gt, private.holders_of(gradient), _SOLE))
 
 
 class _Linear(torch.autograd.Function):
@@ -80,6 +113,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None, None
+        shared = _is_shared(gradient)
         x, cast = ctx.saved_tensors  # a checkpoint recomputes here, and must be routed as it was in forward
         with private.no_subclass_function():
             differentiable = torch.is_grad_enabled()
@@ -93,7 +127,7 @@ class _Linear(torch.autograd.Function):
             for_x = rows.mm(cast if flipped else cast.t()).view(shape) if needs[0] else None
             if _sink is None or differentiable or not private.accumulating():
                 return for_x, left @ right, for_bias, None
-            _sink(Product(ctx.weight, _add_product, left, right.detach()))
+            _sink(Product(ctx.weight, _add_product, left, right.detach(), (shared and flipped, shared and not flipped)))
             return for_x, None, for_bias, None
 
 
@@ -109,12 +143,13 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None
+        shared = _is_shared(gradient)
         indices, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
         if ctx.padding is not None:
             rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)
         if _sink is None or torch.is_grad_enabled() or not private.accumulating():
             return None, rows.new_zeros(ctx.weight.shape).index_add(0, indices, rows), None
-        _sink(Product(ctx.weight, _add_rows, indices, rows))
+        _sink(Product(ctx.weight, _add_rows, indices, rows, (False, shared)))
         return None, None, None
 
 

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from swaprt.arguments import wrong
 from swaprt.errors import PlacementError
 from swaprt.plan.problem import Problem, ancestors
 
@@ -19,7 +20,8 @@ def inherited(name: str, ranks: Mapping[str, int]) -> int | None:
 
 def check_rank(key: object, rank: object, ranks: int) -> int:
     if not isinstance(rank, int) or isinstance(rank, bool) or not 0 <= rank < ranks:
-        raise PlacementError(f"{key!r} is placed on rank {rank!r}, but this pipeline has ranks 0 to {ranks - 1}.")
+        what = key if key in ("dst", "--drain") else f"The placement of {key!r}"
+        raise PlacementError(str(wrong(str(what), rank, f"This pipeline has ranks 0 to {ranks - 1}.")))
     return rank
 
 

@@ -138,7 +138,7 @@ def describe(
         placement={unit: placement[unit] for unit in problem.units()},
         policy=price.policy,
         schedule=price.policy.name,
-        microbatches=problem.microbatches * problem.replicas,
+        microbatches=problem.microbatches * problem.replicas - problem.short,
         replicas=problem.replicas,
         stages=stages,
         ranks=ranks,

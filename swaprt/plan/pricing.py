@@ -32,7 +32,7 @@ def holders(problem: Problem, placement: Placement) -> dict[int, set[int]]:
 def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
     stages: list[Stage] = []
     replay = 0.0
-    first_writer: dict[int, int] = {}
+    first_writer: dict[int | str, int] = {}
     parts = runs(problem, placement)
     for index, (rank, calls) in enumerate(parts):
         speed = problem.ranks[rank].speed
@@ -44,12 +44,14 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
             deferrable=sum(call.deferrable for call in calls) / speed,
             latency=problem.link(stages[-1].rank, rank).seconds(entry.incoming) if index else 0.0,
             held=sum(call.held for call in calls),
+            alone=any(call.alone for call in calls),
         )
         _add_memory(stage, problem, calls, entry, parts[index + 1][1][0] if index + 1 < len(parts) else _NO_CUT)
         stages.append(stage)
         replay += sum(call.replay for call in calls)
-        for weight in {i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].written}:
-            if (first := first_writer.setdefault(weight, index)) != index:
+        written = {i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].written}
+        for state in written | {call.unit for call in calls if call.stateful}:
+            if (first := first_writer.setdefault(state, index)) != index:
                 stages[first].after = index
     if problem.deterministic:
         _take_turns(stages, problem, parts)

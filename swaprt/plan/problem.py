@@ -117,6 +117,8 @@ class Call:
     incoming_saved: int = 0  # the part of that which an earlier call's `saved` includes
     no_cut: str = ""  # why there may be no such cut
     recomputable: bool = False
+    stateful: bool = False  # microbatches must pass all calls of its unit in order
+    alone: bool = False  # its backward must come before the next microbatch's forward
 
 
 Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward
@@ -143,6 +145,7 @@ class Problem:
     schedule: str = "auto"
     training: bool = True
     replicas: int = 1
+    short: int = 0  # replicas that have one microbatch fewer
     near: Link = field(default_factory=Link)  # within a host
     far: Link = field(default_factory=Link)
     overhead: float = 0.0  # seconds that the runtime adds to a stage's forward, and to its backward

@@ -33,6 +33,7 @@ class Stage:
     backward_temp: int = 0
     after: int = -1  # a later stage whose forward must be done with the previous microbatch: they share state
     behind: int = -1  # an earlier stage of this rank whose backward must be done with the previous microbatch
+    alone: bool = False  # it has one microbatch in flight at most
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training
         if policy.name == "gpipe":
             ahead = microbatches
         held = max(ahead, count + policy.slack)
-        limits.append((min(ahead, policy.window), min(held, policy.window)) if training else (microbatches,) * 2)
+        window = 1 if stages[index].alone else policy.window
+        limits.append((min(ahead, window), min(held, window)) if training else (microbatches,) * 2)
     return limits
 
 
@@ -86,8 +88,10 @@ def _order_compute(
     lengths = [[duration(stage, kind, split) for kind in (FORWARD, BACKWARD, WEIGHT)] for stage in stages]
     ends: list[list[list[float]]] = [[[], [], []] for _ in stages]  # by stage, kind and microbatch
     own: dict[int, list[int]] = {}
+    waiting: dict[int, list[int]] = {}  # by stage: the ranks that share state with it
     for index, stage in enumerate(stages):
         own.setdefault(stage.rank, []).append(index)
+        waiting.setdefault(stage.after, []).append(stage.rank)
     deferring = [split and stage.deferrable > 0 for stage in stages]
     group = len(own) if policy.name == "interleaved" else 1  # microbatches that go through a stage together
     forward_rank = 0 if policy.forward_first or policy.name == "gpipe" else 2
@@ -141,6 +145,9 @@ def _order_compute(
             offer(stages[s + 1].rank)
         elif kind == BACKWARD and s > 0:
             offer(stages[s - 1].rank)
+        for other in waiting.get(s, ()) if kind == FORWARD else ():
+            offer(other)
+    assert all(len(own[BACKWARD if training else FORWARD]) == microbatches for own in ends)
     return ordered
 
 

@@ -11,10 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from swaprt.model.snapshot import Snapshot
+from swaprt.model.contents import Contents
 from swaprt.objects import reachable
-
-DEPTH = 4
 
 
 def _named_by(target: object) -> list[Any]:
@@ -39,14 +37,14 @@ def restored(target: object, arguments: object) -> Iterator[None]:
 
     Anything else that `target` names is put back only if it took in a tensor, since other threads may be using it.
     """
-    snapshot, others = Snapshot([]), []
-    snapshot.keep(arguments, DEPTH)
+    snapshot, others = Contents(), []
+    snapshot.keep(arguments)
     for value in _named_by(target):
-        others.append((value, _tensors(value), Snapshot([])))
-        others[-1][2].keep(value, DEPTH)
+        others.append((value, _tensors(value), Contents()))
+        others[-1][2].keep(value)
     with (
-        nn.modules.module.register_module_forward_pre_hook(lambda module, _: snapshot.keep(vars(module), 2)),
-        register_optimizer_step_pre_hook(lambda optimizer, *_: snapshot.keep(vars(optimizer), DEPTH)),
+        nn.modules.module.register_module_forward_pre_hook(lambda module, _: snapshot.keep(vars(module))),
+        register_optimizer_step_pre_hook(lambda optimizer, *_: snapshot.keep(vars(optimizer))),
     ):
         try:
             yield

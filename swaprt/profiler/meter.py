@@ -86,6 +86,7 @@ class Meter(private.TorchDispatchMode):
     def block(self, tensor: Tensor, fresh: bool = False) -> Block:
         key = private.storage_id(tensor)
         if key not in self._blocks:
+            tensor = private.unwrapped(tensor)
             strided = tensor.layout is torch.strided
             owner: Any = tensor.untyped_storage() if strided else tensor
             self._blocks[key] = Block(owner.nbytes() if strided else 0, fresh)

@@ -78,7 +78,9 @@ def _without_storage(value: object) -> Any:
 def profile(target: Function, /, *args: object, **kwargs: object) -> Profile:
     """Cost `target(*args, **kwargs)` and its backward pass, without allocating or changing anything."""
     if not callable(target):
-        raise UsageError(f"profile needs a module, a function or a method, and got a {type(target).__name__}.")
+        raise UsageError(
+            f"profile needs a module, a function or a method as its target, and got a {type(target).__name__}."
+        )
     candidates = (target, getattr(target, "__self__", None), *args, *kwargs.values())
     model = next((item for item in candidates if isinstance(item, nn.Module)), None)
     anatomy = Anatomy(nn.Module() if model is None else model)

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from swaprt.errors import PlacementError
+from swaprt.model.findings import Findings
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
 from swaprt.runtime.program import Program, Recording
@@ -26,8 +27,12 @@ class Workload:
     microbatches: int
     elements: int  # in the microbatch that was recorded
     record: Record  # of the function that plans are made for
-    written: frozenset[int]  # states that any recorded function updates
+    findings: Findings
     pinned: frozenset[str]  # modules that stay layers even if they have no weights
+
+    @property
+    def written(self) -> frozenset[int]:
+        return self.findings.written
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +46,9 @@ class Blueprint(Workload):
         return self.decision.plan
 
     def with_recording(self, new: Recording, in_use: Sequence[int | None] = ()) -> Blueprint:
-        written = self.written.union(new.record.written)
-        # One that took a buffer for constant would have every rank read its own copy.
-        valid = [old for old in self.recordings if written.isdisjoint(old.record.everywhere)]
+        valid = [old for old in self.recordings if old.record.findings == new.record.findings]
         kept = [old for old in valid if old in valid[1 - KEPT :] or old.number in in_use]
-        return replace(self, written=written, recordings=(*kept, new))
+        return replace(self, findings=new.record.findings, recordings=(*kept, new))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +73,9 @@ class Deployment:
             raise PlacementError(f"This call cannot run under the present placement. {self.refusals[number]}")
         return self.programs[number]
 
-    def share(self, count: int) -> range:
-        """This replica's microbatches, out of `count`."""
-        replica, replicas = self.rank // len(self.plan.ranks), self.plan.replicas
+    def share(self, count: int, rank: int | None = None) -> range:
+        """The microbatches of this rank's replica, or another's, out of `count`."""
+        replica, replicas = (self.rank if rank is None else rank) // len(self.plan.ranks), self.plan.replicas
         return range(-(-count * replica // replicas), -(-count * (replica + 1) // replicas))
 
     def timetable(self, programs: Sequence[Program], count: int) -> Timetable:
@@ -81,7 +84,7 @@ class Deployment:
         if key not in self.timetables:
             if len(self.timetables) >= KEPT:
                 del self.timetables[next(iter(self.timetables))]
-            stateful = any(program.record.written for program in programs)
+            stateful = any(program.stateful for program in programs)
             stages = common_stages([program.stages for program in programs], stateful, self.deterministic)
             first = self.rank - self.rank % len(self.plan.ranks)
             training = programs[0].training

@@ -10,6 +10,9 @@ A receive only posts buffers. The compute that needs them waits for them.
 
 If a stage raises, the rank does not stop. It sends empty messages in place of the rest, which tell
 its peers to do the same. All ranks reach the end of their lists, and then raise together.
+
+If a microbatch only leaves the recorded path, it and the later ones are given up in that way, but the earlier
+ones finish. The gradients then hold whole microbatches, and the call can go on from there.
 """
 
 from __future__ import annotations
@@ -22,15 +25,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from swaprt import private
+from swaprt.comm import layouts
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
 from swaprt.device import Mark
-from swaprt.errors import LinkError, PeerLeftError
+from swaprt.errors import LinkError, PeerLeftError, SplitError
 from swaprt.model import randomness, weight_grads
+from swaprt.model.anatomy import Anatomy
 from swaprt.plan.schedule import Action
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.microbatches import Microbatch
@@ -38,8 +43,8 @@ from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Timetable
+from swaprt.runtime.watch import Watch, WatchedRun
 from swaprt.signatures import BatchFunction, Function
-from swaprt.split.replay import Run
 from swaprt.split.tape import Handover, Read, TapeEntry
 from swaprt.swap.swapper import Swapper
 from swaprt.weights.sums import Sums
@@ -60,6 +65,7 @@ class Call:
     microbatches: list[Microbatch]
     programs: list[Program]
     stream: tuple[int, ...]  # what seeds the random streams
+    counted: frozenset[int] = frozenset()  # those whose gradients an earlier attempt has added
 
 
 class Values(NamedTuple):
@@ -70,6 +76,8 @@ class Values(NamedTuple):
     numbers: Sequence[Sequence[int]]
     needy: Sequence[int]  # the tensors that need gradients
     random: Sequence[bytes]  # empty if the stage drew nothing
+    shared: Sequence[Sequence[int]]
+    strides: Sequence[tuple[int, Sequence[int]]]  # of the tensors that are not contiguous
 
 
 @dataclass
@@ -107,24 +115,27 @@ class Execution:
     def __init__(
         self,
         world: World,
-        model: nn.Module,
+        anatomy: Anatomy,
         call: Call,
         first: int,
         timetable: Timetable,
         glue: GlueState,
+        watch: Watch,
         swapper: Swapper | None,
         collector: Collector,
     ) -> None:
         """`first` is this replica's first microbatch. Actions count from there."""
-        self.world, self.model, self.call, self.first, self.timetable = world, model, call, first, timetable
-        self.glue, self.swapper, self.collector = glue, swapper, collector
+        self.world, self.anatomy, self.call, self.first, self.timetable = world, anatomy, call, first, timetable
+        self.glue, self.watch, self.swapper, self.collector = glue, watch, swapper, collector
         self.timed: Collection[int] = ()
         self.error: Exception | None = None
+        self.objection: tuple[int, SplitError] | None = None  # with the microbatch of the whole batch
         self.laps: dict[int, list[Lap]] = {}
         self.spans: list[tuple[Action, Mark, Mark]] | None = None  # set it to a list to trace
         self.on_error: Callable[[Exception], object] = lambda _: None
         self.on_backward: Callable[[list[Tensor]], None] | None = None  # gets the outputs that it starts from
-        self._failed = False
+        self._cutoff = len(call.microbatches)  # the first microbatch that is given up
+        self._shares_batch = timetable.ranks.count(world.rank) > 1
         self._upload = world.device.upload if world.device.asynchronous else None
         self._last = len(timetable.ranks) - 1
         self._anchor = torch.empty(0, device=world.device.torch, requires_grad=True)
@@ -163,17 +174,17 @@ class Execution:
         state.progress += 1
         self._started = device.mark() if self.spans is not None else None
         if self.swapper is not None:
-            self.attempt(self.swapper.begin, action)
+            self.attempt(microbatch, self.swapper.begin, action)
         self._handlers[kind](stage, microbatch)
-        if self.swapper is not None and not self._failed:
+        if self.swapper is not None:
             started = self._started
-            self.attempt(self.swapper.end, action)
+            self.attempt(microbatch, self.swapper.end, action)
             self._started = started
         if self.spans is not None:
             self.spans.append((action, self._started, device.mark()))
 
-    def attempt(self, work: Function, *args: object) -> None:
-        if self._failed:
+    def attempt(self, microbatch: int, work: Function, *args: object) -> None:
+        if microbatch >= self._cutoff:
             return
         if self.spans is not None:
             self._started = self.world.device.mark()  # waiting for the message is no part of the work
@@ -199,7 +210,7 @@ class Execution:
         if self.error is None:
             self.error = error
             self.on_error(error)
-        self._failed = True
+        self._cutoff = 0
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # a script that handles it needs that memory
         for key, flight in self._flights.items():
@@ -212,13 +223,14 @@ class Execution:
 
     def _message(self, key: Key) -> Message:
         message = self.world.transport.finish(self._incoming.pop(key))
-        self._failed |= message.data is None
+        if message.data is None:
+            self._cutoff = min(self._cutoff, key[1])
         return message
 
     # Forward
 
     def _forward(self, stage: int, microbatch: int) -> None:
-        flight, handover = Flight(), Handover()
+        flight, handover, values = Flight(), Handover(), None
         if self.call.training:
             self._flights[stage, microbatch] = flight
         if stage > 0:
@@ -226,56 +238,73 @@ class Execution:
             if data is not None:
                 values = Values(*data)
                 states = [randomness.from_bytes(state) for state in values.random]
-                handover = Handover(list(values.tape), list(values.reads), values.numbers, tensors, states)
+                tape, reads = list(values.tape), list(values.reads)
+                handover = Handover(tape, reads, values.numbers, tensors, states, values.shared)
                 flight.input_sizes = [_size(tensors[index]) for index in values.needy]
                 flight.input_gradients = [None] * len(values.needy)
-                self._enter(flight, tensors, values.needy)
+                self.attempt(microbatch, self._enter, flight, tensors, values)
             del tensors
-        self.attempt(self._run_stage, stage, microbatch, flight, handover)
+        self.attempt(microbatch, self._try_stage, stage, microbatch, flight, handover)
 
-    def _enter(self, flight: Flight, tensors: list[Tensor], needy: Sequence[int]) -> None:
-        if needy and torch.is_grad_enabled():
+    def _enter(self, flight: Flight, tensors: list[Tensor], values: Values) -> None:
+        for index, strides in values.strides:
+            tensors[index] = layouts.spread(tensors[index], strides)
+        if (needy := values.needy) and torch.is_grad_enabled():
             entered = _Entry.apply(self._anchor, lambda: [tensors[index] for index in needy], flight.input_gradients)
             for index, tensor in zip(needy, entered, strict=True):
                 tensors[index] = tensor
 
+    def _try_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
+        try:
+            self._run_stage(stage, microbatch, flight, handover)
+        except SplitError as error:
+            self.objection, self._cutoff = (self.first + microbatch, error), microbatch
+
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
-        call, device = self.call, self.world.device
-        number = self.first + microbatch
-        record, route = call.programs[number].record, call.programs[number].route
-        randomness.start_stream(device, (*call.stream, number), record.python_random)
-        last = stage == self._last
+        call, device, number = self.call, self.world.device, self.first + microbatch
+        program = call.programs[number]
+        record, last = program.record, stage == self._last
+        randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
         fresh = [] if last else [generator.get_state() for generator in device.generators]
-        run = Run(route, handover, record.needed)
+        run = WatchedRun(program, handover, self.anatomy.distinct, number)
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
-        batch = call.microbatches[number].build(self._own_copy if record.writes_batch else self._upload)
-        swapping = self.swapper and self.swapper.forward((stage, microbatch), run, record.recomputable)
-        self.glue.before_stage(number)
-        try:
-            with swapping or _NOTHING:
-                result = run(lambda: call.function(self.model, batch), last)
-        finally:
-            run.on_unit = run.call_layer = None
-            torch.clear_autocast_cache()  # or microbatches would share the graph of a weight's cast
-            if not last:
-                self.glue.after_stage(number, finished=False)
-        if flight.lap is not None:
-            flight.lap.end_forward()
-        if last:
-            self.glue.after_stage(number, finished=True)
-            if (root := self.collector.finish(number, result)) is not None:
+        copied = record.writes_batch or self._shares_batch
+        batch = call.microbatches[number].build(self._own_copy if copied else self._upload)
+        swapping = self.swapper and self.swapper.forward((stage, microbatch), run, program.pure)
+        units = None if self.timetable.in_order or not program.stateful else program.units[stage]
+        self.glue.before_stage(stage, number)
+        with self.watch.stage(run, None if copied else batch, microbatch == 0, units):
+            finished = False
+            try:
+                with swapping or _NOTHING:
+                    result = run(lambda: call.function(self.anatomy.model, batch), last)
+                finished = last
+            finally:
+                run.on_unit = run.call_layer = None
+                torch.clear_autocast_cache()  # or microbatches would share the graph of a weight's cast
+                self.glue.after_stage(number, finished)
+            if flight.lap is not None:
+                flight.lap.end_forward()
+        if run.handover is not None:
+            self._hand_on((stage, microbatch), flight, run.handover, fresh)
+        elif (root := self.collector.finish(number, result)) is not None:
+            if number not in call.counted:
                 flight.outputs, flight.seeds = [root[0]], [root[1]]
-            return
-        out = run.handover
-        assert out is not None
+            elif record.findings.in_backward:  # its backward is wanted only for the state that it changes
+                flight.outputs, flight.seeds = [root[0]], [torch.zeros_like(root[1])]
+
+    def _hand_on(self, key: Key, flight: Flight, out: Handover, fresh: list[Tensor]) -> None:
         needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
         flight.outputs = [out.tensors[index] for index in needy]
         flight.output_sizes = [_size(tensor) for tensor in flight.outputs]
         states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
-        self._outgoing[stage, microbatch] = Values(out.tape, out.reads, out.numbers, needy, states), out.tensors
+        strides = [
+            (i, t.stride()) for i, t in enumerate(out.tensors) if t.layout is torch.strided and not t.is_contiguous()
+        ]
+        self._outgoing[key] = Values(out.tape, out.reads, out.numbers, needy, states, out.shared, strides), out.tensors
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A batch's tensor on the device, in memory that the function may write to."""
@@ -301,7 +330,7 @@ class Execution:
         key = stage, microbatch
         flight = self._flights[key] if stage > 0 else self._flights.pop(key)
         gradients = flight.seeds or () if stage == self._last else self._message((-1 - stage, microbatch)).tensors
-        self.attempt(self._run_backward, key, flight, gradients)
+        self.attempt(microbatch, self._run_backward, key, flight, gradients)
         flight.outputs, flight.seeds = [], None
 
     def _run_backward(self, key: Key, flight: Flight, gradients: Sequence[Tensor | None]) -> None:
@@ -317,6 +346,7 @@ class Execution:
 
         def sink(product: weight_grads.Product) -> None:
             later = deferred is not None and id(product.weight) not in eager
+            product = product.kept() if later else product
             work = functools.partial(weight_grads.apply, product) if lap is None else lap.product(product, later)
             if later:
                 deferred.append((product.weight, work))  # type: ignore[union-attr]
@@ -331,9 +361,10 @@ class Execution:
             weight_grads.backward([out for out, _ in pairs], [gradient for _, gradient in pairs], sink)
         if lap is not None:
             lap.left(0)
+        self.watch.after_backward()
 
     def _weights(self, stage: int, microbatch: int) -> None:
-        self.attempt(self._run_products, self._deferred.pop((stage, microbatch), []))
+        self.attempt(microbatch, self._run_products, self._deferred.pop((stage, microbatch), []))
 
     @staticmethod
     def _run_products(queue: list[tuple[Tensor, Callable[[], None]]]) -> None:
@@ -346,13 +377,15 @@ class Execution:
         """Run what is still queued for these weights, so that their sum can start while the others' runs."""
         for _, stage, microbatch in self.timetable.trailing:
             queue = self._deferred.get((stage, microbatch), [])
-            self.attempt(self._run_products, [entry for entry in queue if id(entry[0]) in weights])
+            self.attempt(microbatch, self._run_products, [entry for entry in queue if id(entry[0]) in weights])
             queue[:] = [entry for entry in queue if id(entry[0]) not in weights]
 
     def _send_gradients(self, stage: int, microbatch: int) -> None:
         flight, peer = self._flights[stage, microbatch], self.timetable.ranks[stage - 1]
         send = functools.partial(self.world.transport.send, peer, _label("gradients", stage - 1, microbatch))
-        self._insist(lambda: send(None if self._failed else True, flight.input_gradients, flight.input_sizes))
+        self._insist(
+            lambda: send(True if microbatch < self._cutoff else None, flight.input_gradients, flight.input_sizes)
+        )
         del self._flights[stage, microbatch]
 
     def _receive_gradients(self, stage: int, microbatch: int) -> None:

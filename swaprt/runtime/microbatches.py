@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
@@ -14,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
+from swaprt import arguments, private, tree
 from swaprt.device import Device
 from swaprt.errors import UsageError
+from swaprt.model.contents import SCALARS
 
 SAMPLED = 4096  # elements of each tensor that go into the digest
 IGNORED_LABEL = -100
@@ -27,6 +27,8 @@ class Microbatches(list[Any]):
     """A batch that is already split. Each item goes to the function as it is."""
 
     def __init__(self, microbatches: Iterable[Any]) -> None:
+        if isinstance(microbatches, str | Mapping) or not isinstance(microbatches, Iterable):
+            raise arguments.wrong("microbatches", microbatches, "Give a list with one item for each.")
         super().__init__(microbatches)
         if not self:
             raise UsageError("swaprt.Microbatches needs at least one microbatch.")
@@ -122,6 +124,19 @@ def split(batch: object, count: int) -> list[Microbatch]:
     return [Microbatch([columns[id(leaf)][k] for leaf in leaves], structure, sizes[k]) for k in range(count)]
 
 
+def doubled(parts: list[Microbatch]) -> Microbatch:
+    """The first of several microbatches, with each sample twice."""
+    first, leaves = parts[0], []
+    for position, leaf in enumerate(first.leaves):
+        shared = all(part.leaves[position : position + 1] and part.leaves[position] is leaf for part in parts[1:])
+        if shared or not (_is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != first.size:
+            leaves.append(leaf)
+        else:
+            join = torch.cat if isinstance(leaf, Tensor) else np.concatenate
+            leaves.append(join([leaf, leaf]) if _is_array(leaf) else leaf * 2)
+    return Microbatch(leaves, first.structure, 2 * first.size)
+
+
 def refuse_graphs(batch: object) -> None:
     """Backward would go through such a graph once for each microbatch, and on only some ranks."""
     for tensor in tree.tensors(list(batch) if isinstance(batch, Microbatches) else batch):
@@ -134,12 +149,8 @@ def refuse_graphs(batch: object) -> None:
 
 def weigh(microbatches: list[Microbatch], loss_weight: Callable[[Any], SupportsFloat] | None) -> list[float]:
     """Each microbatch's share of the loss. The shares sum to one, unless all weights are zero."""
-    weights = [
-        float(microbatch.size if loss_weight is None else loss_weight(microbatch.build()))
-        for microbatch in microbatches
-    ]
-    if not all(0 <= weight < math.inf for weight in weights):
-        raise UsageError(f"loss_weight must give a finite number that is not negative. It gave {weights}.")
+    given = [microbatch.size if loss_weight is None else loss_weight(microbatch.build()) for microbatch in microbatches]
+    weights = [arguments.number("The result of loss_weight", weight, 0, 1e300) for weight in given]
     total = sum(weights) or 1.0
     return [weight / total for weight in weights]
 
@@ -191,7 +202,11 @@ class Digests:
                         samples.append(sample)
                     else:
                         self._late.append(self._device.host_buffer(len(sample)).copy_(sample, non_blocking=True))
-            elif isinstance(leaf, bool | int | float | str | np.ndarray):
+            elif isinstance(leaf, np.ndarray):
+                part = leaf.flat[:: leaf.size // SAMPLED | 1]
+                texts = [item for item in part if type(item) in SCALARS] if leaf.dtype.hasobject else None
+                plain.append((leaf.shape, zlib.crc32(part.tobytes()) if texts is None else texts))
+            elif isinstance(leaf, bool | int | float | str | bytes | np.generic):
                 plain.append(leaf)
         if self._late:
             self._copied = self._device.mark()

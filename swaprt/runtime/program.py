@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
@@ -14,6 +15,7 @@ from swaprt.device import Device
 from swaprt.errors import PlacementError, SplitError
 from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.snapshot import Key
 from swaprt.plan.groups import check_placement, inherited
 from swaprt.plan.pricing import Placement, holders, make_stages
 from swaprt.plan.problem import Problem
@@ -42,6 +44,22 @@ class Program:
     direct: list[Tensor]  # weights whose gradients are added in place, and may be deferred
     eager: set[int]  # ids of those that must not be deferred
     spread: list[int]  # parameters that more than one stage uses
+    ranks: dict[str, int]  # by unit
+    constant: dict[int, int]  # the indices of the parameters that no call updates, by their ids
+
+    @functools.cached_property
+    def pure(self) -> frozenset[str]:
+        return frozenset(self.record.recomputable)
+
+    @functools.cached_property
+    def stateful(self) -> frozenset[str]:
+        return frozenset(self.record.carrying.stateful)
+
+    @functools.cached_property
+    def followed(self) -> frozenset[Key]:
+        """The state in glue that each stage keeps up to date by itself."""
+        findings = self.record.findings
+        return (findings.carried & findings.in_glue).difference(self.record.carrying.counters)
 
     def check_hooks(self, anatomy: Anatomy) -> None:
         for index in self.spread if self.training else ():
@@ -91,6 +109,8 @@ class Binder:
             # Where autograd adds to the same gradient in the same backward pass, the order of the two must not vary.
             eager={id(state.tensor) for state in local if len(set(users[state.index])) < len(users[state.index])},
             spread=[state.index for state in anatomy.parameters if len(set(users[state.index])) > 1],
+            ranks=ranks,
+            constant={id(state.tensor): state.index for state in anatomy.parameters if state.index not in self.written},
         )
 
     def _place(self, record: Record, problem: Problem) -> dict[str, int]:
@@ -114,11 +134,15 @@ class Binder:
     def _route(self, record: Record, ranks: Mapping[str, int]) -> Route:
         states = [state for state in self.anatomy.states if state.is_parameter or state.index in self.written]
         everything = {state.name: self.owners.get(state.index, 0) for state in states} | dict(ranks)
-        return Route(
+        route = Route(
             layers={id(self.anatomy.named[name]): name for name in record.layers},
-            states={id(state.tensor): state.name for state in states},
+            states={id(state.tensor): state.name for state in self.anatomy.parameters},
             local=frozenset(name for name, rank in everything.items() if rank == self.rank),
             device=self.device.torch,
             generators=self.device.generators,
             random=frozenset(record.random),
         )
+        for state in states:
+            if not state.is_parameter:
+                route.track(state.name, state.tensor)
+        return route

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
@@ -17,7 +15,7 @@ from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.device import Device
 from swaprt.errors import UsageError
-from swaprt.runtime.microbatches import flatten_batch
+from swaprt.runtime.joining import is_ambiguous
 
 
 class LossEntry(NamedTuple):
@@ -32,6 +30,7 @@ class Summary(NamedTuple):
     losses: Sequence[LossEntry] = ()
     trained: bool = False  # some loss had a gradient
     outputs: Sequence[int] = ()  # the microbatches whose outputs it has
+    ambiguous: bool = False  # their batch axes cannot be told from their shapes
 
 
 class Collector:
@@ -119,17 +118,21 @@ class Losses(Collector):
 
 
 class Outputs(Collector):
-    def __init__(self, caches: set[str]) -> None:
-        self._caches = caches
+    def __init__(self, caches: set[str], sizes: Sequence[int]) -> None:
+        self._caches, self._sizes, self._ambiguous = caches, sizes, False
         self._results: dict[int, tuple[Outline, list[Tensor]]] = {}
 
+    def reset(self) -> None:
+        self._results.clear()
+
     def finish(self, microbatch: int, result: object) -> None:
+        self._ambiguous |= is_ambiguous(result, self._sizes)
         leaves, structure = tree.flatten(result)
         leaves = [None if tree.class_name(type(leaf)) in self._caches else leaf for leaf in leaves]
         self._results[microbatch] = layouts.take_apart(tree.unflatten(leaves, structure), "The output")
 
     def summary(self) -> tuple[Summary, None]:
-        return Summary(outputs=list(self._results)), None
+        return Summary(outputs=list(self._results), ambiguous=self._ambiguous), None
 
     def deliver(self, world: World, summaries: Sequence[Summary], targets: Sequence[int]) -> list[object]:
         """Send each microbatch's output from the rank that has it to `targets`, where they are returned in order."""
@@ -146,62 +149,3 @@ class Outputs(Collector):
                     self._results[microbatch] = Outline(*outline), tensors
         world.transport.flush()
         return [layouts.put_together(*self._results[k]) for k in sorted(self._results)] if world.rank in targets else []
-
-
-def join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """One output for the whole batch, from those of its microbatches."""
-    if len(outputs) == 1:
-        return outputs[0]
-    flat = [flatten_batch(output) for output in outputs]
-    structure = flat[0][1]
-    if any(other != structure for _, other in flat):
-        raise UsageError(
-            "The microbatches' outputs differ in structure, so they cannot be joined. Run them one by one."
-        )
-    joined: dict[tuple[int, ...], Any] = {}  # an output may hold one tensor in several places
-    leaves = []
-    for path, parts in zip(
-        tree.paths(structure, "output"), zip(*(leaves for leaves, _ in flat), strict=True), strict=True
-    ):
-        key = tuple(map(id, parts))
-        if key not in joined:
-            joined[key] = _join_leaf(path, parts, sizes)
-        leaves.append(joined[key])
-    return tree.unflatten(leaves, structure)
-
-
-def _join_leaf(path: str, parts: Sequence[Any], sizes: Sequence[int]) -> Any:
-    first, pairs = parts[0], list(zip(parts, sizes, strict=True))
-    if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
-        return _join_leaf(path, [torch.from_numpy(part) for part in parts], sizes).numpy()
-    if isinstance(first, np.ndarray) and first.ndim and all(len(part) == size for part, size in pairs):
-        return np.concatenate(parts)
-    if isinstance(first, Tensor):
-        if first.dim() == 0 and first.is_floating_point():
-            return sum(part * (size / sum(sizes)) for part, size in pairs)
-
-        def joinable(axis: int) -> bool:
-            return len({(*part.shape[:axis], None, *part.shape[axis + 1 :]) for part in parts}) == 1
-
-        axes = [a for a in range(first.dim()) if joinable(a) and all(part.shape[a] == size for part, size in pairs)]
-        if axes and axes[0] == 0:
-            return torch.cat(list(parts))
-        if all(torch.equal(first, part) for part in parts):
-            return first
-        if len(axes) == 1:
-            return torch.cat(list(parts), axes[0])
-        if (
-            first.dim()
-            and joinable(0)
-            and len({divmod(len(part), size) for part, size in pairs}) == 1
-            and len(first) % sizes[0] == 0
-        ):
-            return torch.cat(list(parts))  # samples and positions share the first axis
-    elif type(first) in (list, tuple) and all(len(part) == size for part, size in pairs):
-        return type(first)(itertools.chain.from_iterable(parts))
-    elif len({tree.pack(tree.flatten(part)) for part in parts}) == 1:
-        return first
-    raise UsageError(
-        f"{path} differs between microbatches and has no batch axis along which to join it. Return one value for each "
-        "sample, of the same shape in all microbatches."
-    )

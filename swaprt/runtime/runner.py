@@ -3,41 +3,62 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterator
+import traceback
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from swaprt import errors
 from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
 from swaprt.comm.world import World
-from swaprt.errors import RemoteValueError
+from swaprt.errors import RemoteValueError, SplitError, SwaprtError
 from swaprt.model import randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.findings import Findings
+from swaprt.model.snapshot import Key, spell
+from swaprt.profiler.recipes import checksum
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call, Execution
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.glue_state import GlueState
+from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector, Summary
 from swaprt.runtime.trace import Trace
-from swaprt.split.record import NEVER
+from swaprt.runtime.watch import Surprise, Watch, unreplicable
+from swaprt.weights.merging import Merging
 from swaprt.weights.store import Weights
-from swaprt.weights.sums import Sums
+from swaprt.weights.sums import Had, Sums
 
 DRAIN_SECONDS = 5.0
+
+
+class Objection(NamedTuple):
+    """Why a rank gave up a microbatch."""
+
+    microbatch: int
+    failure: Failure
+    findings: Findings
 
 
 class Closing(NamedTuple):
     """What a rank says at the end of a call."""
 
     summary: Summary
-    gradients: dict[int, bool]  # see `Sums.had`
+    gradients: Had
     failure: Failure | None
-    repeatable: bool  # running the call again would count nothing twice
+    objection: Objection | None
+    undoable: bool
+    noted: Findings | None  # changes that nothing expected, and that stand
+    glue: list[Key]  # what the call has changed in glue, from the last stage
+    common: dict[Key, int]  # fingerprints of changed state that all replicas must agree on
 
 
 @dataclass
@@ -47,10 +68,18 @@ class Outcome:
     loss_sums: list[Tensor]  # by rank
 
 
+class Setback(Exception):
+    """On all ranks: some microbatch has left the recorded path. The model's state is as it was before the call."""
+
+    def __init__(self, first: Objection, findings: Findings, finished: frozenset[int], error: SwaprtError) -> None:
+        self.first, self.findings, self.finished, self.error = first, findings, finished, error
+
+
 class Runner:
     def __init__(self, world: World, anatomy: Anatomy, weights: Weights) -> None:
         self._world, self._anatomy, self._weights = world, anatomy, weights
-        self.external = ExternalParameters(anatomy)
+        self.external, self.watch = ExternalParameters(anatomy), Watch(anatomy)
+        self.noted = Findings()  # changes that calls have made without a rule for them
 
     def run(
         self,
@@ -62,49 +91,79 @@ class Runner:
     ) -> Outcome:
         """Every rank calls this. The layers are timed in the microbatches `timed` of each replica."""
         execution, closings, loss_sums = self._attempt(deployment, call, collector, timed, trace)
-        failures = [closing.failure for closing in closings]
-        if {failure.kind for failure in failures if failure} == {RemoteValueError.__name__}:
-            # The run left the recorded path after a cut. From now on, send every value that is within reach.
-            records = [program.record for program in call.programs if program.record.settled != NEVER]
-            for record in records:
-                record.settled = NEVER
-            if records and all(closing.repeatable for closing in closings):
-                for state in self._weights.local_parameters() if call.training else ():
-                    state.tensor.grad = None
-                collector.reset()
-                return self.run(deployment, call, collector, timed, trace)
-        raise_together(execution.error, failures)
+        for closing in closings:
+            self.noted |= closing.noted or Findings()
+        if any(failures := [closing.failure for closing in closings]):
+            raise_together(execution.error or (execution.objection and execution.objection[1]), failures)
+        if any(closing.objection for closing in closings):
+            self.watch.undo()
+            raise self._setback(deployment, execution, closings)
+        self._compare_replicas(deployment, closings)
+        self._share_glue(call, closings)
         return Outcome(execution, [closing.summary for closing in closings], loss_sums)
 
-    def _is_repeatable(self, call: Call) -> bool:
-        if any(program.record.written or program.record.counters for program in call.programs):
-            return False
-        return not call.training or all(state.tensor.grad is None for state in self._weights.local_parameters())
+    def _setback(self, deployment: Deployment, execution: Execution, closings: Sequence[Closing]) -> Exception:
+        objections = {rank: closing.objection for rank, closing in enumerate(closings) if closing.objection}
+        rank, first = min(objections.items(), key=lambda entry: entry[1].microbatch)
+        error: SwaprtError = errors.by_name(first.failure.kind)(first.failure.message)
+        error.secondhand = True
+        if rank == self._world.rank and execution.objection is not None:
+            error = execution.objection[1]
+            traceback.clear_frames(error.__traceback__)  # they hold activations
+        if not all(closing.undoable for closing in closings):
+            return SplitError(
+                f"{error} This call has made an update that cannot be undone, so it cannot be run again. Have the "
+                "example take that path too, with a weight of zero where need be."
+            )
+        count, stages, finished = len(execution.call.microbatches), len(deployment.plan.ranks), set[int]()
+        for start in range(0, len(closings), stages):
+            given_up = [objections[r].microbatch for r in range(start, start + stages) if r in objections]
+            finished.update(k for k in deployment.share(count, start) if k < min(given_up, default=count))
+        findings = functools.reduce(operator.or_, (objection.findings for objection in objections.values()))
+        return Setback(first, findings, frozenset(finished), error)
+
+    def _compare_replicas(self, deployment: Deployment, closings: Sequence[Closing]) -> None:
+        stages = len(deployment.plan.ranks)
+        for closing, other in zip(closings, closings[stages:], strict=False):
+            if keys := closing.common.items() ^ other.common.items():
+                raise SplitError(unreplicable(f"the model sets {spell(min(keys)[0])} from what it sees"))
+
+    def _share_glue(self, call: Call, closings: Sequence[Closing]) -> None:
+        """Only the last stage has run all of the glue."""
+        attributes, followed = self._weights.attributes, set[Key]()
+        for rank, closing in enumerate(closings):
+            attributes.holders |= dict.fromkeys(closing.glue, frozenset([rank]))
+            followed |= call.programs[0].record.findings.carried.intersection(closing.glue)
+        attributes.copy_to(attributes.everyone, followed)
+        attributes.holders |= dict.fromkeys(followed, attributes.everyone)
 
     def _attempt(
         self, deployment: Deployment, call: Call, collector: Collector, timed: Collection[int], trace: Trace | None
     ) -> tuple[Execution, list[Closing], list[Tensor]]:
-        world, weights, anatomy = self._world, self._weights, self._anatomy
+        world, weights, anatomy, plan = self._world, self._weights, self._anatomy, deployment.plan
         programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
-        timetable, repeatable = deployment.timetable(programs, len(share)), self._is_repeatable(call)
-        glue = GlueState(anatomy, call.programs, weights.holds)
+        timetable, findings = deployment.timetable(programs, len(share)), programs[0].record.findings
+        glue = GlueState(anatomy, call.programs, weights.holds, in_parts=world.size > 1)
         execution = Execution(
-            world, anatomy.model, call, share.start, timetable, glue, weights.memory.swapper, collector
+            world, anatomy, call, share.start, timetable, glue, self.watch, weights.memory.swapper, collector
         )
         execution.timed, execution.spans = timed, None if trace is None else []
-        if world.size > 1 and self.external.due(timetable):
+        if self.external.due(timetable):
             execution.on_backward = self.external.look
         sums = Sums(weights) if call.training else None
+        merging = Merging(weights, findings.written if plan.replicas > 1 else ())
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
+        strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe"
         with contextlib.ExitStack() as stack:
-            patience = DRAIN_SECONDS + 2 * max(deployment.plan.step_seconds, world.state.step_seconds)
+            patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)
             execution.on_error = lambda error: stack.enter_context(_exiting_after(patience, error))
             for program in programs:
-                execution.attempt(program.check_hooks, anatomy)
-            swaps = None if trace is None else trace.swaps
+                execution.attempt(0, program.check_hooks, anatomy)
+            swaps, noted = None if trace is None else trace.swaps, self.noted
             with (
                 torch.set_grad_enabled(call.training),
-                randomness.preserved(world.device, any(program.record.python_random for program in programs)),
+                randomness.preserved(world.device, findings.python_random),
+                self.watch.during_call(programs, noted, strict, plan.replicas > 1),
                 glue.during_call(),
                 weights.memory.during_call(timetable.actions, programs[0].units, programs[0].record.uses, swaps),
             ):
@@ -112,16 +171,43 @@ class Runner:
                     sums.begin()
                 with weight_grads.routing(list(direct.values())):
                     execution.run(sums)
-            if world.size > 1:
-                execution.attempt(glue.check_constants)
             if sums is not None:
                 sums.wait()
+            merging.finish()
             summary, numbers = collector.summary()
-            closing = Closing(summary, sums.had if sums else {}, report(execution.error), repeatable)
+            closing = Closing(
+                summary,
+                sums.had if sums else {},
+                report(execution.error),
+                _objection(execution),
+                self.watch.undoable(),
+                None if self.watch.noted is noted else self.watch.noted,
+                *self._changes(execution, programs, plan.replicas > 1),
+            )
             closings, vectors = world.exchange_numbers("ending a call", Closing, closing, numbers)
         if sums is not None:
             sums.finish([closing.gradients for closing in closings])
         return execution, closings, vectors
+
+    def _changes(
+        self, execution: Execution, programs: Sequence[Program], replicated: bool
+    ) -> tuple[list[Key], dict[Key, int]]:
+        findings = programs[0].record.findings
+        if not findings.changed or self._world.size == 1:
+            return [], {}
+        changed = self.watch.changed().difference(*(program.record.carrying.counters for program in programs))
+        glue = changed & findings.in_glue if execution.timetable.ranks[-1] == self._world.rank else ()
+        common = changed.intersection(programs[0].record.carrying.common) if replicated else ()
+        return sorted(glue), self._weights.attributes.freezer().fingerprints(common, checksum) if common else {}
+
+
+def _objection(execution: Execution) -> Objection | None:
+    if execution.objection is None:
+        return None
+    microbatch, error = execution.objection
+    findings = error.findings if isinstance(error, Surprise) else Findings(varying=isinstance(error, RemoteValueError))
+    kind = type(error) if isinstance(error, RemoteValueError) else SplitError
+    return Objection(microbatch, Failure(kind.__name__, str(error), ours=True, out_of_memory=False), findings)
 
 
 @contextlib.contextmanager

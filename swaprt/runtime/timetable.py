@@ -27,6 +27,7 @@ class Timetable:
     trailing: list[Action]  # weight actions after the last transfer, which gradient sums may overlap
     deferring: set[int]  # the stages that have weight actions
     expected: Counter[int]  # messages, by sender
+    in_order: bool  # a microbatch's forward ends before the next one's begins
 
 
 def _merge(one: list[Stage], other: list[Stage]) -> list[Stage]:
@@ -45,13 +46,14 @@ def _merge(one: list[Stage], other: list[Stage]) -> list[Stage]:
 
 
 def common_stages(variants: Sequence[list[Stage]], stateful: bool, deterministic: bool) -> list[Stage]:
-    alike = len({tuple((stage.rank, stage.after) for stage in stages) for stages in variants}) == 1
+    alike = len({tuple((stage.rank, stage.after, stage.alone) for stage in stages) for stages in variants}) == 1
     if len(variants) == 1 or (alike and not deterministic):
         return variants[0]
     # A layer may run in different stages for different microbatches, which must then not overtake each other.
     stages = [replace(stage, after=-1) for stage in functools.reduce(_merge, variants)]
     if stateful:
         stages[0].after = len(stages) - 1
+        stages[0].alone = any(stage.alone for own in variants for stage in own)
     if deterministic:
         ranks = [stage.rank for stage in stages]
         stages = [replace(stage, behind=ranks.index(stage.rank), deferrable=0.0) for stage in stages]
@@ -65,4 +67,5 @@ def make_timetable(stages: list[Stage], count: int, policy: Policy, training: bo
     ranks, actions = [first + stage.rank for stage in stages], schedule.get(rank - first, [])
     end = max((index + 1 for index, action in enumerate(actions) if action[0] != WEIGHT), default=0)
     expected = Counter(ranks[partner(a)[1]] for a in actions if a[0] in (RECEIVE_VALUES, RECEIVE_GRADIENTS))
-    return Timetable(ranks, actions[:end], actions[end:], {s for kind, s, _ in actions if kind == WEIGHT}, expected)
+    deferring, in_order = {s for kind, s, _ in actions if kind == WEIGHT}, stages[0].after == len(stages) - 1
+    return Timetable(ranks, actions[:end], actions[end:], deferring, expected, in_order)

@@ -15,22 +15,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swaprt import private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.model.absent import is_away
-from swaprt.model.anatomy import Anatomy, join, why_sealed
-from swaprt.model.snapshot import Snapshot, untouched
-from swaprt.objects import reachable
+from swaprt.model.anatomy import Anatomy, why_sealed
+from swaprt.model.findings import Findings, findings_of
+from swaprt.model.randomness import python_random
+from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.profiler.meter import Meter
-from swaprt.profiler.recipes import checksum
 from swaprt.profiler.standins import StandIns
 from swaprt.signatures import BatchFunction
-from swaprt.split import interception, replay, tape
+from swaprt.split import carrying, interception, replay, tape
+from swaprt.split.attributes import Changes, home_of
 from swaprt.split.probe import Rehearsal, first_difference
-from swaprt.split.record import NEVER, Record
-from swaprt.split.recorder import Recorder, python_random
+from swaprt.split.record import Record
+from swaprt.split.recorder import Recorder
 from swaprt.split.route import RANDOM, Route
 from swaprt.split.rules import conclude
 
@@ -44,8 +45,10 @@ class Discovery:
     fetch: Callable[[Tensor], Tensor]  # a weight's contents, wherever they are
     advance: Callable[[], None]  # called often, so that a long recording is not taken for a stall
     opened: set[str]
-    written: set[int]
+    findings: Findings
     pinned: Collection[str]
+    replicated: bool
+    seed: int = 0
     random: frozenset[str] = RANDOM
     real: bool = False
     _sealed: dict[str, str] = field(default_factory=dict)
@@ -53,6 +56,8 @@ class Discovery:
     def record(self) -> Record:
         reasons = {name: why_sealed(module) for name, module in self.anatomy.named.items()}
         self._sealed = {name: why for name, why in reasons.items() if why}
+        self._states = state_keys(self.anatomy)
+        self.opened |= self.findings.opened
         while True:
             try:
                 record = self._attempt()
@@ -64,7 +69,7 @@ class Discovery:
                 return record
 
     @contextlib.contextmanager
-    def _experiment(self, layers: dict[str, Any]) -> Iterator[tuple[Route, StandIns]]:
+    def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:
         anatomy = self.anatomy
         with contextlib.ExitStack() as stack:
             for module in layers.values():
@@ -73,7 +78,9 @@ class Discovery:
             stack.enter_context(untouched(anatomy, self.device))
             standins = StandIns(self.device, self.real, self.fetch)
             standins.install(anatomy.modules, is_away)
-            states = {id(s.tensor): s.name for s in anatomy.states if s.is_parameter or s.index in self.written}
+            states = {
+                id(s.tensor): s.name for s in anatomy.states if s.is_parameter or s.index in self.findings.written
+            }
             names = {id(module): name for name, module in layers.items()}
             local = frozenset([*layers, *states.values()])
             yield Route(names, states, local, self.device, [], self.random), standins
@@ -87,89 +94,102 @@ class Discovery:
 
     def _fresh_batch(self) -> Any:
         """Every run starts alike."""
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(self.seed)
         if self.device.type == "cuda":
-            torch.cuda.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
+            torch.cuda.manual_seed(self.seed)
+        random.seed(self.seed)
+        np.random.seed(self.seed % 2**32)
         with private.no_dispatch_modes():
             batch = tree.map_tensors(
                 lambda t: t.detach().to(self.device, copy=True).requires_grad_(t.requires_grad), self.batch
             )
         return tree.unflatten(*tree.flatten(batch))
 
-    def _record(self, route: Route, standins: StandIns, earlier: Recorder | None) -> Recorder | None:
+    def _record(
+        self, route: Route, standins: StandIns, earlier: Recorder | None, stands: list[carrying.Stand]
+    ) -> Recorder | None:
         """None if the run taught something that calls for another."""
-        meter = Meter(standins, [state.tensor for state in self.anatomy.states])
+        anatomy = self.anatomy
+        meter = Meter(standins, [state.tensor for state in anatomy.states])
         meter.on_operator = self.advance
-        recorder = Recorder(self.anatomy, route, meter, earlier)
+        changes = Changes(anatomy, self.findings.watched, set(route.layers.values()))
+        recorder = Recorder(anatomy, route, meter, changes, earlier)
         batch = self._fresh_batch()
         recorder.batch = {meter.block(t) for t in tree.tensors(batch)}
         seeded = python_random()
+        if earlier is None:
+            stands.append(carrying.take_stand(anatomy, recorder))
         with meter.running():
             with recorder.watching_attributes():
                 result = self._run(recorder, standins, batch)
             recorder.finish(result)
+            changes.finish(recorder.count, self._states)
             recorder.python_random = python_random() != seeded
             if self._learn(recorder):
                 return None
-            loss = result.get("loss") if isinstance(result, dict) else result
+            stands.append(carrying.take_stand(anatomy, recorder))
             if earlier is None:
-                snapshot = Snapshot(self.anatomy.modules)  # a checkpoint runs its layers again
-                meter.backward([loss] if isinstance(loss, Tensor) else [])
-                snapshot.restore()
-        return recorder
+                self._backward(meter, result.get("loss") if isinstance(result, dict) else result)
+        return recorder if self.findings.watched <= changes.homes.keys() else None
+
+    def _backward(self, meter: Meter, loss: object) -> None:
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            snapshot = Snapshot(self.anatomy.distinct)  # a checkpoint runs its layers again
+            meter.backward([loss])
+            self.findings |= findings_of(snapshot, snapshot.changes(), self._states, in_backward=True)
+            snapshot.restore()
+        else:
+            meter.backward([])
 
     def _attempt(self) -> Record | None:
-        layers = self.anatomy.layers(self.opened)
+        layers, stands = self.anatomy.layers(self.opened), list[carrying.Stand]()
         with self._experiment(layers) as (route, standins):
-            snapshot = Snapshot(self.anatomy.modules)
-            inner = {id(m) for layer in layers.values() for m in layer.modules()}
-            start = self._attributes(inner, ())
-            if (recorder := self._record(route, standins, None)) is None:
+            if (first := self._record(route, standins, None, stands)) is None:
                 return None
-            resets = [key for key, value in recorder.set_by_glue.items() if self._is_reset(key, value)]
-            counters = []
-            if snapshot.changes():
-                first = self._attributes(inner, recorder.set_by_glue)
-                if (again := self._record(route, standins, recorder)) is None:
-                    return None
-                start |= {key: value for key, value in recorder.set_by_glue.items() if key not in start}
-                counters = self._counters(recorder, again, start, first, self._attributes(inner, recorder.set_by_glue))
-        if not self._rehearse(recorder, layers):
+            second = self._record(route, standins, first, stands) if first.changes.changed else first
+            if second is None:
+                return None
+            if second is not first:
+                first.no_cuts += [entry for entry in second.no_cuts if entry[0] <= 1 and entry[1] == math.inf]
+            rules = carrying.Rules(first, second, [*stands, stands[-1]][:3], self._states)
+            findings, carried = rules.conclude(self.findings, self.opened)
+        # A layer's counter can be kept in step across replicas once it is in glue.
+        evolving = [key for key in rules.evolving(carried) if isinstance(stands[0].values[key], int | float)]
+        counting = {carried.homes[key] for key in evolving if self.replicated and key in carried.homes}
+        if counting := counting - self._sealed.keys():
+            self.opened |= counting
             return None
-        record = conclude(recorder, list(layers), self.opened, self.written)
-        record.counters, record.resets = counters, resets
-        if counters:
-            record.settled = NEVER
-        return record
+        if not self._rehearse(first, layers):
+            return None
+        carried.unreplicable = carried.unreplicable or first.outside_state
+        return conclude(first, list(layers), self.opened, findings, carried)
 
     def _learn(self, recorder: Recorder) -> bool:
-        """Take in what the recorder found. True if that changes the sites."""
-        before = len(self.opened), len(self.random)
+        """Take in what the recorder found. True if that changes the sites, or what is watched."""
+        known, before = self.findings, (len(self.opened), len(self.random))
+        self.findings |= Findings(written=frozenset(recorder.written), watched=frozenset(recorder.changes.changed))
+        carrying.open_leaky_layers(recorder, known)
         for name, (site, why) in recorder.to_open.items():
             if name in self._sealed:
-                recorder.forbid(
-                    min(site + 1, recorder.count),
-                    math.inf,
-                    f"{name} {why}, and cannot be opened: it {self._sealed[name]}",
-                )
+                why = f"{name} {why}, and cannot be opened: it {self._sealed[name]}"
+                recorder.forbid(min(site + 1, recorder.count) if site else 0, math.inf, why)
             else:
                 self.opened.add(name)
+        stateful = {home_of(key, recorder.calls) for key in self.findings.watched}
         for name, calls in recorder.calls.items():
             # Without weights, a layer that is called all over, or that needs only inputs, is best left as glue.
             weightless = not any(
                 self.anatomy.states[i].is_parameter or i in recorder.written for i in recorder.uses[name]
             )
-            if weightless and (calls > 1 or name not in recorder.dependent):
+            if weightless and ((calls > 1 and name not in stateful) or name not in recorder.dependent):
                 if name not in self.pinned and name not in self._sealed:
                     self.opened.add(name)
         self.random |= {name for name in recorder.random_names if name not in {e[0] for e in recorder.tape}}
-        buffers = {index for index in recorder.written - self.written if not self.anatomy.states[index].is_parameter}
-        self.written |= buffers
-        return before != (len(self.opened), len(self.random)) or bool(buffers & recorder.read_by_glue)
+        buffers = {i for i in recorder.written - known.written if not self.anatomy.states[i].is_parameter}
+        more = before != (len(self.opened), len(self.random)) or self.findings.watched != known.watched
+        return more or bool(buffers & recorder.read_by_glue)
 
-    def _rehearse(self, recorder: Recorder, layers: dict[str, Any]) -> bool:
+    def _rehearse(self, recorder: Recorder, layers: dict[str, nn.Module]) -> bool:
         """Check that the function runs the same with every site skipped. If not, open more layers."""
         with self._experiment(layers) as (route, standins), private.eager():
             route.local = frozenset()
@@ -187,57 +207,5 @@ class Discovery:
                 f"the loss function does not repeat itself at {key}. Every stage calls it, so it must depend only "
                 "on the microbatch and the model, not on the clock or on counters outside the model"
             )
-            recorder.forbid(0, math.inf, why)
+            recorder.carries_over(why)
         return not suspects
-
-    def _is_reset(self, key: tuple[str, str], before: object) -> bool:
-        now = vars(self.anatomy.named[key[0]]).get(key[1], ...)
-        return now is before or (tree.is_plain(now) and type(now) is type(before) and np.all(now == before))  # type: ignore[return-value]
-
-    def _attributes(self, inner: set[int], also: Collection[tuple[str, str]]) -> dict[tuple[str, str], Any]:
-        """The plain state that glue could change. That of a layer stays on its rank and needs no care."""
-        found = {}
-        for module in self.anatomy.modules:
-            name = self.anatomy.names[id(module)]
-            for attribute, value in (vars(module) | dict(private.buffer_slots(module).items())).items():
-                if attribute not in private.MODULE_BOOKKEEPING and (
-                    id(module) not in inner or (name, attribute) in also
-                ):
-                    for path, leaf in reachable(value, attribute, depth=2):
-                        found[name, path] = leaf
-        return found
-
-    def _counters(self, first: Recorder, second: Recorder, *states: Any) -> list[tuple[str, str, int | float]]:
-        """Attributes that grow by a constant can be kept in step. Other state that glue carries on cannot."""
-        start, once, twice = states
-        counters, changed = [], []
-        for key, value in once.items():
-            name, old, new = join(*key), start.get(key), twice.get(key, value)
-            if isinstance(value, Tensor) and isinstance(new, Tensor):
-                if new is value or first.value_of(value) is not None or value in first.makers:
-                    continue
-                value, new = checksum(value), checksum(new)
-            elif not isinstance(old, Tensor) and not isinstance(value, Tensor) and repr(old) != repr(value):
-                changed.append(name)
-            if isinstance(value, Tensor) or isinstance(new, Tensor) or repr(value) == repr(new):
-                continue
-            numbers = all(type(n) in (int, float) for n in (old, value, new))
-            if numbers and key in first.set_by_glue and math.isclose(value - old, new - value):
-                counters.append((*key, value - old))
-            else:
-                first.forbid(
-                    0,
-                    math.inf,
-                    f"{name} changes with every call, outside any layer. Keep it in a registered "
-                    "buffer that is updated in place, or change it in the training loop",
-                )
-        first.no_cuts += [entry for entry in second.no_cuts if entry[0] <= 1 and entry[1] == math.inf]
-        if changed and not counters and not (self.real and first.written):
-            if first_difference(first.prints, second.prints) is not None:
-                first.forbid(
-                    0,
-                    math.inf,
-                    f"the first call sets {', '.join(changed[:3])} outside any layer, and later "
-                    "calls run differently. Call the model once before you build the Pipeline",
-                )
-        return counters

@@ -1,14 +1,17 @@
-"""Hands layer calls and custom autograd Functions to the stage that this thread is running, if any."""
+"""Hands layer calls, custom autograd Functions and transforms to the stage that this thread is running, if any."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from swaprt import private
 from swaprt.hooks.handle import Handle
+from swaprt.model.snapshot import Key
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.route import Route
 
@@ -18,6 +21,11 @@ class Stage(Protocol):
 
     inside: bool
     route: Route
+    count: int
+
+    def tie(self, first: int, why: str) -> None: ...
+
+    def access(self, key: Key, setting: bool) -> None: ...
 
     def layer(self, name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object: ...
 
@@ -47,18 +55,56 @@ def call_function(cls: type, apply: Function, args: Args, kwargs: Kwargs) -> Any
     return run.function(cls.__name__, apply, args, kwargs)
 
 
-_function_users: list[Handle] = []
+def call_transform(name: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A transform is one site, like a custom Function. The function that `vjp` returns is a second one."""
+    if torch.compiler.is_compiling():
+        return apply(*args, **kwargs)
+    pullbacks, run = [], current.run
+
+    def whole(*args: object, **kwargs: object) -> object:
+        # These two refuse to run under the hooks by which swaprt meters and swaps.
+        with private.no_saved_tensor_hooks() if name in ("grad", "vjp") else contextlib.nullcontext():
+            result = apply(*args, **kwargs)
+        if name != "vjp" or run is None:
+            return result
+        pullbacks.append(result[1])
+        return result[:1] + result[2:]
+
+    if run is None:
+        return whole(*args, **kwargs)
+    result: Any = run.function(name, whole, args, kwargs)
+    if name != "vjp":
+        return result
+    first = run.count
+
+    def pull_back(*args: object, **kwargs: object) -> object:
+        run.tie(first, "the function that torch.func.vjp returns differentiates through it")
+        return run.function("pullback", lambda *a, **k: pullbacks[0](*a, **k), args, kwargs)
+
+    return result[0], pull_back, *result[1:]
+
+
+def report_access(key: Key, setting: bool) -> None:
+    if (run := current.run) is not None:
+        run.access(key, setting)
+
+
+_users: list[Handle] = []
+_patches = contextlib.ExitStack()
 
 
 def intercepting_functions() -> Handle:
-    """Route custom Functions through `call_function` for as long as any such handle is held."""
+    """Intercept custom Functions and transforms for as long as any such handle is held."""
 
     def release() -> None:
-        _function_users.remove(handle)
-        if not _function_users:
-            private.release_function_apply()
+        _users.remove(handle)
+        if not _users:
+            _patches.close()
 
-    private.intercept_function_apply(call_function)
+    if not _users:
+        private.intercept_function_apply(call_function)
+        _patches.callback(private.release_function_apply)
+        _patches.callback(private.intercept_transforms(call_transform))
     handle = Handle(release)
-    _function_users.append(handle)
+    _users.append(handle)
     return handle

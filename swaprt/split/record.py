@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from swaprt.model.findings import Findings
+from swaprt.model.snapshot import Key
 from swaprt.plan.problem import Work
 from swaprt.split.replay import Run
 
@@ -29,7 +31,24 @@ class Visit:
 
 
 @dataclass
+class Carrying:
+    """How state passes from one microbatch to the next. See `carrying`."""
+
+    homes: dict[Key, str]  # attributes that a layer changes, and that layer
+    counters: dict[Key, int | float]  # in glue, with their increments
+    resets: list[Key]  # attributes that glue sets and sets back
+    scratch: list[Key]  # containers in glue whose old contents do not matter
+    stateful: list[str] = field(default_factory=list)  # units that microbatches must pass in order
+    alone: list[str] = field(default_factory=list)  # those whose backward must come before their next forward
+    common: list[Key] = field(default_factory=list)  # what must stay the same in all replicas
+    lazy: list[Key] = field(default_factory=list)  # of those, the ones that only the first run changed
+    unreplicable: str = ""  # why there can be no replicas
+
+
+@dataclass
 class Record:
+    findings: Findings  # those that it holds under
+    carrying: Carrying
     layers: list[str]
     opened: list[str]
     visits: list[Visit]
@@ -37,8 +56,6 @@ class Record:
     follows: dict[str, str]  # a unit that was never called, and the one that it stays with
     recomputable: list[str]
     checkpointed: list[str]  # layers that are one checkpointed region, so that opening them would allow no cut
-    assigned: list[str]  # the names of the attributes that layers set on themselves
-    written: list[int]
     kept: list[int]  # written buffers that backward also reads
     everywhere: list[int]  # read-only buffers that glue reads
     keys: list[str]
@@ -46,13 +63,20 @@ class Record:
     reads: int  # a digest of the host reads
     settled: int  # the first site after which nothing suggests that the path could vary
     random: list[str]
-    python_random: bool
     writes_batch: bool
     caches: list[str]  # classes of the objects that layers are handed and that cannot travel
     hooked: list[str]  # modules that glue hooks and then unhooks
+    trainable: int  # elements
+    shapes: list[list[int]]  # of the tensors that the function returns
     real_bytes: int  # the memory that the recording took, if it needed real tensors
-    counters: list[tuple[str, str, int | float]] = field(default_factory=list)  # module, attribute, increment
-    resets: list[tuple[str, str]] = field(default_factory=list)  # attributes that glue sets and sets back
+
+    def asks_more_than(self, other: Record) -> bool:
+        """Whether a plan that suits the `other` may be unsafe for this one, or too tight."""
+        bonds, known = ({(visit.unit, visit.no_cut) for visit in own.visits if visit.no_cut} for own in (self, other))
+        ordered = (
+            set(self.carrying.alone) <= set(other.carrying.alone) and self.findings.written <= other.findings.written
+        )
+        return not (bonds <= known and ordered) or self.trainable > other.trainable
 
     def needed(self, run: Run, key: str) -> Callable[[int], bool] | None:
         """Which values must cross a cut, if the run is sure to go on as the recorded one did."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
@@ -18,10 +18,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from swaprt import private, tree
 from swaprt.metadata import METADATA
 from swaprt.model import weight_grads
+from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.randomness import python_random
+from swaprt.model.snapshot import Key
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
 from swaprt.signatures import Args, Function, Kwargs
+from swaprt.split import ties
+from swaprt.split.attributes import Changes
+from swaprt.split.interception import report_access
 from swaprt.split.probe import Probe
 from swaprt.split.record import NEVER, Visit
 from swaprt.split.replay import HOST_READS
@@ -59,9 +65,12 @@ class Recorder(Probe):
 
     off_inside_layers = False
 
-    def __init__(self, anatomy: Anatomy, route: Route, meter: Meter, earlier: Recorder | None = None) -> None:
+    def __init__(
+        self, anatomy: Anatomy, route: Route, meter: Meter, changes: Changes, earlier: Recorder | None
+    ) -> None:
         super().__init__(route, Handover())
         self.anatomy, self.meter, self.earlier = anatomy, meter, earlier
+        self.accesses = self.changes = changes
         self.on_unit, meter.on_write = self._visit, self._written
         self.visits: list[Visit] = []
         self.lives: dict[Value, Life] = {}
@@ -76,8 +85,10 @@ class Recorder(Probe):
         self.calls: Counter[str] = Counter()
         self.dependent: set[str] = set()  # layers whose results depend on values, weights or chance
         self.impure: set[str] = set()  # layers that could not simply be run again
-        self.assigned: set[str] = set()
-        self.set_by_glue: dict[tuple[str, str], Any] = {}
+        self.set_by_glue: set[Key] = set()
+        self.read: set[int] = set()  # states, except where a BatchNorm only updates them
+        self.plain_writes: dict[Block, str] = {}  # older memory that is no state's, and the layer that writes it
+        self.outside_state = ""  # what carries over from one microbatch to the next, where swaprt cannot follow it
         self.caches: set[str] = set()
         self.random_names: set[str] = set()
         self.settled = 0
@@ -98,6 +109,14 @@ class Recorder(Probe):
 
     def forbid(self, first: int, last: float, why: str) -> None:
         self.no_cuts.append((first, last, why))
+
+    def tie(self, first: int, why: str) -> None:
+        if not self.inside and self._applying is None:
+            self.forbid(first, np.inf if why == ties.CALLS_BACKWARD else self.count, why)
+
+    def carries_over(self, why: str) -> None:
+        self.forbid(0, np.inf, why)
+        self.outside_state = self.outside_state or why
 
     def open(self, name: str, why: str, site: int | None = None) -> None:
         self.to_open.setdefault(name, (self.count if site is None else site, why))
@@ -120,6 +139,8 @@ class Recorder(Probe):
         call, contents = self._call, func not in METADATA
         for tensor in operands:
             self._seen(tensor, contents)
+        if contents and not (func is F.batch_norm and (kwargs or {}).get("training")):
+            self.read.update(self._state_ids[id(t)] for t in operands if id(t) in self._state_ids)
         if contents and call is None and not self.inside:
             self._watch_glue(func, args, kwargs or {}, operands)
         if isinstance(generator := (kwargs or {}).get("generator"), torch.Generator):
@@ -162,11 +183,9 @@ class Recorder(Probe):
                 self.open(maker.name, "leaves a value behind for the next microbatch", 0)
             if contents and (value := self.earlier.value_of(tensor)) is not None:
                 source = self.earlier.tape[value.numbers[0] >> 20][0]
-                self.forbid(
-                    0,
-                    np.inf,
+                self.carries_over(
                     f"the result of {source} is kept outside any layer for the next microbatch. "
-                    "Keep it in a registered buffer, updated in place",
+                    "Keep it in a registered buffer, updated in place"
                 )
         if not contents:
             return
@@ -194,15 +213,7 @@ class Recorder(Probe):
         lives = [self.lives[value] for t in operands if (value := self.value_of(t)) in self.lives]
         if func in HOST_READS or func in (Tensor.numpy, torch.equal, torch.allclose):
             self.settled = self.count + 1 if not lives else NEVER
-        if func in (Tensor.register_hook, Tensor.retain_grad) and lives:
-            self.forbid(lives[0].born + 1, self.count, "a gradient hook must be set on the rank that makes its tensor")
-        elif func in (Tensor.backward, torch.autograd.backward):
-            self.forbid(0, np.inf, "the loss function calls backward itself. Return the loss instead")
-        elif func is torch.autograd.grad:
-            sources = [self.value_of(t) for t in tree.tensors(args[1] if len(args) > 1 else kwargs["inputs"])]
-            born = min(-1 if value is None else self.lives[value].born for value in sources)
-            self.forbid(born + 1, self.count, "torch.autograd.grad in the loss function differentiates through it")
-        elif func == Tensor.data.__set__ and id(args[0]) in self._state_ids:  # type: ignore[attr-defined]
+        if func == Tensor.data.__set__ and id(args[0]) in self._state_ids:  # type: ignore[attr-defined]
             self.written.add(self._state_ids[id(args[0])])
 
     def plain(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
@@ -218,10 +229,12 @@ class Recorder(Probe):
         elif block in self.batch:
             self.writes_batch = True
         elif not block.fresh and call is None:
-            why = (
+            self.carries_over(
                 "the loss function updates a tensor that outlives the microbatch. Register it as a buffer of the model"
             )
-            self.forbid(0, np.inf, why)
+        elif not block.fresh and call is not None:
+            self.plain_writes[block] = call.name
+            self.changes.storages.add(private.storage_id(tensor))
         if self._in_site:
             block.writers.append(self.count)
             if (
@@ -235,6 +248,7 @@ class Recorder(Probe):
 
     def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         self.describe(key, (args, kwargs))
+        self.changes.reach(self.count)
         self.regions.append(private.checkpoint_region())
         if self._applying is None and private.in_function_forward():
             self.forbid(self.count, np.inf, UNSEEN_FUNCTION)
@@ -295,7 +309,8 @@ class Recorder(Probe):
             before = [self._contents(item) for item in objects], python_random()
         self._call = call
         try:
-            result = super().execute(key, func, args, kwargs, operands, module)
+            with self.changes.layer(key):
+                result = super().execute(key, func, args, kwargs, operands, module)
         finally:
             self._call = None
         with private.no_torch_function():
@@ -365,7 +380,10 @@ class Recorder(Probe):
 
         nn.Module.__setattr__ = noting  # type: ignore[method-assign, assignment]
         try:
-            with nn.modules.module.register_module_buffer_registration_hook(self._buffer_set):
+            with (
+                nn.modules.module.register_module_buffer_registration_hook(self._buffer_set),
+                reporting(self.anatomy.distinct, self.changes.homes, report_access),
+            ):
                 yield
         finally:
             nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign]
@@ -374,9 +392,8 @@ class Recorder(Probe):
         path, call = self.anatomy.names.get(id(module)), self._call
         if call is not None:
             self.impure.add(call.name)
-            self.assigned.add(name)
         if path is not None and call is None:
-            self.set_by_glue.setdefault((path, name), vars(module).get(name))
+            self.set_by_glue.add((path, name))
         elif path is not None and call is not None and id(module) not in call.modules:
             self.open(call.name, f"sets {name} on a module outside itself")
 
@@ -386,14 +403,16 @@ class Recorder(Probe):
             return
         if self._call is not None and id(old) in self._state_ids:
             self.written.add(self._state_ids[id(old)])
-        elif self._call is None and self.value_of(value) is not None:
-            why = f"the buffer {name} is rebound outside any layer. Update it in place, as with {name}.copy_(...)"
-            self.forbid(0, np.inf, why)
+        elif self._call is None and (self.value_of(value) is not None or id(old) in self.route.states):
+            self.carries_over(
+                f"the buffer {name} is rebound outside any layer. Update it in place, as with {name}.copy_(...)"
+            )
 
     def finish(self, result: object) -> None:
         gone = {m for m, key in self._hooks_seen if not any(key in table for table in private.forward_hook_tables(m))}
         self.hooked = sorted(self.anatomy.names[id(module)] for module in gone)
         with private.no_torch_function():
+            self.shapes = [list(tensor.shape) for tensor in tree.tensors(result)]
             for tensor in tree.tensors(result):
                 self._seen(tensor, contents=True)
 
@@ -403,8 +422,3 @@ def _view(tensor: Tensor) -> Tensor:
         return tensor.clone()
     with torch.enable_grad():
         return tensor.view_as(tensor)
-
-
-def python_random() -> Any:
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2:]

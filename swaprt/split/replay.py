@@ -29,7 +29,11 @@ from swaprt import private, tree
 from swaprt.errors import SplitError
 from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.model.absent import Ghost, make_ghost, missing_value
+from swaprt.model.snapshot import Key
 from swaprt.signatures import Args, Function, Kwargs
+from swaprt.split import ties
+from swaprt.split.aliases import Aliases
+from swaprt.split.attributes import Accesses
 from swaprt.split.interception import current
 from swaprt.split.route import Route
 from swaprt.split.tape import ARGUMENT, END, HANDLE, NEW, OPAQUE, OPERAND, PLAIN, REPEAT, Handover, Value, value_number
@@ -68,10 +72,14 @@ class Run(TorchFunctionMode):
         self.values: dict[int, Value] = {}
         self.newest: Value | None = None
         self.inside = False  # a layer or a single operation
+        self.running: str | None = None  # that layer
+        self.accesses = Accesses()
+        self.unwatched = False  # it is the only stage, and nobody will look at its tape
         self.on_unit: Callable[[str, list[Tensor]], None] | None = None
         self.call_layer: Callable[[str, Any, Any, Any], object] | None = None
         self.handover: Handover | None = None
-        self._random, self._on, self._any_missing = given.random, True, False
+        self._random, self._on, self._any_missing = given.random, True, bool(given.shared)
+        self._aliases = Aliases(given.tensors, given.shared)
         self._received = {n[0]: (n, t) for n, t in zip(given.numbers, given.tensors, strict=True)}
         given.tensors = []  # whether a value is still in reach is judged by its references
         self._applying: tuple[str, list[Tensor], list[Tensor] | None] | None = None
@@ -80,7 +88,7 @@ class Run(TorchFunctionMode):
     def __call__(self, function: Callable[[], object], last: bool) -> Any:
         """Run the stage. Unless it is the `last`, it leaves a `handover` and returns nothing."""
         outer, current.run = current.run, self
-        self._last = self._unwatched = last
+        self._last = last
         self._resume_random()
         gradients = torch.is_grad_enabled()
         try:
@@ -123,6 +131,8 @@ class Run(TorchFunctionMode):
                 self._enter_nested(unit, operands)
             return func(*args, **kwargs)
         key = getattr(func, "__name__", "operation")
+        if func in ties.TYING and (tie := ties.tied_from(func, args, kwargs, self._born)) is not None:
+            self.tie(*tie)
         if derived or unit is not None or key in self.route.random:
             return self._site(unit or key, unit, func, args, kwargs, operands, None)
         if func not in HOST_READS:
@@ -137,7 +147,7 @@ class Run(TorchFunctionMode):
         if self.count < self.replayed:
             return self._replay(name, args, kwargs)
         popped = self.off_inside_layers and private.pop_function_mode_if(self)
-        if popped and self._unwatched and self.on_unit is None and self._applying is None:
+        if popped and self.unwatched and self.on_unit is None and self._applying is None:
             self.inside, self._on = True, False  # nothing follows that needs a tape, so the rest is plain PyTorch
             return call(*args, **kwargs)
         try:
@@ -173,7 +183,20 @@ class Run(TorchFunctionMode):
         """An operation that is no site."""
         return func(*args, **kwargs)
 
+    def tie(self, first: int, why: str) -> None:
+        """There may be no cut from before site `first` up to here."""
+        if max(first, 1) <= self.replayed <= self.count and not self.inside:
+            raise SplitError(f"The model is cut after {self.tape[self.replayed - 1][0]}, but {why}.")
+
+    def access(self, key: Key, setting: bool) -> None:
+        self.accesses.note(key, setting, self.running, self.count)
+
     # Running a site
+
+    def _born(self, tensor: Tensor) -> int:
+        if type(tensor) is Ghost:
+            return tensor.number >> 20
+        return -1 if (value := self.value_of(tensor)) is None else value.numbers[0] >> 20
 
     def value_of(self, tensor: Tensor) -> Value | None:
         value = self.values.get(id(tensor))
@@ -188,7 +211,7 @@ class Run(TorchFunctionMode):
 
     def _check(self, operands: list[Tensor]) -> None:
         for tensor in operands:
-            if (value := self.value_of(tensor)) is not None and value.missing:
+            if (value := self.value_of(tensor)) is not None and (value.missing or self._aliases.outdated(tensor)):
                 raise missing_value(self.tape[value.numbers[0] >> 20][0])
 
     def _versions(self, operands: list[Tensor]) -> list[tuple[int, int]]:
@@ -211,20 +234,26 @@ class Run(TorchFunctionMode):
     ) -> Any:
         if self.count < self.replayed:
             return self._replay(key, args, kwargs)
-        before = []
         with private.no_torch_function():
             if unit is not None and unit not in self.route.local:
                 self._cut(key, operands)
             if self._any_missing:
                 self._check(operands)
+            ghost = next((tensor for tensor in operands if type(tensor) is Ghost), None)
+            if ghost is not None and module is None:  # a layer may never look at it
+                raise missing_value(ghost.site)
             self.begin_site(key, args, kwargs, operands)
             if unit is not None and self.on_unit is not None:
                 self.on_unit(unit, operands)
-            if module is None or not self.off_inside_layers:  # the recording opens a layer that writes
-                before = self._versions(operands)
-                if func == _SET_DATA and before and before[0][0] == 0:
-                    before[0] = 0, -1  # a write that the version does not count
-        result = self.execute(key, func, args, kwargs, operands, module)
+            before = self._versions(operands)
+            if module is None and func == _SET_DATA and before and before[0][0] == 0:
+                before[0] = 0, -1  # a write that the version does not count
+        try:
+            result = self.execute(key, func, args, kwargs, operands, module)
+        except RuntimeError as error:
+            if ghost is None:
+                raise
+            raise missing_value(ghost.site) from error
         with private.no_torch_function():
             return self._note(key, result, args, kwargs, operands, before)
 
@@ -234,13 +263,13 @@ class Run(TorchFunctionMode):
     def execute(
         self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: object
     ) -> Any:
-        self.inside = True
+        self.inside, self.running = True, None if module is None else key
         try:
             if module is not None and self.call_layer is not None:
                 return self.call_layer(key, func, args, kwargs)
             return func(*args, **kwargs)
         finally:
-            self.inside = False
+            self.inside, self.running = False, None
 
     def _enter_nested(self, unit: str, operands: list[Tensor]) -> None:
         assert self._applying is not None
@@ -260,7 +289,7 @@ class Run(TorchFunctionMode):
         """Put a site's result on the tape."""
         if (
             type(result) is Tensor
-            and not before
+            and not (before and any(private.version(operands[position]) != version for position, version in before))
             and id(result) not in self.values
             and id(result) not in self.route.states
         ):
@@ -364,7 +393,7 @@ class Run(TorchFunctionMode):
             self.values[id(tensor)] = Value(tensor, numbers)
         else:
             self.values[id(tensor)] = Value(tensor, [number], missing=True)
-            self._any_missing, self._unwatched = True, False
+            self._any_missing = True
 
     def _resume_random(self) -> None:
         for generator, state in zip(self.route.generators, self._random, strict=False):
@@ -390,7 +419,7 @@ class Run(TorchFunctionMode):
         numbers, tensors = [], []
         for identity, value in self.values.items():
             tensor = value.reference()
-            if tensor is None or value.missing:
+            if tensor is None or value.missing or self._aliases.outdated(tensor):
                 continue
             if identity in pending or (
                 any(map(needed, value.numbers)) if needed is not None else private.python_references(tensor) > 0
@@ -398,5 +427,5 @@ class Run(TorchFunctionMode):
                 numbers.append(value.numbers)
                 tensors.append(tensor)
         random = random or [generator.get_state() for generator in self.route.generators]
-        self.handover = Handover(self.tape, self.reads, numbers, tensors, random)
+        self.handover = Handover(self.tape, self.reads, numbers, tensors, random, self._aliases.groups(tensors))
         raise Unwind

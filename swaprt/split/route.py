@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -21,3 +21,10 @@ class Route:
     device: torch.device
     generators: list[torch.Generator]
     random: frozenset[str] = RANDOM  # the names of the operations that draw from the generators
+    _held: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def track(self, name: str, tensor: torch.Tensor) -> None:
+        """A buffer may be rebound. Holding on to its tensor keeps any other from getting that id."""
+        if name in self._held:
+            self.states.pop(id(self._held[name]), None)
+        self._held[name], self.states[id(tensor)] = tensor, name

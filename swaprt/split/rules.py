@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from swaprt.model.findings import Findings
 from swaprt.plan.problem import Work
-from swaprt.split.record import NEVER, Record, Visit, digest
+from swaprt.split.record import NEVER, Carrying, Record, Visit, digest
 from swaprt.split.recorder import Life, Recorder
 from swaprt.split.tape import END
 
@@ -68,25 +69,41 @@ def _add_uncalled(recorder: Recorder, layers: list[str]) -> dict[str, str]:
     idle = {name: anatomy.states_in(anatomy.named[name]) for name in layers if name not in uses}
     covered = set(users).union(*idle.values())
     idle |= {state.name: {state.index} for state in anatomy.parameters if state.index not in covered}
-    follows = {}
+    follows: dict[str, str] = {}
+    placed = sorted(uses, key=order.__getitem__)
+    # Each uncalled unit goes right after the first visit of the one that it follows, or before it if it comes first.
+    before: dict[str, list[str]] = defaultdict(list)
+    after: dict[str, list[str]] = defaultdict(list)
     for name in sorted(idle, key=order.__getitem__):
         if idle[name] and idle[name] <= users.keys():  # only its weights are used, and they have a place
             if name in layers:
                 layers.remove(name)
             continue
-        position = 0
-        if visits:
-            earlier = [unit for unit in uses if order[unit] < order[name]]
-            neighbour = max(earlier, key=order.__getitem__) if earlier else visits[0].unit
-            follows[name] = next((users[index] for index in idle[name] if index in users), neighbour)
-            position = next(i for i, visit in enumerate(visits) if visit.unit == follows[name]) + bool(earlier)
-        after = visits[position] if position < len(visits) else Visit("", recorder.count)
-        visits.insert(position, replace(after, unit=name, work=Work(), replayed=0))
+        position = bisect.bisect_left(placed, order[name], key=order.__getitem__)
+        if not visits:
+            visits.append(Visit(name, recorder.count))
+        else:
+            neighbour = placed[position - 1] if position else visits[0].unit
+            leader = follows[name] = next((users[index] for index in idle[name] if index in users), neighbour)
+            (after if position else before)[leader].append(name)
+        placed.insert(position, name)
         uses[name] = idle[name]
+
+    def idlers(names: list[str], following: Visit) -> Iterator[Visit]:
+        pending = list(names)
+        while pending:
+            yield replace(following, unit=(name := pending.pop()), work=Work(), replayed=0)
+            pending += after.pop(name, [])
+
+    merged: list[Visit] = []
+    for visit, following in itertools.pairwise([*visits, Visit("", recorder.count)]):
+        merged += [*idlers(before.pop(visit.unit, []), visit), visit, *idlers(after.pop(visit.unit, []), following)]
+    visits[:] = merged
     return follows
 
 
-def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: set[int]) -> Record:
+def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: Findings, carrying: Carrying) -> Record:
+    written = findings.written
     _price_cuts(recorder)
     follows = _add_uncalled(recorder, layers)
     states = recorder.anatomy.states
@@ -94,26 +111,28 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], written: s
     constant = [s.index for s in states if not s.is_parameter and s.index not in written]
     kept = [i for block, i in recorder.state_blocks.items() if block.saved and not states[i].is_parameter]
     checkpointed = [name for (name, _), seen in recorder.weight_regions.items() if len(seen) == 1 and None not in seen]
+    impure = recorder.impure.union(carrying.stateful, carrying.homes.values())
     return Record(
+        findings=findings,
+        carrying=carrying,
         layers=layers,
         opened=sorted(opened),
         visits=recorder.visits,
         uses={unit: sorted(indices) for unit, indices in recorder.uses.items()},
         follows=follows,
-        recomputable=[name for name in recorder.calls if name not in recorder.impure],
+        recomputable=[name for name in recorder.calls if name not in impure],
         checkpointed=checkpointed,
-        assigned=sorted(recorder.assigned),
-        written=sorted(recorder.written),
-        kept=[index for index in kept if index in recorder.written],
+        kept=[index for index in kept if index in written],
         everywhere=[index for index in constant if index in recorder.read_by_glue or index not in placed],
         keys=[entry[0] for entry in recorder.tape] + [END],
         last_use={number: _last(life) for life in recorder.lives.values() for number in life.value.numbers},
         reads=digest(recorder.reads),
-        settled=NEVER if recorder.python_random else recorder.settled,
+        settled=NEVER if findings.python_random or findings.varying or carrying.counters else recorder.settled,
         random=sorted(recorder.route.random),
-        python_random=recorder.python_random,
         writes_batch=recorder.writes_batch,
         caches=sorted(recorder.caches),
         hooked=recorder.hooked,
+        trainable=sum(state.tensor.numel() for state in recorder.anatomy.parameters if state.tensor.requires_grad),
+        shapes=recorder.shapes,
         real_bytes=recorder.meter.real_bytes,
     )

@@ -42,3 +42,4 @@ class Handover:
     numbers: Sequence[Sequence[int]] = ()
     tensors: list[Tensor] = field(default_factory=list)
     random: Sequence[Tensor] = ()  # the generators' states
+    shared: Sequence[Sequence[int]] = ()  # groups of the tensors that are views of one memory

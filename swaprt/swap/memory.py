@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swaprt.comm.world import World
-from swaprt.errors import SwapError, UsageError
+from swaprt.errors import SwapError
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.schedule import Action
@@ -29,8 +29,6 @@ class SwapPlan(NamedTuple):
 
 class Memory:
     def __init__(self, world: World, anatomy: Anatomy, swap_dir: object) -> None:
-        if swap_dir and not isinstance(swap_dir, str | os.PathLike):
-            raise UsageError(f"swap_dir is {swap_dir!r}. Give a folder, None for a private one, or False not to swap.")
         self._world, self._anatomy = world, anatomy
         self._folder = choose_folder(swap_dir) if swap_dir and isinstance(swap_dir, str | os.PathLike) else None
         self.streamable: Sequence[Optimizer] = ()

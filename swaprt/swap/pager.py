@@ -22,7 +22,7 @@ from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.store import Geometry, Store, Ticket, geometry, storage_bytes, view_of
 
 _GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _CELL = "_swaprt_cell"
 
@@ -86,7 +86,7 @@ class DataSlot(Slot):
 
     def write(self, tensor: Tensor | None) -> None:
         own = self.parameter
-        own.data = own.new_full((), torch.nan).expand(own.shape) if tensor is None else tensor
+        private.set_data(own, own.new_full((), torch.nan).expand(own.shape) if tensor is None else tensor)
 
 
 class GradientSlot(DataSlot):
@@ -133,16 +133,20 @@ def in_shares(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
 class _Fetch(ParamOpHook):
     """Has one operation's weights resident while it runs."""
 
-    def __init__(self, rebinding: bool) -> None:
-        self._rebinding = rebinding
-        self._held: list[Tensor] = []  # a view of each, so that fetching one cannot evict another
+    def __init__(self, through_data: bool) -> None:
+        self._through_data = through_data  # then no version counts a write
+        self._held: list[tuple[Slot, Tensor, int]] = []  # a view of each, so that fetching one cannot evict another
 
     def pre_forward(self, params: list[nn.Parameter]) -> None:
         for cell in filter(None, map(cell_of, params)):
             pager = cell.data.pager
-            self._held.append(pager.fetch(cell.data, changing=self._rebinding or not pager.computing).detach())
+            view = pager.fetch(cell.data, changing=self._through_data or not pager.computing).detach()
+            self._held.append((cell.data, view, private.version(view)))
 
     def post_forward(self, params: list[nn.Parameter]) -> None:
+        for slot, view, version in self._held:
+            if private.version(view) != version:
+                slot.ticket = None
         self._held.clear()
 
 
@@ -163,9 +167,7 @@ class Paged(weight_grads.Routed):
                 slot.pager.discard(slot, resident=args[1] is not None)
             slot.ticket = None  # whoever holds it may change it
         elif (func not in METADATA or func is Tensor.__repr__) and func not in FLAG_SETTERS and func not in _HOOKS:
-            return observe(
-                [_Fetch(func == _SET_DATA)], func, args, kwargs or {}, lambda: routed(func, types, args, kwargs)
-            )
+            return observe([_Fetch(func in _DATA)], func, args, kwargs or {}, lambda: routed(func, types, args, kwargs))
         return routed(func, types, args, kwargs)
 
     def __deepcopy__(self, memo: object) -> Any:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from swaprt import private
-from swaprt.errors import UsageError
 from swaprt.model.anatomy import State
 from swaprt.weights.store import Weights
 
@@ -20,8 +19,6 @@ def _values(gradient: Any) -> Tensor:
 
 def clip_by_norm(weights: Weights, max_norm: float, order: float) -> Tensor:
     """Each weight's norm comes from its first holder, and they combine in the model's order."""
-    if not max_norm >= 0:
-        raise UsageError(f"max_norm is {max_norm!r}. Give a number that is not negative.")
     world, device = weights.world, weights.world.device
 
     def shares(states: list[State]) -> list[list[State]]:

@@ -15,13 +15,14 @@ from torch.optim import Optimizer
 
 from swaprt import private, tree
 from swaprt.comm.world import World
-from swaprt.model import absent, layer_state
+from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
-from swaprt.model.layer_state import Attributes
+from swaprt.model.snapshot import Key
 from swaprt.profiler.recipes import checksum
 from swaprt.swap.memory import Memory, SwapPlan
 from swaprt.swap.pager import cell_of
 from swaprt.weights import train_state
+from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.source import Source
 from swaprt.weights.train_state import TrainState
@@ -42,6 +43,7 @@ class Weights:
     ) -> None:
         self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
         self.source, self.memory = source, memory
+        self.attributes = Attributes(world, anatomy)
         self.placed = False  # by a plan
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
         own = [None if source.has(state) else _fingerprint(state.tensor) for state in anatomy.states]
@@ -63,6 +65,10 @@ class Weights:
     def local_parameters(self) -> Iterator[State]:
         return (state for state in self.anatomy.parameters if self.holds(state.index))
 
+    def without_gradients(self) -> list[State]:
+        with private.no_torch_function():  # so that none is fetched
+            return [state for state in self.local_parameters() if state.tensor.grad is None]
+
     def contents(self, tensor: Tensor) -> Tensor:
         """The values of a weight that this rank holds."""
         if (cell := cell_of(tensor)) is not None:
@@ -74,9 +80,9 @@ class Weights:
         self.memory.release(state.tensor)
         train_state.write(state, new, self.optimizers, self.world.device.torch)
 
-    def move(self, holders: Holders, swap_plan: SwapPlan, layers: Sequence[Parcel]) -> int:
-        """Every rank calls this. Returns the bytes moved. `layers` take their attributes along."""
-        world, states = self.world, self.anatomy.states
+    def move(self, holders: Holders, swap_plan: SwapPlan, attributes: Wanted) -> int:
+        """Every rank calls this. Returns the bytes moved."""
+        world, states, layers = self.world, self.anatomy.states, self.attributes.parcels(attributes)
         routes: dict[Parcel, State] = {}
         for state, old, new in zip(states, self.holders, holders, strict=True):
             for target in sorted(new - old) if old else ():
@@ -84,7 +90,7 @@ class Weights:
                 routes[Parcel(nearest, target, state.name)] = state
 
         def pack(parcel: Parcel) -> object:
-            return self._pack(routes[parcel]) if parcel in routes else layer_state.read(self.anatomy.named[parcel.name])
+            return self._pack(routes[parcel]) if parcel in routes else self.attributes.freezer().read(layers[parcel])
 
         arrived, size = carry(world, [*layers, *routes], pack)
         copies = {state: arrived.pop(parcel) for parcel, state in routes.items() if parcel in arrived}
@@ -100,6 +106,7 @@ class Weights:
             raise
         self._let_go(states, holders)
         self.holders, self.placed = holders, True
+        self.attributes.holders |= attributes
         self.memory.settle()
         return size
 
@@ -111,10 +118,8 @@ class Weights:
         holders: Holders,
         swap_plan: SwapPlan,
         copies: dict[State, TrainState],
-        layers: Mapping[Parcel, Attributes],
+        layers: Mapping[Parcel, Mapping[Key, object]],
     ) -> None:
-        for parcel, attributes in layers.items():
-            layer_state.write(self.anatomy.named[parcel.name], attributes)
         self.memory.prepare(swap_plan)
         for state in self.anatomy.states:
             if self.world.rank not in holders[state.index]:
@@ -125,6 +130,8 @@ class Weights:
                 self.install(state, self._first_state(state))
             self.memory.admit(state)
             self.world.state.progress += 1
+        for frozen in layers.values():  # they may refer to the weights
+            self.attributes.install(frozen)
         self.memory.flush()
 
     def _first_state(self, state: State) -> TrainState:

@@ -14,6 +14,7 @@ from swaprt.model.anatomy import State
 from swaprt.weights.store import Holders, Weights
 
 BUCKET_BYTES = 8 << 20
+Had = dict[int, list[int] | None]  # the states that had a gradient on a rank, with its rows if it was sparse
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Sums:
             if self._world.rank in team:
                 self.buckets += [Bucket(team, share) for share in _fill_buckets(states)]
         self._started: list[tuple[Bucket, Tensor, Work]] = []
-        self.had: dict[int, bool] = {}  # the states that had a gradient here, and whether it was sparse
+        self.had: Had = {}
 
     def begin(self) -> None:
         """What has accumulated is the same on all holders. Only the first keeps it, so that it counts once."""
@@ -57,7 +58,7 @@ class Sums:
         for state in bucket.states:
             gradient = state.tensor.grad
             if gradient is not None:
-                self.had[state.index] = gradient.is_sparse
+                self.had[state.index] = gradient.coalesce().indices()[0].tolist() if gradient.is_sparse else None
             gradients.append(torch.zeros_like(state.tensor) if gradient is None else gradient.to_dense())
         flat = gradients[0].reshape(-1) if len(gradients) == 1 else torch.cat([g.reshape(-1) for g in gradients])
         for state in bucket.states:  # only now, so that this can be called again if memory ran out
@@ -70,7 +71,7 @@ class Sums:
         for _, _, work in self._started:
             self._world.transport.wait(work, None)
 
-    def finish(self, had: Sequence[dict[int, bool]]) -> None:
+    def finish(self, had: Sequence[Had]) -> None:
         """`had` is every rank's. A weight that got no gradient anywhere keeps None."""
         for bucket, flat, _ in self._started:
             for state, part in zip(bucket.states, flat.split([s.tensor.numel() for s in bucket.states]), strict=True):
@@ -79,7 +80,13 @@ class Sums:
                     gradient = part.view(state.tensor.shape)
                     if not state.tensor.is_contiguous():
                         gradient = torch.empty_like(state.tensor).copy_(gradient)
-                    state.tensor.grad = gradient.to_sparse(1) if all(sparse) else gradient
+                    if None not in sparse:  # a row of zeros stays in it, since a sparse optimizer updates that too
+                        rows = torch.tensor(sorted({row for own in sparse for row in own or ()}), dtype=torch.int64)
+                        rows = rows.to(gradient.device)
+                        gradient = torch.sparse_coo_tensor(
+                            rows[None], gradient[rows], gradient.shape, check_invariants=False, is_coalesced=True
+                        )
+                    state.tensor.grad = gradient
 
 
 def _fill_buckets(states: list[State]) -> Iterator[list[State]]:

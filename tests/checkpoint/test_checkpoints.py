@@ -1,7 +1,6 @@
 """Checkpoints, exports, and models that are built on the meta device."""
 
 import concurrent.futures
-import contextlib
 import errno
 import json
 import shutil
@@ -18,7 +17,7 @@ from ranks import SWAPRT, on_ranks
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
-from twins import Twins, adamw
+from twins import Twins, adamw, shared_folder
 from zoo import ZOO, hub, own_loss, text
 
 import swaprt
@@ -26,14 +25,6 @@ from swaprt.checkpoint import format, shards
 from swaprt.errors import CheckpointError
 from swaprt.model.absent import is_away
 from swaprt.weights.source import Source
-
-
-@contextlib.contextmanager
-def shared_folder(job):
-    folder = Path(job._world.from_main("testing", object, tempfile.mkdtemp))
-    yield folder
-    job._world.exchange("testing", object, None)
-    job._world.from_main("testing", object, lambda: shutil.rmtree(folder))
 
 
 def test_resuming_on_other_ranks_is_bit_identical(tmp_path):
@@ -116,11 +107,12 @@ DAMAGE = {
     "is altered: the checksum of": lambda folder: edit(shard(folder), lambda data: data[:-1] + bytes([data[-1] ^ 1])),
     "missing its shard": lambda folder: shard(folder).unlink(),
     "newer than this release": lambda f: edit(
-        f / "manifest.json", lambda d: d.replace(b'"version": 1', b'"version": 2')
+        f / "manifest.json", lambda d: d.replace(b'"version": 2', b'"version": 3')
     ),
     "was altered": lambda f: edit(f / "manifest.json", lambda d: d.replace(b'"step": 1', b'"step": 7')),
     "it is not JSON": lambda folder: edit(folder / "manifest.json", lambda data: data[:100]),
-    "There is no checkpoint": lambda folder: (folder / "manifest.json").unlink(),
+    "has lost its manifest": lambda folder: (folder / "manifest.json").unlink(),
+    "There is no checkpoint": shutil.rmtree,
 }
 
 
@@ -142,6 +134,22 @@ def test_damage_is_named_before_anything_changes(job):
         with Twins(Net, mse, pairs()) as other, pytest.raises(CheckpointError, match="with AdamW, not SGD"):
             other.pipe.load(root / "good")
         twins.train(pairs())
+
+
+@on_ranks(2)
+def test_a_lost_manifest_is_no_empty_folder_but_a_killed_first_save_is(job):
+    with shared_folder(job) as folder, Twins(Net, mse, pairs()) as twins:
+        twins.pipe.save(folder)
+        files = sorted(folder.glob("data-*/*"))
+        job._world.from_main("testing", None, (folder / "manifest.json").unlink)
+        for call in (twins.pipe.save, lambda folder: twins.pipe.load(folder, missing_ok=True)):
+            with pytest.raises(CheckpointError, match="has lost its manifest"):
+                call(folder)
+        assert len(files) == 2 and all(file.exists() for file in files)
+        job._world.from_main("testing", None, (files[0].parent / format.UNFINISHED).touch)
+        assert twins.pipe.load(folder, missing_ok=True) is None
+        twins.pipe.save(folder, "anew")
+        assert twins.pipe.load(folder) == "anew" and not files[0].parent.exists()
 
 
 @on_ranks(2)

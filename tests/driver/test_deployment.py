@@ -120,8 +120,15 @@ def test_weights_that_cannot_be_read_back_after_a_move_stay_swapped(job):
 
 @on_ranks(2)
 def test_refused_calls_leave_the_pipeline_usable(job):
+    class Averaging(nn.BatchNorm1d):
+        def __init__(self):
+            super().__init__(8)
+
+        def forward(self, x):
+            return super().forward(x) - self.running_mean
+
     def build():
-        return Net(lambda net, x: net.norm(net.blocks[0](x)), count=1, norm=lambda: nn.BatchNorm1d(8).eval())
+        return Net(lambda net, x: net.norm(net.blocks[0](x)), count=1, norm=lambda: Averaging().eval())
 
     with Twins(build, mse, pairs(), replicas=2) as twins:
         twins.model.norm.train()

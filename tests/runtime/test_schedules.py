@@ -142,11 +142,9 @@ def test_two_replicas_of_two_stages(job, schedule):
 
 
 @on_ranks(2)
-def test_replicas_alone_keep_unused_gradients_none_and_refuse_running_statistics(job):
+def test_replicas_alone_keep_unused_gradients_none(job):
     with Twins(lambda: Net(spare=lambda: nn.Linear(2, 2)), mse, pairs(), replicas=2) as twins:
         twins.train(pairs(), pairs())
-    with pytest.raises(swaprt.SwaprtError, match="replicas would each see different"):
-        swaprt.Pipeline(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), mse, example=pairs(), replicas=2)
 
 
 @on_ranks(2)

@@ -78,22 +78,6 @@ def test_the_users_hooks(job):
 
 
 @on_ranks(2)
-def test_a_buffer_that_glue_starts_to_write_later_is_refused(job):
-    def sometimes(net, x):
-        x = chain(net, x - net.centre)
-        if late:
-            net.centre.lerp_(x.detach().mean(0), 0.1)
-        return x
-
-    late = False
-    net = Net(sometimes, centre=lambda: nn.Buffer(torch.zeros(WIDTH)))
-    with swaprt.Pipeline(net, mse, example=pairs(), placement={"": 1, "first": 0}) as pipe:
-        late = True
-        with pytest.raises(swaprt.SwaprtError, match="centre was updated in this step but not in the recorded run"):
-            pipe.step(pairs())
-
-
-@on_ranks(2)
 def test_hook_on_a_tied_weight_is_refused(job):
     net = Net()
     net.last.weight = net.first.weight

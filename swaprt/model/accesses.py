@@ -1,0 +1,120 @@
+"""Reports who reads or sets certain attributes of modules, and who reaches a parameter through `.data`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swaprt import private
+from swaprt.model.snapshot import ABSENT, BUFFER, Key
+
+Listener = Callable[[Key, bool], None]  # gets the key, and whether it is being set
+
+
+class _Reporting:
+    """A descriptor on a module's class, which therefore goes before the instance's own attribute."""
+
+    def __init__(self, cls: type, name: str, listener: Listener) -> None:
+        self.name, self._listener = name, listener
+        self.keys: dict[int, Key] = {}  # by the module's id
+        self.default = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+
+    def __get__(self, module: Any, cls: type | None = None) -> Any:
+        if not torch.compiler.is_compiling() and id(module) in self.keys:
+            self._listener(self.keys[id(module)], False)
+        if module is not None and self.name in module.__dict__:
+            return module.__dict__[self.name]
+        if self.default is ABSENT:
+            raise AttributeError(self.name)  # the module then looks among its buffers
+        return self.default.__get__(module, cls) if hasattr(type(self.default), "__get__") else self.default
+
+    def __set__(self, module: Any, value: object) -> None:
+        if not torch.compiler.is_compiling() and id(module) in self.keys:
+            self._listener(self.keys[id(module)], True)
+        module.__dict__[self.name] = value
+
+    def __delete__(self, module: Any) -> None:
+        if module.__dict__.pop(self.name, ABSENT) is ABSENT:
+            raise AttributeError(self.name)
+
+
+@contextlib.contextmanager
+def reporting(modules: Mapping[str, nn.Module], keys: Iterable[Key], listener: Listener) -> Iterator[None]:
+    descriptors: dict[tuple[type, str], _Reporting] = {}
+    for key in keys:
+        module, name = modules[key[0]], key[1].removeprefix(BUFFER)
+        if "." not in name and name not in private.MODULE_BOOKKEEPING:
+            if (type(module), name) not in descriptors:
+                descriptors[type(module), name] = _Reporting(type(module), name, listener)
+            descriptors[type(module), name].keys[id(module)] = key
+    with contextlib.ExitStack() as stack:
+        for (cls, name), descriptor in descriptors.items():
+            if not hasattr(type(descriptor.default), "__set__"):
+                stack.enter_context(_class_attribute(cls, name, descriptor))
+        yield
+
+
+@contextlib.contextmanager
+def _class_attribute(cls: type, name: str, value: object) -> Iterator[None]:
+    previous = vars(cls).get(name, ABSENT)
+    setattr(cls, name, value)
+    try:
+        yield
+    finally:
+        delattr(cls, name) if previous is ABSENT else setattr(cls, name, previous)
+
+
+class DataWrites:
+    """`parameter.data` has a version counter of its own, so a write through it does not show in the parameter's."""
+
+    BACKUP_BYTES = 32 << 20
+
+    def __init__(self, watched: Mapping[int, int]) -> None:
+        """`watched` has states' indices by their tensors' ids."""
+        self._watched = watched
+        self._counters: list[tuple[int, Tensor, int]] = []
+        self._written: set[int] = set()
+        self._backups: dict[int, tuple[Tensor, Tensor]] = {}
+        self._room = self.BACKUP_BYTES
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return _class_attribute(nn.Parameter, "data", property(self._get, self._set))
+
+    def _get(self, parameter: Tensor) -> Tensor:
+        alias: Tensor = Tensor.data.__get__(parameter)  # type: ignore[attr-defined]
+        if id(parameter) in self._watched and not alias.is_inference():
+            with private.no_torch_function():
+                index, counter = self._watched[id(parameter)], alias.detach()
+                if index not in self._backups and alias.nbytes <= self._room:
+                    self._backups[index], self._room = (parameter, alias.clone()), self._room - alias.nbytes
+                counter.data = counter.new_empty(0)  # it keeps the count, and lets go of the memory
+                self._counters.append((index, counter, private.version(counter)))
+        return alias
+
+    def _set(self, parameter: Tensor, data: Tensor) -> None:
+        if id(parameter) in self._watched:
+            old = self._get(parameter)
+            with private.no_torch_function():
+                if private.storage_id(old) != private.storage_id(data):
+                    self._written.add(self._watched[id(parameter)])
+        Tensor.data.__set__(parameter, data)  # type: ignore[attr-defined]
+
+    def written(self) -> set[int]:
+        self._written.update(index for index, counter, version in self._counters if private.version(counter) != version)
+        self._counters.clear()
+        return self._written
+
+    def restorable(self) -> bool:
+        return self.written() <= self._backups.keys()
+
+    def restore(self) -> None:
+        for parameter, backup in map(self._backups.__getitem__, self.written() & self._backups.keys()):
+            parameter.data.copy_(backup)
+        self.forget()
+
+    def forget(self) -> None:
+        self._written, self._counters = set(), []

@@ -1,0 +1,201 @@
+"""Holds every run to what its recording assumed. A stage that breaks an assumption raises a `Surprise`.
+
+It does so before its values leave the rank, so that no backward pass has seen that microbatch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from swaprt import private, tree
+from swaprt.errors import SplitError
+from swaprt.model.accesses import DataWrites, reporting
+from swaprt.model.anatomy import Anatomy
+from swaprt.model.contents import SCALARS, Contents
+from swaprt.model.findings import Findings, findings_of
+from swaprt.model.randomness import python_random
+from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys
+from swaprt.runtime.program import Program
+from swaprt.signatures import Args, Function, Kwargs
+from swaprt.split.interception import report_access
+from swaprt.split.replay import Run
+from swaprt.split.tape import Handover
+
+UNDONE_BYTES = 64 * SMALL  # a larger tensor that calls update is not copied, so its update cannot be undone
+
+
+class Surprise(SplitError):
+    def __init__(self, what: str, findings: Findings) -> None:
+        super().__init__(f"{what}, unlike in the recorded run.")
+        self.findings = findings
+
+
+class WatchedRun(Run):
+    def __init__(self, program: Program, given: Handover, modules: dict[str, nn.Module], microbatch: int) -> None:
+        super().__init__(program.route, given, program.record.needed)
+        self.program, self.microbatch, self._modules = program, microbatch, modules
+        self.at_cut: Snapshot | None = None  # of the state in glue that the stage before has read
+        self.leaky: str | None = None
+
+    def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
+        if self.accesses.first_read and 0 < self.replayed == self.count:
+            self.at_cut = Snapshot(self._modules, only=self.program.followed.intersection(self.accesses.first_read))
+
+    def execute(
+        self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: object
+    ) -> Any:
+        given = None
+        for value in (*args, *kwargs.values()) if module is not None and key in self.program.pure else ():
+            if type(value) not in SCALARS and not isinstance(value, Tensor):
+                given = given or Contents(tensors=False)
+                given.keep(value, depth=1)
+        result = super().execute(key, func, args, kwargs, operands, module)
+        if given is not None and given.changed():
+            self.leaky = key
+        return result
+
+
+class Watch:
+    """It serves many calls, one at a time."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy, self._modules, self.states = anatomy, anatomy.distinct, state_keys(anatomy)
+        self._tripwire: Tripwire | None = None
+        self._known: tuple[Findings, Findings] | None = None
+
+    def _arm(self) -> Tripwire:
+        if self._known != (self._findings, self.noted) or self._tripwire is None or not self._tripwire.same_objects():
+            self._known = self._findings, self.noted
+            self._tripwire = Tripwire(self._modules, self.expected(self._findings | self.noted))
+        self._tripwire.arm()
+        return self._tripwire
+
+    def expected(self, findings: Findings) -> set[Key]:
+        written = {key for key, index in self.states.items() if index in findings.written} if findings.written else ()
+        return {*written, *(findings.watched - findings.restored | findings.changed)}
+
+    @contextlib.contextmanager
+    def during_call(
+        self, programs: Sequence[Program], noted: Findings, strict: bool, replicated: bool
+    ) -> Iterator[None]:
+        """Unless it is `strict`, microbatches run whole and one after the other, and no change can do harm."""
+        self._findings, self.noted, self.strict = programs[0].record.findings, noted, strict
+        self._wire, self._replicated, self._undoable = self._arm(), replicated, True
+        self._start = Snapshot(self._modules, UNDONE_BYTES, self._wire.expected if strict else ())
+        self._random = None if self._findings.python_random or not strict else self._capture_random()
+        self._writes = DataWrites(programs[0].constant)
+        with contextlib.ExitStack() as stack:
+            if strict:
+                stack.enter_context(reporting(self._modules, self._findings.changed, report_access))
+                stack.enter_context(self._writes.watching())
+            yield
+        if not strict:
+            self._note(in_backward=False)
+
+    @staticmethod
+    def _capture_random() -> tuple[object, Any, Any]:
+        return python_random(), random.getstate(), np.random.get_state()
+
+    def _note(self, in_backward: bool) -> None:
+        keys = self._wire.surprises()
+        keys |= (
+            {key for key, index in self.states.items() if index in written}
+            if (written := self._writes.written())
+            else set()
+        )
+        if keys:
+            self.noted |= findings_of(self._wire, keys, self.states, in_backward)
+            self._wire = self._arm()
+            self._writes.forget()
+
+    def after_backward(self) -> None:
+        """What backward has changed cannot be taken back."""
+        if self.strict:
+            self._note(in_backward=True)
+
+    @contextlib.contextmanager
+    def stage(self, run: WatchedRun, batch: object, first: bool, units: Sequence[str] | None) -> Iterator[None]:
+        """It is the replica's `first` microbatch. `units` are those that the timetable has put in order here."""
+        if not self.strict:
+            run.unwatched = True
+            yield
+            return
+        carrying, tensors = run.program.record.carrying, tree.tensors(batch)
+        versions = list(map(private.version, tensors))
+        steady = set(carrying.common).difference(carrying.lazy if first else ()) if self._replicated else None
+        before = Snapshot(self._modules, only=steady) if steady else None
+        try:
+            yield
+        finally:  # a surprise may well be the cause of another error
+            self._undoable &= versions == list(map(private.version, tensors))
+            self._check_state()
+            self._check_random()
+            self._check_accesses(run)
+        if before is not None and (keys := before.changes()):
+            raise SplitError(unreplicable(f"the model updates {spell(min(keys))} as it runs"))
+        if run.at_cut is not None and (keys := run.at_cut.changes()):
+            raise Surprise(f"{spell(min(keys))} was read before a cut and changed after it", Findings())
+        if run.leaky is not None:
+            raise Surprise(f"{run.leaky} changed an object that it was given", Findings())
+        for key, *_ in run.tape[run.replayed :] if units is not None else ():
+            if key in run.program.stateful and key not in units:  # type: ignore[operator]
+                raise Surprise(f"{key}, which has state, was used in a further stage", Findings())
+
+    def _check_state(self) -> None:
+        keys, written = self._wire.surprises(), self._writes.written()
+        if keys or written:
+            names = [*map(spell, keys), *(self._anatomy.states[index].name for index in written)]
+            found = findings_of(self._wire, keys, self.states, False) | Findings(written=frozenset(written))
+            self._undoable &= self._wire.restorable() and self._writes.restorable()
+            self._wire.restore()  # at once, since earlier microbatches go on
+            self._writes.restore()
+            self._wire.arm()
+            raise Surprise(f"{min(names)} was updated", found)
+
+    def _check_random(self) -> None:
+        if self._random is not None and python_random() != self._random[0]:
+            _, python, numpy = self._random
+            if any(not thread.name.startswith(_QUIET_THREADS) for thread in threading.enumerate()):
+                self._random = None  # a loader's thread may have drawn, and its numbers must not be repeated
+                return
+            random.setstate(python)
+            np.random.set_state(numpy)
+            raise Surprise("Python's or NumPy's random generator was used", Findings(python_random=True))
+
+    def _check_accesses(self, run: WatchedRun) -> None:
+        carrying, accesses = run.program.record.carrying, run.accesses
+        for key, users in accesses.users.items():
+            home = carrying.homes.get(key)
+            if home is not None and users != {home}:
+                raise Surprise(f"{spell(key)} was used outside its layer", Findings(opened=frozenset([home])))
+            if layers := frozenset(filter(None, accesses.setters.get(key, ()))) - {home}:
+                raise Surprise(f"{spell(key)} was set by {min(layers)}", Findings(opened=layers))
+        if keys := accesses.first_read.keys() - self._findings.carried - set(carrying.scratch):
+            raise Surprise(f"{spell(min(keys))} was read before it was set", Findings(carried=frozenset(keys)))
+
+    def changed(self) -> set[Key]:
+        """Of the expected keys, since the call began."""
+        return self._start.changes()
+
+    def undoable(self) -> bool:
+        return self._undoable and self.strict and self._start.restorable()
+
+    def undo(self) -> None:
+        self._start.restore()
+
+
+_QUIET_THREADS = "MainThread", "swaprt", "QueueFeederThread", "tqdm"
+
+
+def unreplicable(why: str) -> str:
+    return (
+        f"{why[0].upper()}{why[1:]}, and replicas would each see different microbatches. Use replicas=1, or put that "
+        "layer in eval mode."
+    )

@@ -1,0 +1,42 @@
+"""Every architecture in transformers that shrinks to a tiny model and trains in plain PyTorch gives its numbers."""
+
+import copy
+import warnings
+
+import architectures
+import pytest
+import torch
+from ranks import on_ranks, worst_of
+from twins import Twins
+
+
+def matches(name):
+    """False if it does not shrink and train. If it differs, this raises."""
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (found := architectures.tiny(name)) is None:
+            return False
+        model, batch = found
+
+        def gently(model):
+            return torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+        with Twins(lambda: copy.deepcopy(model), architectures.loss_fn, batch, gently, 2e-3, microbatches=2) as twins:
+            assert len(set(twins.pipe.placement.values())) == 2
+            twins.train(batch, batch)
+    return True
+
+
+@on_ranks(2, rig="cpu", name=["big_bird", "ibert", "t5gemma2"])
+def test_awkward_ones(job, name):
+    assert matches(name)
+
+
+@on_ranks(slow=[2], rig="cpu")
+def test_all(job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # some configurations name a pretrained part
+        outcomes = {name: worst_of(job, lambda name=name: matches(name)) for name in architectures.names()}
+    assert not {name: fault for name, (_, fault) in outcomes.items() if fault}
+    assert sum(matched for matched, _ in outcomes.values()) >= 270

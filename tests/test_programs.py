@@ -1,0 +1,59 @@
+"""Random programs give one process's numbers, or are refused by name. See programs.py."""
+
+import contextlib
+
+import pytest
+import torch
+from programs import STEPS, Program, loss_fn
+from ranks import on_ranks, worst_of
+from twins import Twins
+
+from swaprt.errors import PlacementError, SplitError, UsageError
+from swaprt.model import weight_grads
+
+
+def train(program):
+    with Twins(program.build, loss_fn, program.batch(), tolerance=1e-6, **program.options) as twins:
+        for step in range(STEPS):
+            program.clock.step = step
+            for model in (twins.model, twins.plain):
+                program.freeze(model)
+            if program.accumulating:
+                twins.backward(program.batch(), 0.5)
+            with contextlib.suppress(PlacementError):  # a move that is refused must change nothing
+                twins.pipe.reassign(program.moves[step]) if step in program.moves else None
+            twins.train(program.batch())
+        batch = program.batch()
+        twins.close(twins.pipe.evaluate(batch), twins.plain_loss(batch), "the loss without gradients")
+        twins.check_state_dict()
+
+
+def verdict(job, seed):
+    """Nothing if the numbers agree, or the refusal. Anything else raises."""
+
+    def attempt():
+        torch.manual_seed(seed)
+        with pytest.MonkeyPatch.context() as patch:
+            if program.deferring:
+                patch.setattr(weight_grads, "MIN_ELEMENTS", 64)
+            try:
+                return train(program)
+            except (PlacementError, SplitError, UsageError) as error:
+                return str(error)
+
+    program = Program(seed, job.world_size)
+    refusal, fault = worst_of(job, attempt)
+    assert not fault, f"seed {seed}: {program}\n{fault}"
+    return refusal
+
+
+@on_ranks(2, 3, rig="cpu")
+def test_a_few(job):
+    assert sum(not verdict(job, seed) for seed in range(6)) >= 4
+
+
+@on_ranks(slow=[2, 3, 4], rig="cpu")
+def test_a_thousand(job):
+    seeds = {2: range(700), 3: range(700, 850), 4: range(850, 1000)}[job.world_size]
+    refused = [seed for seed in seeds if verdict(job, seed)]
+    assert len(refused) <= len(seeds) / 10, refused
