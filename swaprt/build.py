@@ -27,6 +27,7 @@ from swaprt.driver.situations import Situations
 from swaprt.errors import OutOfStepError, UsageError
 from swaprt.guards import Guards
 from swaprt.integrations.accelerate import refuse_device_map
+from swaprt.integrations.transformers_files import conventions_of
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.randomness import draw_seed
@@ -100,7 +101,7 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         pins = resolve(settings.placement, anatomy, size // settings.replicas)
         if size > settings.replicas:
             _refuse_shared_memory(anatomy)
-        source = Source(anatomy, None if preview else settings.weights, draw_seed())
+        source = Source(anatomy, None if preview else settings.weights, draw_seed(), conventions_of(model))
         memory = Memory(world, anatomy, settings.swap_dir)
         if not preview:
             source.fill_buffers()
@@ -135,6 +136,7 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         situations = cleanup.enter_context(contextlib.closing(Situations(anatomy, world.device.torch)))
         cleanup.callback(world.agent.tell, "closed", number)
         driver = Driver(planner, weights, situations, blueprint)
+        source.files.close()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
         guards = cleanup.enter_context(Guards(world, model, settings, costs.traits))
         if world.size > 1:

@@ -234,7 +234,7 @@ class Pipeline:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
         with self._call("state_dict"), self._parts.guards.lifted():
             self._weights.attributes.copy_to([0], self._weights.attributes.lasting())
-            gathered, anatomy = self._weights.gather(), self._weights.anatomy
+            gathered, anatomy = self._weights.gather(self._weights.anatomy.states), self._weights.anatomy
             if self._world.rank != 0:
                 return {}
             copies = {id(state.tensor): gathered[state.index] for state in anatomy.states}

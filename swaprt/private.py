@@ -345,6 +345,7 @@ CALL_SLOT = "_compiled_call_impl"  # `Module.__call__` defers to this instance a
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 MODULE_TABLES = frozenset(["_parameters", "_buffers"])
 FORWARD_HOOKS = frozenset(["_forward_hooks", "_forward_pre_hooks"])
+STRUCTURE = frozenset(name for name in MODULE_BOOKKEEPING if "hooks" in name) | {"_modules"}
 UNWATCHED = MODULE_BOOKKEEPING - FORWARD_HOOKS - {"_non_persistent_buffers_set"}
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -366,6 +367,10 @@ def mark_as_hooked(module: nn.Module, hooked: bool) -> None:
 
 def is_compile_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def without_wrappers(name: str) -> str:
+    return name.replace("_orig_mod.", "")
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from zoo import hub
 
 from swaprt import tree
 
-WIDTH, VOCABULARY, LENGTH, LARGEST = 32, 128, 16, 4_000_000
+WIDTH, VOCABULARY, LENGTH, LARGEST = 32, 128, 16, 8_000_000
 SIZES = {
     r"(.*_)?(num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|num_blocks)|depth": 2,
     r"(.*_)?(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads|key_heads|value_heads)": 2,

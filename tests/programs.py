@@ -329,6 +329,9 @@ class Program:
             )
             for _ in range(draw.randint(0, 4))
         ]
+        for _, _, other, _ in self.glue:  # plain PyTorch cannot run this one twice before a backward pass
+            kind, begins = self.layers[other]
+            self.layers[other] = ReboundBuffer if kind is InPlaceBuffer else kind, begins
         self.tied, self.deferring = draw.random() < 0.15, draw.random() < 0.5
         self.frozen = {index: draw.randint(1, STEPS) for index in range(count - 1) if draw.random() < 0.15}
         self.accumulating = draw.random() < 0.3

@@ -38,7 +38,7 @@ class Reader:
         stored = self.manifest.tensors[key]
         path = self.folder / stored.file
         try:
-            tensor = self._files.read(path, key)
+            tensor = self._files.read(path, key).clone()
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{path} is altered or unreadable: {error}. Restore it from a copy.") from None
         if format.describe(stored.file, tensor) != stored:

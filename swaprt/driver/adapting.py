@@ -143,10 +143,10 @@ class Adapter:
         return self._axes[number]
 
     def take_note(self, call: Call, noted: Findings) -> None:
-        """Backward has changed state that no rule covered. That did no harm unless forward reads it."""
+        """Backward, or a lone rank, has changed state that no rule covered. That may have done no harm."""
         before = call.programs[0].record.carrying.alone
         after = self._learn(call, 0, noted).programs[0].record.carrying.alone
-        if len(call.microbatches) > 1 and (units := set(after).difference(before)):
+        if noted.in_backward and len(call.microbatches) > 1 and (units := set(after).difference(before)):
             raise SplitError(
                 f"Backward has changed {spell(min(noted.in_backward))} for the first time, and {min(units)} reads it "
                 "in forward, so the microbatches of this step met in another order than in one process. Later steps "

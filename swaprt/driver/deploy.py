@@ -85,7 +85,7 @@ def _check_room(problem: Problem, old: Holders, new: Holders) -> None:
 def _attribute_holders(blueprint: Blueprint, programs: Iterable[Program], weights: Weights, replicas: range) -> Wanted:
     """A layer's attributes are on its rank. What glue carries from call to call is everywhere."""
     findings, attributes, states = blueprint.findings, weights.attributes, state_keys(weights.anatomy)
-    keys = {key for key in findings.changed if states.get(key) not in blueprint.written}
+    keys = {key for key in findings.changed - findings.local if states.get(key) not in blueprint.written}
     attributes.note(keys, findings.carried, unchanged=True)
     newest = blueprint.recordings[-1].record if blueprint.recordings else blueprint.record
     ranks = {unit: rank for program in programs for unit, rank in program.ranks.items()} | blueprint.plan.placement

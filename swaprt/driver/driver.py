@@ -238,7 +238,7 @@ class Driver:
 
     def run(self, call: Call, collector: Collector, timed: Collection[int] = (), trace: Trace | None = None) -> Outcome:
         """A call that is refused leaves no gradient where there was none."""
-        runner, attributes = self.runner, self._weights.attributes
+        runner = self.runner
         fresh = self._weights.without_gradients() if call.training else []
         earlier = len(fresh) < sum(1 for _ in self._weights.local_parameters())
 
@@ -254,14 +254,13 @@ class Driver:
 
         try:
             outcome = self._adapter.persist(call, attempt, start_over if call.training else lambda: True)
-            if runner.noted.in_backward:
+            if runner.noted.watched or runner.noted.written:
                 noted, runner.noted = runner.noted, Findings()
                 self._adapter.take_note(outcome.execution.call, noted)
         except (SplitError, PlacementError, UsageError):
             for state in fresh:
                 state.tensor.grad = None
             raise
-        attributes.note(runner.noted.watched - runner.watch.states.keys(), runner.noted.watched, unchanged=False)
         return outcome
 
     def _run(self, call: Call, collector: Collector) -> Outcome:

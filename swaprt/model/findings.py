@@ -11,12 +11,14 @@ from swaprt.model.snapshot import Key, Snapshot
 @dataclass(frozen=True)
 class Findings:
     written: frozenset[int] = frozenset()  # parameters and buffers that calls update
+    saved: frozenset[int] = frozenset()  # those of them that backward reads
     watched: frozenset[Key] = frozenset()  # attributes that some call has touched. Each is one of the next two.
     restored: frozenset[Key] = frozenset()  # a call changes it, and changes it back
     changed: frozenset[Key] = frozenset()
     in_glue: frozenset[Key] = frozenset()  # it changes outside any layer
     in_backward: frozenset[Key] = frozenset()  # it changes during backward. This has parameters and buffers too.
     carried: frozenset[Key] = frozenset()  # a call reads what an earlier one left
+    local: frozenset[Key] = frozenset()  # it tells that this process has set up hooks or modules, so it never travels
     uneven: frozenset[Key] = frozenset()  # it looked like a counter, and is none
     opened: frozenset[str] = frozenset()  # modules with state, which must be opened in all recordings or in none
     varying: bool = False  # a run left the recorded path after a cut, so every value in reach must cross

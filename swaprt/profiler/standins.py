@@ -98,6 +98,9 @@ class StandIns(TorchFunctionMode):
     def is_weight(self, tensor: Tensor) -> bool:
         return private.storage_id(tensor) in self._originals
 
+    def original(self, tensor: Tensor) -> Tensor:
+        return self._originals.get(private.storage_id(tensor), tensor)
+
     def install(self, modules: list[nn.Module], absent: Callable[[Tensor], bool] = lambda _: False) -> None:
         """Put stand-ins into the modules. The caller's snapshot of them takes the stand-ins out again."""
         for module in modules:

@@ -37,8 +37,8 @@ class GlueState:
         self._initial = Snapshot(anatomy.distinct, only=self._own)
         self._copies: dict[int, Snapshot] = {}  # by stage
         self._stage: int | None = None  # whose copy the modules have
-        kept = {index for program in distinct if program.training for index in program.record.kept if rank_holds(index)}
-        self._kept = [(anatomy.states[index], anatomy.states[index].tensor) for index in kept]
+        saved = [anatomy.states[index] for index in findings.saved if programs[0].training and rank_holds(index)]
+        self._kept = [(state, state.tensor) for state in saved if not state.is_parameter]
         self._buffers = [state for index in findings.written if not (state := anatomy.states[index]).is_parameter]
         hooked = {name for program in distinct for name in program.record.hooked}
         self._hook_tables = [table for name in hooked for table in private.forward_hook_tables(anatomy.named[name])]

@@ -196,7 +196,7 @@ class Runner:
         if not findings.changed or self._world.size == 1:
             return [], {}
         changed = self.watch.changed().difference(*(program.record.carrying.counters for program in programs))
-        glue = changed & findings.in_glue if execution.timetable.ranks[-1] == self._world.rank else ()
+        glue = changed & findings.in_glue - findings.local if execution.timetable.ranks[-1] == self._world.rank else ()
         common = changed.intersection(programs[0].record.carrying.common) if replicated else ()
         return sorted(glue), self._weights.attributes.freezer().fingerprints(common, checksum) if common else {}
 

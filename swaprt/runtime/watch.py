@@ -13,15 +13,17 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from swaprt import private, tree
 from swaprt.errors import SplitError
+from swaprt.model.absent import is_away
 from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import SCALARS, Contents
 from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import python_random
-from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys
+from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
 from swaprt.runtime.program import Program
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.interception import report_access
@@ -91,11 +93,16 @@ class Watch:
         self._start = Snapshot(self._modules, UNDONE_BYTES, self._wire.expected if strict else ())
         self._random = None if self._findings.python_random or not strict else self._capture_random()
         self._writes = DataWrites(programs[0].constant)
+        unsaved = self._findings.written - self._findings.saved if strict and programs[0].training else ()
+        self._unsaved = [state for index in unsaved if not is_away((state := self._anatomy.states[index]).tensor)]
+        # A graph that only adds to a weight's gradient refers to it through this node.
+        self._edges = [get_gradient_edge(state.tensor) for state in self._unsaved if state.tensor.requires_grad]
         with contextlib.ExitStack() as stack:
             if strict:
                 stack.enter_context(reporting(self._modules, self._findings.changed, report_access))
                 stack.enter_context(self._writes.watching())
             yield
+        self._edges.clear()
         if not strict:
             self._note(in_backward=False)
 
@@ -112,6 +119,9 @@ class Watch:
         )
         if keys:
             self.noted |= findings_of(self._wire, keys, self.states, in_backward)
+            if any(name in private.STRUCTURE for _, name in keys):
+                flags = {key for key in keys if isinstance(value_of(self._modules, key), bool | str | dict)}
+                self.noted |= Findings(local=frozenset(flags))
             self._wire = self._arm()
             self._writes.forget()
 
@@ -131,6 +141,7 @@ class Watch:
         versions = list(map(private.version, tensors))
         steady = set(carrying.common).difference(carrying.lazy if first else ()) if self._replicated else None
         before = Snapshot(self._modules, only=steady) if steady else None
+        references = [(state, state.tensor, private.holders_of(state.tensor)) for state in self._unsaved]
         try:
             yield
         finally:  # a surprise may well be the cause of another error
@@ -142,6 +153,10 @@ class Watch:
             raise SplitError(unreplicable(f"the model updates {spell(min(keys))} as it runs"))
         if run.at_cut is not None and (keys := run.at_cut.changes()):
             raise Surprise(f"{spell(min(keys))} was read before a cut and changed after it", Findings())
+        if saved := [
+            s for s, tensor, counts in references if s.tensor is tensor and private.holders_of(tensor) != counts
+        ]:
+            raise Surprise(f"{saved[0].name} was saved for backward", Findings(saved=frozenset(s.index for s in saved)))
         if run.leaky is not None:
             raise Surprise(f"{run.leaky} changed an object that it was given", Findings())
         for key, *_ in run.tape[run.replayed :] if units is not None else ():

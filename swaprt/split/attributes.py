@@ -6,6 +6,9 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from torch import Tensor
+
+from swaprt import private
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.snapshot import Key, Snapshot
 from swaprt.plan.problem import ancestors
@@ -64,6 +67,11 @@ class Changes(Accesses):
             self.by_layers[key].add(user)
         if key not in kept and (key in self.first_read or user is not None):
             kept[key] = self._keep(key)
+
+    def keeps(self, layer: str, tensor: Tensor) -> bool:
+        """Whether the attributes of the layer that is running had this tensor when its call began."""
+        kept = self._in_layer or {}
+        return any(kept[key].holding([private.storage_id(tensor)]) for key in self._own[layer] if key in kept)
 
     def reach(self, site: int) -> None:
         """Glue has come to this site, or to the end."""

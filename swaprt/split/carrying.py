@@ -81,13 +81,16 @@ class Rules:
         rebound = {self._states[key] for key in changed - in_glue if key in self._states}
         steps = {key: self._step(key) for key in changed & in_glue & (read - scratch | known.carried)}
         around = {name for module, _ in changed for name in (module, *ancestors(module))}
+        written = known.written.union(first.written, self._second.written, rebound)
         found = known | Findings(
-            written=frozenset(first.written | self._second.written | rebound),
+            written=written,
+            saved=written.intersection(index for block, index in first.state_blocks.items() if block.saved),
             restored=known.watched & resets,
             changed=changed,
             in_glue=in_glue,
             carried=frozenset(changed & read - scratch | unexplained),
             uneven=frozenset(key for key, step in steps.items() if step is None and key in seen),
+            local=self._local(),
             opened=frozenset(around.intersection(opened)),
             python_random=first.python_random,
         )
@@ -99,6 +102,13 @@ class Rules:
         )
         self._order(found, carrying, read)
         return found, replace(carrying, unreplicable=self._why_unreplicable(found, carrying))
+
+    def _local(self) -> frozenset[Key]:
+        once = self._runs[0].changed - self._runs[1].changed
+        structure = {key for key in self._runs[0].changed if key[1] in private.STRUCTURE}
+        scopes = {frozenset(self._runs[0].by_layers[key]) for key in structure}
+        flags = {key for key in once if isinstance(self._stands[1].values[key], bool | str)}
+        return frozenset(structure | {key for key in flags if frozenset(self._runs[0].by_layers[key]) in scopes})
 
     def _is_scratch(self, key: Key) -> bool:
         """A container that each run fills anew, and whose old contents do not matter."""
@@ -129,16 +139,16 @@ class Rules:
                 )
         stateful = {home for key, home in carrying.homes.items() if key in found.carried}
         # What backward reads or changes must not meet the next microbatch's forward first. Saved buffers are copied.
-        saved = {i for block, i in first.state_blocks.items() if block.saved and anatomy.states[i].is_parameter}
+        saved = {index for index in found.saved if anatomy.states[index].is_parameter}
         late = {self._states[key] for key in found.in_backward if key in self._states}
-        exclusive = found.written & saved | late & (first.read | first.written)
+        exclusive = saved | late & (first.read | first.written)
         alone = {unit for unit, indices in first.uses.items() if not exclusive.isdisjoint(indices)}
         alone |= {layer for block, layer in first.plain_writes.items() if block.saved}
         alone |= {home for key, home in carrying.homes.items() if key in found.in_backward and key in read}
         stateful |= {unit for unit, indices in first.uses.items() if not found.written.isdisjoint(indices)}
         carrying.stateful, carrying.alone = sorted(stateful | alone), sorted(alone)
         # Each replica draws from its own copy of a generator.
-        shared = {key for key in found.carried if not isinstance(self._stands[0].values[key], GENERATORS)}
+        shared = {key for key in found.carried - found.local if not isinstance(self._stands[0].values[key], GENERATORS)}
         carrying.common = sorted(shared.difference(carrying.counters))
         carrying.lazy = sorted(shared & self._runs[0].changed - self._runs[1].changed)
 

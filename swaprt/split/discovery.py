@@ -168,6 +168,8 @@ class Discovery:
         """Take in what the recorder found. True if that changes the sites, or what is watched."""
         known, before = self.findings, (len(self.opened), len(self.random))
         self.findings |= Findings(written=frozenset(recorder.written), watched=frozenset(recorder.changes.changed))
+        if self.findings.watched != known.watched:
+            return True
         carrying.open_leaky_layers(recorder, known)
         for name, (site, why) in recorder.to_open.items():
             if name in self._sealed:
@@ -186,8 +188,7 @@ class Discovery:
                     self.opened.add(name)
         self.random |= {name for name in recorder.random_names if name not in {e[0] for e in recorder.tape}}
         buffers = {i for i in recorder.written - known.written if not self.anatomy.states[i].is_parameter}
-        more = before != (len(self.opened), len(self.random)) or self.findings.watched != known.watched
-        return more or bool(buffers & recorder.read_by_glue)
+        return before != (len(self.opened), len(self.random)) or bool(buffers & recorder.read_by_glue)
 
     def _rehearse(self, recorder: Recorder, layers: dict[str, nn.Module]) -> bool:
         """Check that the function runs the same with every site skipped. If not, open more layers."""

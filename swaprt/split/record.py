@@ -56,7 +56,6 @@ class Record:
     follows: dict[str, str]  # a unit that was never called, and the one that it stays with
     recomputable: list[str]
     checkpointed: list[str]  # layers that are one checkpointed region, so that opening them would allow no cut
-    kept: list[int]  # written buffers that backward also reads
     everywhere: list[int]  # read-only buffers that glue reads
     keys: list[str]
     last_use: dict[int, int]  # by value number: the last site that reads it

@@ -171,9 +171,19 @@ class Recorder(Probe):
                 self.makers[tensor] = call
             (call.derived.add if derived else call.derived.discard)(id(tensor))
 
+    def _is_own_state(self, tensor: Tensor, maker: Call) -> bool:
+        """A layer may keep a tensor for its own next call, as long as no gradient has to flow back through it."""
+        again = self._call is not None and self._call.name == maker.name
+        with private.no_torch_function():
+            return again and not tensor.requires_grad and self.changes.keeps(maker.name, tensor)
+
     def _seen(self, tensor: Tensor, contents: bool) -> None:
         call = self._call
-        if (maker := self.makers.get(tensor)) is not None and maker is not call:
+        if (
+            (maker := self.makers.get(tensor)) is not None
+            and maker is not call
+            and not self._is_own_state(tensor, maker)
+        ):
             self.open(maker.name, "leaves a value behind that is read later", maker.site)
             if call is not None:
                 self.open(call.name, "reads a value that is not among its arguments")
@@ -222,6 +232,7 @@ class Recorder(Probe):
 
     def _written(self, tensor: Tensor) -> None:
         block, call = self.meter.block(tensor), self._call
+        block.fresh |= self.meter.block(self.meter.standins.original(tensor)).fresh  # a weight that the run has made
         if call is not None and (not block.fresh or block in call.blocks):
             self.impure.add(call.name)
         if block in self.state_blocks:

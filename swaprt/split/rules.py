@@ -109,7 +109,6 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
     states = recorder.anatomy.states
     placed = set().union(*recorder.uses.values())
     constant = [s.index for s in states if not s.is_parameter and s.index not in written]
-    kept = [i for block, i in recorder.state_blocks.items() if block.saved and not states[i].is_parameter]
     checkpointed = [name for (name, _), seen in recorder.weight_regions.items() if len(seen) == 1 and None not in seen]
     impure = recorder.impure.union(carrying.stateful, carrying.homes.values())
     return Record(
@@ -122,7 +121,6 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
         follows=follows,
         recomputable=[name for name in recorder.calls if name not in impure],
         checkpointed=checkpointed,
-        kept=[index for index in kept if index in written],
         everywhere=[index for index in constant if index in recorder.read_by_glue or index not in placed],
         keys=[entry[0] for entry in recorder.tape] + [END],
         last_use={number: _last(life) for life in recorder.lives.values() for number in life.value.numbers},

@@ -3,118 +3,100 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import os
-import re
+import itertools
 from collections import Counter
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from swaprt import private
 from swaprt.errors import CheckpointError
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.problem import ancestors
+from swaprt.weights.conventions import Conventions
+from swaprt.weights.files import Location, Stored, TensorFiles, list_tensors, locate
 
-Location = str | os.PathLike[str]  # a file, a folder or a hub id
-
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of normalisation layers, in checkpoints that came from TensorFlow
-
-
-def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise CheckpointError(f"weights is {name!r}, which is neither a file, a folder nor a hub id.")
-    try:
-        from huggingface_hub import snapshot_download
-
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"weights is {name!r}. There is no such folder, and the hub did not give it: {reason}"
-        ) from None
-
-
-def _files(weights: Location) -> list[Path]:
-    path = Path(weights).expanduser()
-    path = path if path.exists() else _download(str(weights))
-    if path.is_file():
-        return [path]
-    if (path / SINGLE).exists():
-        return [path / SINGLE]
-    if (path / INDEX).exists():
-        try:
-            return [path / name for name in sorted(set(json.loads((path / INDEX).read_bytes())["weight_map"].values()))]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise CheckpointError(f"{path / INDEX} is not an index of shards. Download or export it again.") from None
-    if not (found := sorted(path.glob("*.safetensors"))):
-        raise CheckpointError(
-            f"{path} has no safetensors file. Convert the weights, or use pipe.load for a checkpoint."
-        )
-    return found
 
 
 def _spellings(state: State, drop: int, prefix: str) -> list[str]:
     names = [prefix + ".".join(name.split(".")[drop:]) for name in state.names]
+    names += map(private.without_wrappers, list(names))
     parts = [name.rpartition(".") for name in names]
     return names + [f"{module}.{_OLD_NAMES[last]}" for module, _, last in parts if last in _OLD_NAMES]
 
 
-class Source:
-    def __init__(self, anatomy: Anatomy, weights: Location | None, seed: int) -> None:
-        self._anatomy, self.seed = anatomy, seed
-        self._stored: dict[int, tuple[Path, str]] = {}
-        if weights is not None:
-            self._match(weights)
+def _match(anatomy: Anatomy, found: Mapping[str, Stored], weights: Location) -> dict[int, str]:
+    """Each state's key. A file saved from a model's body lacks a prefix, and one with a head has a prefix too many."""
 
-    def _match(self, weights: Location) -> None:
-        found: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for path in _files(weights):
-            try:
-                with safe_open(path, "pt") as file:
-                    found |= {key: (path, tuple(file.get_slice(key).get_shape())) for key in file.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(f"Cannot read {path}: {error}. Download or export it again.") from None
-        # A file saved from a model's body lacks its prefix, and one saved with a head has a prefix too many.
-        states = self._anatomy.states
-        shifts = [(1, ""), *((0, f"{key.partition('.')[0]}.") for key in found)]
-        votes = Counter(
-            {shift: sum(name in found for s in states for name in _spellings(s, *shift)) for shift in set(shifts)}
+    def keys(states: list[State], drop: int, prefix: str) -> dict[int, str]:
+        pairs = ((state.index, name) for state in states for name in reversed(_spellings(state, drop, prefix)))
+        return {index: name for index, name in pairs if name in found}
+
+    direct = keys(anatomy.states, 0, "")
+    rest = [state for state in anatomy.states if state.index not in direct]
+    prefixes = Counter(key.partition(".")[0] for key in sorted(found.keys() - direct.values()) if rest)
+    options = [keys(rest, 1, "")]
+    for prefix, count in prefixes.most_common():
+        if count >= max(map(len, options)):
+            options.append(keys(rest, 0, f"{prefix}."))
+    best, *others = sorted(options, key=len, reverse=True)
+    if best and others and len(others[0]) == len(best):
+        raise CheckpointError(
+            f"{weights} holds the model twice, as {min(best.values())} and as {min(others[0].values())}. Save the "
+            "copy that you want to a file of its own."
         )
-        shift = votes.most_common(1)[0][0]
-        for state in states:
-            key = next((name for name in _spellings(state, 0, "") + _spellings(state, *shift) if name in found), None)
-            if key is not None and found[key][1] != tuple(state.tensor.shape):
-                raise CheckpointError(
-                    f"{state.name} has shape {tuple(state.tensor.shape)}, but {key} in {weights} has {found[key][1]}. "
-                    "Build the model from that checkpoint's configuration."
-                )
-            if key is not None:
-                self._stored[state.index] = found[key][0], key
-        missing = [
-            s.name
-            for s in self._anatomy.parameters
-            if s.index not in self._stored and (s.tensor.is_meta or not self._stored)
-        ]
+    return direct | best
+
+
+def _check(state: State, key: str, found: Mapping[str, Stored], weights: Location) -> None:
+    stored, tensor = found[key], state.tensor
+    if stored.shape != tuple(tensor.shape):
+        raise CheckpointError(
+            f"{state.name} has shape {tuple(tensor.shape)}, but {key} in {weights} has {stored.shape}. "
+            "Build the model from that checkpoint's configuration."
+        )
+    if state.is_parameter and tensor.is_floating_point() and tensor.itemsize > 1:
+        scaled = stored.dtype.startswith("F8") and any("scale" in other.rpartition(".")[2] for other in found)
+        if scaled or not stored.dtype.startswith(("F", "BF")):
+            raise CheckpointError(
+                f"{key} in {weights} is quantised ({stored.dtype}), and {state.name} is {tensor.dtype}. Use the "
+                "unquantised checkpoint, or load this one with its own library and leave out weights=."
+            )
+
+
+class Source:
+    def __init__(self, anatomy: Anatomy, weights: Location | None, seed: int, conventions: Conventions) -> None:
+        self._anatomy, self.seed, self.conventions = anatomy, seed, conventions
+        self._stored: dict[int, Stored] = {}
+        self.files = TensorFiles()
+        if weights is not None:
+            self._find(weights)
+
+    def _find(self, weights: Location) -> None:
+        anatomy, path = self._anatomy, locate(weights)
+        found: Mapping[str, Stored] = list_tensors(path, self.files)
+        keys = _match(anatomy, found, weights)
+        if any(state.index not in keys for state in anatomy.parameters):
+            keys = _match(anatomy, found := self.conventions.converted(found), weights)
+        for index, key in sorted(keys.items()):
+            _check(anatomy.states[index], key, found, weights)
+            self._stored[index] = found[key]
+        missing = [s.name for s in anatomy.parameters if s.index not in keys and (s.tensor.is_meta or not keys)]
         if missing:
             raise CheckpointError(
                 f"{weights} lacks {', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}. If "
                 "it is the right checkpoint and these are new, build their modules off the meta device."
             )
+        self.conventions.adopt(path)
 
     def has(self, state: State) -> bool:
         return state.index in self._stored
 
     def read(self, state: State, like: Tensor) -> Tensor | None:
-        if not self.has(state):
-            return None
-        path, key = self._stored[state.index]
-        with safe_open(path, "pt") as file:  # opened for each tensor, so that the pages read do not stay mapped
-            return file.get_tensor(key).to(like.dtype, copy=True)
+        return self._stored[state.index].read().to(like.dtype, copy=True) if self.has(state) else None
 
     def fill_buffers(self) -> None:
         """Buffers are small, and a recording may need their values."""
@@ -129,24 +111,25 @@ class Source:
     def _initialise(self, state: State) -> Tensor:
         """Run the initialisers around it while all other weights are on the meta device, where they draw nothing."""
         anatomy, like = self._anatomy, state.tensor
-        originals = [other.tensor for other in anatomy.states]
         unset = (
             torch.nan
             if like.is_floating_point() or like.is_complex()
             else like.dtype is torch.bool or torch.iinfo(like.dtype).max
         )
         chain = [anatomy.named[name] for name in ancestors(state.name)]
+        initialisers = [private.initializers(module, chain[depth + 1 :]) for depth, module in enumerate(chain)]
+        outermost = next((module for module, own in zip(chain[::-1], initialisers[::-1], strict=True) if own), chain[0])
+        originals = {anatomy.states[index]: anatomy.states[index].tensor for index in anatomy.states_in(outermost)}
 
         def attempt(filler: Any) -> Tensor:
-            for other, original in zip(anatomy.states, originals, strict=True):
+            for other, original in originals.items():
                 made = torch.empty(original.shape, dtype=original.dtype, device="cpu" if other is state else "meta")
                 made = made.fill_(filler) if other is state else made
                 other.rebind(nn.Parameter(made, requires_grad=False) if other.is_parameter else made)
             seed = hashlib.blake2b(f"{self.seed} {state.name}".encode(), digest_size=4).digest()
             torch.default_generator.manual_seed(int.from_bytes(seed))
-            for depth, module in enumerate(chain):
-                for initialise in private.initializers(module, chain[depth + 1 :]):
-                    initialise()
+            for initialise in itertools.chain.from_iterable(initialisers):
+                initialise()
             return state.tensor.detach()
 
         try:
@@ -156,7 +139,7 @@ class Source:
                     not values.isnan().any() if unset != unset else torch.equal(values, attempt(0))
                 )
         finally:
-            for other, original in zip(anatomy.states, originals, strict=True):
+            for other, original in originals.items():
                 other.rebind(original)
         if not whole:
             raise CheckpointError(

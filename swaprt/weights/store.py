@@ -149,11 +149,12 @@ class Weights:
                 for optimizer in self.optimizers:
                     optimizer.state.pop(state.tensor, None)
 
-    def gather(self) -> Mapping[int, Tensor]:
-        """Every state on rank 0's CPU, by index. Only one is on a device at a time."""
+    def gather(self, states: Sequence[State]) -> Mapping[int, Tensor]:
+        """On rank 0's CPU, by index. Only one is on a device at a time."""
         world, transport, gathered = self.world, self.world.transport, {}
-        transport.warm((0, min(ranks)) for ranks in self.holders if 0 not in ranks)
-        for state, ranks in zip(self.anatomy.states, self.holders, strict=True):
+        wanted = [(state, self.holders[state.index]) for state in states]
+        transport.warm((0, min(ranks)) for _, ranks in wanted if 0 not in ranks)
+        for state, ranks in wanted:
             if world.rank == 0 and 0 in ranks:
                 gathered[state.index] = self.contents(state.tensor).to("cpu", copy=True)
             elif world.rank == 0:

@@ -133,3 +133,14 @@ def test_twenty_kills_end_with_the_weights_of_an_undisturbed_run(tmp_path, monke
     ]
     with pytest.raises(SwaprtError, match="No swaprt job"):
         connect()
+
+
+def test_a_rank_that_never_joins_is_named(tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(
+        "import os, signal, swaprt\n"
+        "if os.environ['RANK'] == '1':\n    os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "swaprt.init()\n"
+    )
+    done = swaprt(tmp_path, "launch", "--nproc", 2, "--timeout", 2, script)
+    assert done.returncode and "rank 1 has not reached swaprt.init()" in done.stderr

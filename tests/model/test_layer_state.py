@@ -8,7 +8,7 @@ from ranks import on_ranks
 from stateful import Counting, Decaying, Hoarder, eight_bit, followed, hoarding, observed, renormalised
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import Twins, shared_folder
+from twins import Twins, sgd, shared_folder
 
 import swaprt
 
@@ -41,6 +41,32 @@ def test_a_checkpoint_holds_it(job):
             twins.plain, twins.plain_optimizers = first.plain, first.plain_optimizers
             twins.train(pairs())
             twins.check_state_dict()
+
+
+@on_ranks(1, 2, first=[True, False])
+def test_a_flag_that_goes_with_hooks_stays_in_its_process(job, first):
+    class SettingUp(Block):
+        ready = False
+
+        def forward(self, x):
+            if begun and not self.ready:
+                self.up.register_forward_hook(lambda _, __, out: out * 2)
+                self.ready = True
+            return super().forward(x)
+
+    begun = first
+    with shared_folder(job) as folder:
+        with Twins(lambda: Net(block=SettingUp), mse, pairs()) as twins:
+            begun = True
+            twins.train(pairs())
+            twins.pipe.reassign({"blocks.0": job.world_size - 1, "blocks.3": 0})
+            twins.train(pairs())
+            twins.pipe.save(folder)
+        net = Net(block=SettingUp)
+        with swaprt.Pipeline(net, mse, example=pairs(), optimizer=sgd(net), microbatches=3) as twins.pipe:
+            twins.pipe.load(folder)
+            batch = pairs()
+            twins.close(twins.pipe.evaluate(batch), twins.plain_loss(batch), "the loss after loading")
 
 
 @on_ranks(1, 2)

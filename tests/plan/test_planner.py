@@ -68,7 +68,7 @@ def test_any_schedule_finishes_in_order_and_within_its_cap(seed):
         for kind in (FORWARD, BACKWARD, last) if training else (FORWARD,):
             assert [k for done, k in own if done == kind] == list(range(count))
         in_flight = itertools.accumulate((kind == FORWARD) - (kind == last) for kind, _ in own)
-        assert not training or max(in_flight) <= policy.window
+        assert not training or max(in_flight) <= (1 if stage.alone else policy.window)
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -171,3 +171,48 @@ def test_the_checking_wire_catches_what_gloo_forgives(job):
         (wire.send(torch.zeros(3), peer) if job.is_main else wire.receive(torch.zeros(4), peer)).wait()
     with pytest.raises(BrokenRule, match="contiguous"):
         wire.send(torch.zeros(2, 3).t(), peer)
+
+
+@on_ranks(2)
+def test_a_deferred_product_is_safe_from_what_autograd_adds_to_its_gradient(job):
+    class Positioned(nn.Module):
+        """With one sample in a microbatch, the table's gradient takes over the memory of the product's."""
+
+        def __init__(self):
+            super().__init__()
+            self.linear, self.table = nn.Linear(768, 768), nn.Parameter(torch.zeros(3, 768))
+
+        def forward(self, x):
+            return (self.table.unsqueeze(0) + self.linear(x)).tanh()
+
+    def batch():
+        return torch.randn(4, 3, 768), torch.randn(4, 3, 768)
+
+    options = {"schedule": "zero-bubble", "microbatches": 4, "placement": {"[01]": 0, "[23]": 1}}
+    with Twins(lambda: nn.Sequential(*(Positioned() for _ in range(4))), mse, batch(), **options) as twins:
+        twins.train(batch(), batch())
+
+
+@on_ranks(2)
+def test_rows_of_zeros_stay_in_a_sparse_gradient(job):
+    def loss_fn(model, batch):
+        return (model(batch[0]).square().mean(1) * batch[1]).mean()
+
+    def batch(step):
+        return torch.arange(6), (torch.arange(6) % 3 != step).float()
+
+    def build():
+        return nn.Sequential(nn.Embedding(8, 4, sparse=True))
+
+    with Twins(build, loss_fn, batch(0), lambda m: torch.optim.SparseAdam(m.parameters(), 0.1), replicas=2) as twins:
+        twins.train(*map(batch, range(3)))
+
+
+@on_ranks(2)
+def test_an_output_is_joined_along_the_axis_that_grows_with_the_batch(job):
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.LSTM(8, 8, num_layers=2, batch_first=True))
+
+    x = torch.randn(6, 2, 8)
+    with Twins(build, lambda m, b: m(b)[0].sum(), x) as twins, torch.no_grad():
+        torch.testing.assert_close(twins.pipe(x), twins.plain(x))
