@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,3 +51,15 @@ def return_freed_memory() -> None:
     """Give the system what glibc has kept so far."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """For work that makes many small objects, and would have Python's collector walk the whole heap time and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -16,7 +16,7 @@ from typing import Any, Literal, Self, SupportsFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import arguments, tree
+from swaprt import arguments, host, tree
 from swaprt.build import Parts, build, call_model
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
@@ -251,12 +251,12 @@ class Pipeline:
         """
         background = arguments.flag("background", background)
         self.wait()
-        with self._call_on("save", folder) as path:
-            driver = self._driver
-            run = Run(driver.position, driver.blueprint.microbatches, extra)
-            self._saving = Saving(self._weights, self._settings.scaler, run, path, background)
-        if not background:
-            self.wait()
+        with host.no_collections():
+            with self._call_on("save", folder) as path:
+                run = Run(self._driver.position, self._driver.blueprint.microbatches, extra)
+                self._saving = Saving(self._weights, self._settings.scaler, run, path, background)
+            if not background:
+                self.wait()
 
     def wait(self) -> None:
         """Wait for a save that runs in the background, and raise if it failed."""
@@ -269,7 +269,7 @@ class Pipeline:
         """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none."""
         missing_ok = arguments.flag("missing_ok", missing_ok)
         self.wait()
-        with self._call_on("load", folder) as path:
+        with self._call_on("load", folder) as path, host.no_collections():
             if missing_ok and not exists(self._world, path):
                 return None
             driver, settings = self._driver, self._settings

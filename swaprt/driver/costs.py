@@ -119,14 +119,20 @@ class Costs:
         )
 
 
-def choose_microbatches(record: Record, recorded_size: int, size: int, stages: int, replicas: int, rates: Rates) -> int:
-    """The count that balances the bubble against what every microbatch costs, however small it is."""
+def choose_microbatches(
+    record: Record, recorded_size: int, size: int, stages: int, settings: Settings, rates: Rates
+) -> int:
+    """The count that balances the bubble against what every microbatch costs, however small it is.
+
+    Two stages a rank, or deferred weight gradients, about halve the bubble.
+    """
     loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
+    replicas, idle = settings.replicas, (stages - 1) / (1 if settings.schedule in ("gpipe", "1f1b") else 2)
     overhead = 2 * STAGE_OPERATORS * stages * rates.operator
 
     def seconds(count: int) -> float:
         samples = -(-size // (count * replicas))
         whole_model = sum(rates.seconds(load.resized(samples / recorded_size)) for load in loads) + overhead
-        return (count + stages - 1) * whole_model
+        return (count + idle) * whole_model
 
     return min(size, replicas * min(range(stages, 8 * stages + 1), key=seconds))

@@ -41,7 +41,7 @@ def first_plan(planner: Planner, example: object, pins: Mapping[str, int]) -> Bl
     workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins), Findings()), pins)
     if automatic and stages > 1:
         recorded = -(-size // count)
-        count = choose_microbatches(workload.record, recorded, size, stages, settings.replicas, costs.hardware.nominal)
+        count = choose_microbatches(workload.record, recorded, size, stages, settings, costs.hardware.nominal)
         workload = replace(workload, microbatches=count)
         if -(-size // count) != recorded:
             workload = planner.recorded_again(workload)

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import operator
 import random
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from swaprt import private
+from swaprt import host, private
 from swaprt.model.anatomy import Anatomy, join
 from swaprt.model.contents import SCALARS, Contents, KeptTensor, same
 
@@ -66,6 +66,7 @@ class _Table:
         self.module, self.prefix, self.table, self.copied = module, prefix, table, copied
         self.values: dict[str, Any] = {}
         self.contents: dict[str, Contents] = {}
+        self.empty: dict[str, Any] = {}  # containers. Most of a module's attributes are such.
 
     def is_ours(self, name: str) -> bool:
         of_tensor = self.prefix not in ("", BUFFER, PARAMETER)
@@ -75,7 +76,11 @@ class _Table:
 
     def keep(self, name: str) -> None:
         value = self.values[name] = self.table[name] if name in self.table else ABSENT  # noqa: SIM401
-        if type(value) not in SCALARS and name not in private.MODULE_TABLES and value is not ABSENT:
+        if type(value) in SCALARS or name in private.MODULE_TABLES or value is ABSENT:
+            return
+        if type(value) in (dict, OrderedDict, set, list) and not value:
+            self.empty[name] = value
+        else:
             self.contents[name] = Contents(self.copied)
             self.contents[name].keep(value)
 
@@ -90,7 +95,7 @@ class Snapshot:
     ) -> None:
         self._tables: list[_Table] = []
         self._whole = only is None
-        with private.no_torch_function(), private.no_dispatch_modes():
+        with private.no_torch_function(), private.no_dispatch_modes(), host.no_collections():
             for path, attribute in only or ():
                 table, name = locate(modules[path], attribute)
                 self._tables.append(_Table(path, attribute.removesuffix(name), table, copied))
@@ -119,7 +124,8 @@ class Snapshot:
 
     def changes(self) -> set[Key]:
         with private.no_torch_function(), private.no_dispatch_modes():
-            return self.rebound() | {key for key, contents in self._contents() if contents.changed()}
+            filled = {(own.module, own.prefix + name) for own in self._tables for name, c in own.empty.items() if c}
+            return self.rebound() | filled | {key for key, contents in self._contents() if contents.changed()}
 
     def holding(self, storages: Collection[int]) -> set[Key]:
         """The keys that reach a tensor in one of these."""
@@ -139,6 +145,8 @@ class Snapshot:
                         del own.table[name]
                     else:
                         own.table[name] = own.values[name]
+                for container in filter(None, own.empty.values()):
+                    container.clear()
             for _, contents in self._contents():
                 contents.restore()
 
@@ -150,6 +158,7 @@ class Tripwire(Snapshot):
         super().__init__(modules)
         self.expected = expected
         self._views: list[Iterable[object]] = []
+        self._empty: list[object] = []
         self._kept: list[KeptTensor] = []
         self._irregular: list[Contents] = []
         seen: set[int] = set()
@@ -159,10 +168,14 @@ class Tripwire(Snapshot):
             skipped[module, prefix + dot].add(name)
         for own in self._tables:
             names = skipped.get((own.module, own.prefix), set())
-            if isinstance(own.table, dict):
+            if isinstance(own.table, dict) and not own.table and not names:
+                self._empty.append(own.table)
+            elif isinstance(own.table, dict):
                 self._views.append(_Except(own.table, names) if names else own.table.values())
             for name in names | (private.UNWATCHED if not own.prefix else set()):
                 own.contents.pop(name, None)
+                own.empty.pop(name, None)
+            self._empty += own.empty.values()
             for name, contents in own.contents.items():
                 if id(own.values[name]) in seen:
                     continue
@@ -171,23 +184,27 @@ class Tripwire(Snapshot):
                 self._irregular += [contents] * bool(contents.others)
             self._kept += [kept for contents in own.contents.values() for kept in contents.tensors]
         self._items = list(itertools.chain.from_iterable(self._views))
-        self._counted: list[torch.Tensor] = []
+        with private.no_torch_function():
+            self._kept = [kept for kept in self._kept if not kept.tensor.is_inference()]
+        self._counted = [kept.tensor for kept in self._kept]
+        self._copied = [kept for kept in self._kept if not isinstance(kept.tensor, nn.Parameter)]
         self._versions: list[int] = []
         self._compared: list[KeptTensor] = []
 
     def arm(self) -> None:
         """Take the tensors as they are now: an optimizer may have stepped."""
         with private.no_torch_function():
-            for kept in self._kept:
-                kept.renew(0 if isinstance(kept.tensor, nn.Parameter) else SMALL)
-            self._counted = [kept.tensor for kept in self._kept if not kept.tensor.is_inference()]
             self._versions = private.versions(self._counted)
-        self._compared = [kept for kept in self._kept if kept.copy is not None and kept.copy.is_cpu]
+            for kept, version in zip(self._kept, self._versions, strict=True):
+                kept.version = version
+            for kept in self._copied:
+                kept.renew(SMALL)
+        self._compared = [kept for kept in self._copied if kept.copy is not None and kept.copy.is_cpu]
         self._compared = [kept for kept in self._compared if kept.tensor.numel() <= 1 << 14]
 
     def same_objects(self) -> bool:
         items = list(itertools.chain.from_iterable(self._views))
-        if len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
+        if any(self._empty) or len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
             return False
         return not any(contents.others_changed() for contents in self._irregular)
 

@@ -80,6 +80,7 @@ class DataSlot(Slot):
     def __init__(self, pager: Pager, parameter: Tensor) -> None:
         super().__init__(pager, parameter.nbytes)
         self.parameter = parameter
+        self.storage = 0  # its key in the pager's `by_storage`
 
     def read(self) -> Tensor:
         return self.parameter
@@ -194,7 +195,7 @@ class Pager:
     def manage(self, parameter: Tensor) -> Cell:
         if id(parameter) not in self.cells:
             cell = self.cells[id(parameter)] = vars(parameter)[_CELL] = Cell(self, parameter)
-            self.by_storage[private.storage_id(parameter)] = cell.data
+            self._index(cell.data)
             self.admit(cell.data)
             if parameter.grad is not None:
                 self.admit(cell.gradient)
@@ -217,9 +218,17 @@ class Pager:
             self.discard(slot, resident=False)
         if cell.accumulator is not None:
             cell.accumulator[1].remove()
-        self.by_storage = {key: slot for key, slot in self.by_storage.items() if slot is not cell.data}
+        self._unindex(cell.data)
         parameter.__class__ = nn.Parameter
         del vars(parameter)[_CELL]
+
+    def _index(self, slot: DataSlot) -> None:
+        slot.storage = private.storage_id(slot.parameter)
+        self.by_storage[slot.storage] = slot
+
+    def _unindex(self, slot: DataSlot) -> None:
+        if self.by_storage.get(slot.storage) is slot:
+            del self.by_storage[slot.storage]
 
     def watch_gradients(self) -> None:
         """Autograd adds to `.grad` without asking the parameter's class, so fetch it just before."""
@@ -292,7 +301,7 @@ class Pager:
                     slot.write(view_of(self.store.get(slot.ticket), slot.where))
                     slot.out = False
                     if type(slot) is DataSlot:
-                        self.by_storage[private.storage_id(slot.parameter)] = slot
+                        self._index(slot)
                 if changing:
                     slot.ticket = None
                 self._look_ahead()
@@ -327,6 +336,6 @@ class Pager:
             slot.ticket = slot.ticket or self.store.put(storage_bytes(tensor))
             slot.where, slot.out = geometry(tensor), True
             if type(slot) is DataSlot:
-                self.by_storage.pop(private.storage_id(tensor), None)
+                self._unindex(slot)
             slot.write(None)
         self._dismiss(slot)
