@@ -339,3 +339,9 @@ def transforms_in_glue(net, x):
     weights = dict(net.blocks[2].up.named_parameters())
     slopes = torch.func.grad(lambda own: torch.func.functional_call(net.blocks[2].up, own, y).sin().mean())(weights)
     return y + slopes["weight"].sum(0)
+
+
+@case(count=2)
+def a_plain_tensor_on_the_left_of_a_comparison(net, x):
+    x, levels = net.blocks[0](x), torch.linspace(-1, 1, WIDTH)
+    return net.blocks[1](x * (levels < x) + (levels == x.round()))

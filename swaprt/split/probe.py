@@ -13,7 +13,7 @@ from swaprt.profiler.recipes import checksum
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.replay import Run
 from swaprt.split.route import Route
-from swaprt.split.tape import END, Handover
+from swaprt.split.tape import COMPARISON, END, Handover
 
 
 class Probe(Run):
@@ -25,7 +25,8 @@ class Probe(Run):
 
     def describe(self, key: str, arguments: object) -> None:
         with private.no_torch_function():
-            self.prints.append((key, [self._identify(leaf) for leaf in tree.flatten(arguments)[0]]))
+            given = [self._identify(leaf) for leaf in tree.flatten(arguments)[0]]
+        self.prints.append((key, sorted(given, key=repr) if key == COMPARISON else given))
 
     def _identify(self, leaf: object) -> Any:
         if not isinstance(leaf, Tensor):

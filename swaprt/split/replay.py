@@ -36,7 +36,20 @@ from swaprt.split.aliases import Aliases
 from swaprt.split.attributes import Accesses
 from swaprt.split.interception import current
 from swaprt.split.route import Route
-from swaprt.split.tape import ARGUMENT, END, HANDLE, NEW, OPAQUE, OPERAND, PLAIN, REPEAT, Handover, Value, value_number
+from swaprt.split.tape import (
+    ARGUMENT,
+    END,
+    HANDLE,
+    KEYS,
+    NEW,
+    OPAQUE,
+    OPERAND,
+    PLAIN,
+    REPEAT,
+    Handover,
+    Value,
+    value_number,
+)
 
 HOST_READS = frozenset(
     [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]
@@ -130,7 +143,7 @@ class Run(TorchFunctionMode):
             if unit is not None:
                 self._enter_nested(unit, operands)
             return func(*args, **kwargs)
-        key = getattr(func, "__name__", "operation")
+        key = KEYS.get(name := getattr(func, "__name__", "operation"), name)
         if func in ties.TYING and (tie := ties.tied_from(func, args, kwargs, self._born)) is not None:
             self.tie(*tie)
         if derived or unit is not None or key in self.route.random:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 END = "the end"  # the key of the function's return
+COMPARISON = "a comparison"  # Python turns one around if its right side is of a subclass, as a ghost is
+KEYS = {spelling: COMPARISON for name in ("eq", "ne", "lt", "gt", "le", "ge") for spelling in (name, f"__{name}__")}
 
 # How the tape describes one leaf of a site's result.
 NEW, OPERAND, REPEAT, PLAIN, ARGUMENT, HANDLE, OPAQUE = range(7)

@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from ranks import on_ranks
 from twins import Twins, adamw
 
 import swaprt
-from swaprt.errors import OutOfStepError
+from swaprt.errors import OutOfStepError, SwapError
 from swaprt.profiler.timing import best_time
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
@@ -169,6 +170,11 @@ def test_the_store_waits_for_producers_and_its_consumers_wait_for_it(job, pool_b
         store.prefetch(ticket)
         ticket.abandon()
         assert (store.get(ticket) == value).all()
+    if not pool_bytes:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SwapError, match="full"):
+            patch.setattr(store.disk, "transfer", Mock(side_effect=SwapError("full")))
+            ticket = store.put(filled(1))
+            store.drain()
     earlier = device.mark()
     store.put(filled(0))
     store.close()
