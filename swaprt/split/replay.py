@@ -330,13 +330,13 @@ class Run(TorchFunctionMode):
                 continue
             if value is not None:
                 value.numbers.append(number)
-        writes: list[tuple[int, bool]] = []
+        writes: list[tuple[int, bool, bool]] = []
         for position, version in before:
             if private.version(operands[position]) != version:
                 for is_base, tensor in ((True, private.view_base(operands[position])), (False, operands[position])):
                     if tensor is not None and self.value_of(tensor) is None:
                         self._new(tensor, value_number(self.count, len(leaves) + len(writes)))
-                        writes.append((position, is_base))
+                        writes.append((position, is_base, tensor.requires_grad))
         self.tape.append((key, structure, described, writes))
         self.count += 1
         return result
@@ -375,9 +375,9 @@ class Run(TorchFunctionMode):
                     leaf = self._replay_other(key, entry, leaves, args, kwargs)
                 leaves.append(leaf)
                 number += 1
-            for position, is_base in writes:
+            for position, is_base, needs_gradient in writes:
                 tensor: Any = tree.tensors((args, kwargs))[position]
-                self._replay_write(private.view_base(tensor) if is_base else tensor, number)  # type: ignore[arg-type]
+                self._replay_write(private.view_base(tensor) if is_base else tensor, number, needs_gradient)  # type: ignore[arg-type]
                 number += 1
             self.count += 1
             if self.count == self.replayed:
@@ -398,7 +398,7 @@ class Run(TorchFunctionMode):
             return RemovableHandle(OrderedDict())
         raise SplitError(f"{key} returned a {entry[1]}, which cannot travel to the next rank. Return tensors.")
 
-    def _replay_write(self, tensor: Tensor, number: int) -> None:
+    def _replay_write(self, tensor: Tensor, number: int, needs_gradient: bool) -> None:
         if number in self._received:
             numbers, contents = self._received.pop(number)
             with torch.set_grad_enabled(contents.requires_grad):
@@ -407,6 +407,8 @@ class Run(TorchFunctionMode):
         else:
             self.values[id(tensor)] = Value(tensor, [number], missing=True)
             self._any_missing = True
+            if needs_gradient and not tensor.requires_grad:  # glue may ask
+                tensor.requires_grad_()
 
     def _resume_random(self) -> None:
         for generator, state in zip(self.route.generators, self._random, strict=False):

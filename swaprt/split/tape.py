@@ -18,7 +18,8 @@ NEW, OPERAND, REPEAT, PLAIN, ARGUMENT, HANDLE, OPAQUE = range(7)
 
 
 # These are plain tuples, since each microbatch makes them anew and they arrive as such.
-TapeEntry = tuple[str, Any, Sequence[Any], Sequence[tuple[int, bool]]]  # key, structure, leaves, operands written
+Write = tuple[int, bool, bool]  # an operand's position, whether its base is meant, and whether that needs a gradient
+TapeEntry = tuple[str, Any, Sequence[Any], Sequence[Write]]  # key, structure, leaves, operands written
 Read = tuple[int, bytes]  # where the host read a tensor that is no value, and what it got
 
 
