@@ -297,6 +297,23 @@ def is_fake_attribute(name: str) -> bool:
     return name in ("fake_mode", "constant", "real_tensor") or "_memo" in name
 
 
+@contextlib.contextmanager
+def no_tensor_swaps() -> Iterator[None]:
+    """`Module.to` swaps a fake parameter for a new one, even if nothing changes. That fails once it has been used."""
+
+    def assign(old: Tensor, new: Tensor) -> None:
+        if not is_fake(old):
+            swap(old, new)
+        elif old.dtype != new.dtype:
+            set_data(old, new.detach())
+
+    swap, torch.utils.swap_tensors = torch.utils.swap_tensors, assign  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.utils.swap_tensors = swap
+
+
 FAKE_LOGGER = "torch._subclasses.fake_tensor"
 
 

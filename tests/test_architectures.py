@@ -28,7 +28,7 @@ def matches(name):
     return True
 
 
-@on_ranks(2, rig="cpu", name=["big_bird", "ibert", "t5gemma2"])
+@on_ranks(2, rig="cpu", name=["big_bird", "ibert", "switch_transformers"])
 def test_awkward_ones(job, name):
     assert matches(name)
 

@@ -146,3 +146,23 @@ def test_pretrained_distilgpt2(job):
                 assert parameter.untyped_storage().nbytes() == (parameter.nbytes if rank == job.rank else 4)
         if job.world_size == 2:  # the head weighs about five blocks, so it has at most two for company
             assert {placement.get(f"transformer.h.{index}", 0) for index in range(4)} == {0}
+
+
+@on_ranks(slow=[2], rig="cpu")
+def test_lora_on_an_8_bit_pretrained_model(job):
+    import peft
+
+    def build():
+        eight_bits = hub().BitsAndBytesConfig(load_in_8bit=True)
+        base = hub().AutoModelForCausalLM.from_pretrained(name, quantization_config=eight_bits, dtype=torch.float32)
+        return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    lines = ["The river runs past the old mill.", "She opened the window at dawn."]
+    ids = torch.tensor([hub().AutoTokenizer.from_pretrained(name)(line).input_ids[:7] for line in lines])
+    batch = {"input_ids": ids, "labels": ids}
+    with Twins(build, own_loss, batch, microbatches=2, tolerance=1e-3) as twins:
+        twins.train(batch)
+        assert twins.pipe.check(batch) < 1e-3
+        twins.pipe.reassign({"*.layers.1": 1})
+        twins.train(batch)

@@ -175,6 +175,8 @@ class Tripwire(Snapshot):
             for name in names | (private.UNWATCHED if not own.prefix else set()):
                 own.contents.pop(name, None)
                 own.empty.pop(name, None)
+            for name in names:
+                own.values.pop(name, None)  # it may be an activation
             self._empty += own.empty.values()
             for name, contents in own.contents.items():
                 if id(own.values[name]) in seen:

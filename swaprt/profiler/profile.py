@@ -128,6 +128,7 @@ def _profile(anatomy: Anatomy, target: Function, args: Args, kwargs: Kwargs, rea
         for name, module in anatomy.layers(frozenset()).items():
             stack.enter_context(intercept(module, around(name), runtime=True))
         stack.enter_context(untouched(anatomy, device))
+        stack.enter_context(private.no_tensor_swaps())
         standins.install(anatomy.modules)
         stack.enter_context(isolation.restored(target, (args, kwargs)))
         args, kwargs = tree.map_tensors(stand_in, (args, kwargs))

@@ -21,14 +21,12 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from swaprt import private
-from swaprt.comm import layouts
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
@@ -37,6 +35,7 @@ from swaprt.errors import LinkError, PeerLeftError, SplitError
 from swaprt.model import randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.schedule import Action
+from swaprt.runtime.flights import Flight, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
@@ -45,7 +44,7 @@ from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Timetable
 from swaprt.runtime.watch import Watch, WatchedRun
 from swaprt.signatures import BatchFunction, Function
-from swaprt.split.tape import Handover, Read, TapeEntry
+from swaprt.split.tape import Handover
 from swaprt.swap.swapper import Swapper
 from swaprt.weights.sums import Sums
 
@@ -66,49 +65,6 @@ class Call:
     programs: list[Program]
     stream: tuple[int, ...]  # what seeds the random streams
     counted: frozenset[int] = frozenset()  # those whose gradients an earlier attempt has added
-
-
-class Values(NamedTuple):
-    """The header of a message to the next stage. See `Handover`."""
-
-    tape: Sequence[TapeEntry]
-    reads: Sequence[Read]
-    numbers: Sequence[Sequence[int]]
-    needy: Sequence[int]  # the tensors that need gradients
-    random: Sequence[bytes]  # empty if the stage drew nothing
-    shared: Sequence[Sequence[int]]
-    strides: Sequence[tuple[int, Sequence[int]]]  # of the tensors that are not contiguous
-
-
-@dataclass
-class Flight:
-    """A microbatch in a stage, between its forward and its backward."""
-
-    outputs: list[Tensor] = field(default_factory=list)  # those that need gradients
-    output_sizes: list[int] = field(default_factory=list)
-    seeds: list[Tensor] | None = None  # their gradients, on the last stage
-    input_sizes: list[int] = field(default_factory=list)
-    input_gradients: list[Tensor | None] = field(default_factory=list)
-    lap: Lap | None = None
-
-
-class _Entry(torch.autograd.Function):
-    """Hands a stage its inputs as non-leaves, which may be written in place, and collects their gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, holder: Callable[[], list[Tensor]], gradients: list[Tensor | None]
-    ) -> tuple[Tensor, ...]:
-        ctx.gradients = gradients
-        ctx.set_materialize_grads(False)
-        return tuple(holder())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
-        for index, (old, new) in enumerate(zip(ctx.gradients, gradients, strict=True)):
-            if new is not None:
-                ctx.gradients[index] = new if old is None else old + new
-        return None, None, None
 
 
 class Execution:
@@ -230,29 +186,16 @@ class Execution:
     # Forward
 
     def _forward(self, stage: int, microbatch: int) -> None:
-        flight, handover, values = Flight(), Handover(), None
+        flight, handover = Flight(), Handover()
         if self.call.training:
             self._flights[stage, microbatch] = flight
         if stage > 0:
             data, tensors = self._message((stage, microbatch))
             if data is not None:
-                values = Values(*data)
-                states = [randomness.from_bytes(state) for state in values.random]
-                tape, reads = list(values.tape), list(values.reads)
-                handover = Handover(tape, reads, values.numbers, tensors, states, values.shared)
-                flight.input_sizes = [_size(tensors[index]) for index in values.needy]
-                flight.input_gradients = [None] * len(values.needy)
-                self.attempt(microbatch, self._enter, flight, tensors, values)
+                handover = flight.arrive(values := Values(*data), tensors)
+                self.attempt(microbatch, flight.enter, values, tensors, self._anchor)
             del tensors
         self.attempt(microbatch, self._try_stage, stage, microbatch, flight, handover)
-
-    def _enter(self, flight: Flight, tensors: list[Tensor], values: Values) -> None:
-        for index, strides in values.strides:
-            tensors[index] = layouts.spread(tensors[index], strides)
-        if (needy := values.needy) and torch.is_grad_enabled():
-            entered = _Entry.apply(self._anchor, lambda: [tensors[index] for index in needy], flight.input_gradients)
-            for index, tensor in zip(needy, entered, strict=True):
-                tensors[index] = tensor
 
     def _try_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
         try:
@@ -289,22 +232,12 @@ class Execution:
             if flight.lap is not None:
                 flight.lap.end_forward()
         if run.handover is not None:
-            self._hand_on((stage, microbatch), flight, run.handover, fresh)
+            self._outgoing[stage, microbatch] = flight.leave(run.handover, fresh), run.handover.tensors
         elif (root := self.collector.finish(number, result)) is not None:
             if number not in call.counted:
                 flight.outputs, flight.seeds = [root[0]], [root[1]]
             elif record.findings.in_backward:  # its backward is wanted only for the state that it changes
                 flight.outputs, flight.seeds = [root[0]], [torch.zeros_like(root[1])]
-
-    def _hand_on(self, key: Key, flight: Flight, out: Handover, fresh: list[Tensor]) -> None:
-        needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
-        flight.outputs = [out.tensors[index] for index in needy]
-        flight.output_sizes = [_size(tensor) for tensor in flight.outputs]
-        states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
-        strides = [
-            (i, t.stride()) for i, t in enumerate(out.tensors) if t.layout is torch.strided and not t.is_contiguous()
-        ]
-        self._outgoing[key] = Values(out.tape, out.reads, out.numbers, needy, states, out.shared, strides), out.tensors
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A batch's tensor on the device, in memory that the function may write to."""
@@ -397,7 +330,3 @@ class Execution:
 
 def _label(what: str, stage: int, microbatch: int) -> str:
     return f"the {what} of microbatch {microbatch} for stage {stage}"
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.itemsize

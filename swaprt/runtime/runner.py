@@ -90,7 +90,14 @@ class Runner:
         trace: Trace | None = None,
     ) -> Outcome:
         """Every rank calls this. The layers are timed in the microbatches `timed` of each replica."""
-        execution, closings, loss_sums = self._attempt(deployment, call, collector, timed, trace)
+        try:
+            return self._conclude(deployment, call, *self._attempt(deployment, call, collector, timed, trace))
+        finally:
+            self.watch.end_call()
+
+    def _conclude(
+        self, deployment: Deployment, call: Call, execution: Execution, closings: list[Closing], loss_sums: list[Tensor]
+    ) -> Outcome:
         for closing in closings:
             self.noted |= closing.noted or Findings()
         if any(failures := [closing.failure for closing in closings]):

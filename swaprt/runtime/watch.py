@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from swaprt import private, tree
+from swaprt.comm.failures import is_out_of_memory
 from swaprt.errors import SplitError
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import DataWrites, reporting
@@ -31,6 +32,7 @@ from swaprt.split.replay import Run
 from swaprt.split.tape import Handover
 
 UNDONE_BYTES = 64 * SMALL  # a larger tensor that calls update is not copied, so its update cannot be undone
+_QUIET_THREADS = "MainThread", "swaprt", "QueueFeederThread", "tqdm"  # these draw no random numbers
 
 
 class Surprise(SplitError):
@@ -90,7 +92,9 @@ class Watch:
         """Unless it is `strict`, microbatches run whole and one after the other, and no change can do harm."""
         self._findings, self.noted, self.strict = programs[0].record.findings, noted, strict
         self._wire, self._replicated, self._undoable = self._arm(), replicated, True
-        self._start = Snapshot(self._modules, UNDONE_BYTES, self._wire.expected if strict else ())
+        expected = set(self._wire.expected if strict else ())
+        read = {key for key in expected if key in self._findings.carried or key in self.states}
+        self._start = [Snapshot(self._modules, UNDONE_BYTES, read), Snapshot(self._modules, only=expected - read)]
         self._random = None if self._findings.python_random or not strict else self._capture_random()
         self._writes = DataWrites(programs[0].constant)
         unsaved = self._findings.written - self._findings.saved if strict and programs[0].training else ()
@@ -111,12 +115,8 @@ class Watch:
         return python_random(), random.getstate(), np.random.get_state()
 
     def _note(self, in_backward: bool) -> None:
-        keys = self._wire.surprises()
-        keys |= (
-            {key for key, index in self.states.items() if index in written}
-            if (written := self._writes.written())
-            else set()
-        )
+        keys, written = self._wire.surprises(), self._writes.written()
+        keys.update(key for key, index in (self.states.items() if written else ()) if index in written)
         if keys:
             self.noted |= findings_of(self._wire, keys, self.states, in_backward)
             if any(name in private.STRUCTURE for _, name in keys):
@@ -142,26 +142,33 @@ class Watch:
         steady = set(carrying.common).difference(carrying.lazy if first else ()) if self._replicated else None
         before = Snapshot(self._modules, only=steady) if steady else None
         references = [(state, state.tensor, private.holders_of(state.tensor)) for state in self._unsaved]
-        try:
-            yield
-        finally:  # a surprise may well be the cause of another error
+
+        def check_state() -> None:
             self._undoable &= versions == list(map(private.version, tensors))
             self._check_state()
             self._check_random()
             self._check_accesses(run)
+
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                check_state()  # a surprise may well be its cause
+            raise
+        check_state()
         if before is not None and (keys := before.changes()):
             raise SplitError(unreplicable(f"the model updates {spell(min(keys))} as it runs"))
         if run.at_cut is not None and (keys := run.at_cut.changes()):
             raise Surprise(f"{spell(min(keys))} was read before a cut and changed after it", Findings())
         if saved := [
-            s for s, tensor, counts in references if s.tensor is tensor and private.holders_of(tensor) != counts
+            state for state, own, counts in references if private.holders_of(own) != counts and state.tensor is own
         ]:
             raise Surprise(f"{saved[0].name} was saved for backward", Findings(saved=frozenset(s.index for s in saved)))
         if run.leaky is not None:
             raise Surprise(f"{run.leaky} changed an object that it was given", Findings())
-        for key, *_ in run.tape[run.replayed :] if units is not None else ():
-            if key in run.program.stateful and key not in units:  # type: ignore[operator]
-                raise Surprise(f"{key}, which has state, was used in a further stage", Findings())
+        if units is not None:
+            if strays := run.program.stateful.intersection(e[0] for e in run.tape[run.replayed :]).difference(units):
+                raise Surprise(f"{min(strays)}, which has state, was used in a further stage", Findings())
 
     def _check_state(self) -> None:
         keys, written = self._wire.surprises(), self._writes.written()
@@ -197,16 +204,18 @@ class Watch:
 
     def changed(self) -> set[Key]:
         """Of the expected keys, since the call began."""
-        return self._start.changes()
+        return self._start[0].changes() | self._start[1].changes()
 
     def undoable(self) -> bool:
-        return self._undoable and self.strict and self._start.restorable()
+        return self._undoable and self.strict and self._start[0].restorable()
 
     def undo(self) -> None:
-        self._start.restore()
+        for snapshot in self._start:
+            snapshot.restore()
 
-
-_QUIET_THREADS = "MainThread", "swaprt", "QueueFeederThread", "tqdm"
+    def end_call(self) -> None:
+        """Let go of the copies."""
+        self._start, self._writes = [], DataWrites({})
 
 
 def unreplicable(why: str) -> str:

@@ -76,6 +76,7 @@ class Discovery:
                 stack.enter_context(intercept(module, interception.call_module, runtime=True))
             stack.enter_context(interception.intercepting_functions())
             stack.enter_context(untouched(anatomy, self.device))
+            stack.enter_context(private.no_tensor_swaps())
             standins = StandIns(self.device, self.real, self.fetch)
             standins.install(anatomy.modules, is_away)
             states = {

@@ -23,6 +23,21 @@ def shared_folder(job):
     return Path(job._world.from_main("testing", object, tempfile.mkdtemp))
 
 
+@on_ranks(2, rig="late gpu")
+def test_statistics_of_replicas(job):
+    def build():
+        return Net(lambda net, x: net.norm(x), count=0, norm=lambda: torch.nn.BatchNorm1d(8, eps=0.1))
+
+    with Twins(build, mse, pairs(), replicas=2) as twins:
+        twins.train(pairs(), pairs())
+
+
+@on_ranks(2, rig="gpu")
+def test_the_check(job):
+    with swaprt.Pipeline(Lm(dropout=0.1, tied=True), next_token, example=tokens(), microbatches=2) as pipe:
+        assert pipe.check(tokens()) < 1e-4
+
+
 @on_ranks(2, rig="late gpu", schedule=["1f1b", "zero-bubble", "interleaved"])
 def test_steps_sums_and_moves(job, schedule):
     with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, schedule=schedule) as twins:

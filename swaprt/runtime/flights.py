@@ -1,0 +1,87 @@
+"""What a microbatch has between a stage's forward and its backward, and how it enters and leaves the stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from swaprt.comm import layouts
+from swaprt.model import randomness
+from swaprt.runtime.stopwatch import Lap
+from swaprt.split.tape import Handover, Read, TapeEntry
+
+
+class Values(NamedTuple):
+    """The header of a message to the next stage. See `Handover`."""
+
+    tape: Sequence[TapeEntry]
+    reads: Sequence[Read]
+    numbers: Sequence[Sequence[int]]
+    needy: Sequence[int]  # the tensors that need gradients
+    random: Sequence[bytes]  # empty if the stage drew nothing
+    shared: Sequence[Sequence[int]]
+    strides: Sequence[tuple[int, Sequence[int]]]  # of the tensors that are not contiguous
+
+
+@dataclass
+class Flight:
+    """A microbatch in a stage, between its forward and its backward."""
+
+    outputs: list[Tensor] = field(default_factory=list)  # those that need gradients
+    output_sizes: list[int] = field(default_factory=list)
+    seeds: list[Tensor] | None = None  # their gradients, on the last stage
+    input_sizes: list[int] = field(default_factory=list)
+    input_gradients: list[Tensor | None] = field(default_factory=list)
+    lap: Lap | None = None
+
+    def arrive(self, values: Values, tensors: list[Tensor]) -> Handover:
+        self.input_sizes = [_size(tensors[index]) for index in values.needy]
+        self.input_gradients = [None] * len(values.needy)
+        states = [randomness.from_bytes(state) for state in values.random]
+        return Handover(list(values.tape), list(values.reads), values.numbers, tensors, states, values.shared)
+
+    def enter(self, values: Values, tensors: list[Tensor], anchor: Tensor) -> None:
+        """Replace the tensors that have arrived by those that the stage computes on."""
+        for index, strides in values.strides:
+            tensors[index] = layouts.spread(tensors[index], strides)
+        if (needy := values.needy) and torch.is_grad_enabled():
+            entered = _Entry.apply(anchor, lambda: [tensors[index] for index in needy], self.input_gradients)
+            for index, tensor in zip(needy, entered, strict=True):
+                tensors[index] = tensor
+
+    def leave(self, out: Handover, fresh: list[Tensor]) -> Values:
+        """`fresh` has the generators' states at the start of the microbatch."""
+        needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
+        self.outputs = [out.tensors[index] for index in needy]
+        self.output_sizes = [_size(tensor) for tensor in self.outputs]
+        states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
+        gapped = [i for i, t in enumerate(out.tensors) if t.layout is torch.strided and not t.is_contiguous()]
+        strides = [(index, out.tensors[index].stride()) for index in gapped]
+        return Values(out.tape, out.reads, out.numbers, needy, states, out.shared, strides)
+
+
+class _Entry(torch.autograd.Function):
+    """Hands a stage its inputs as non-leaves, which may be written in place, and collects their gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, holder: Callable[[], list[Tensor]], gradients: list[Tensor | None]
+    ) -> tuple[Tensor, ...]:
+        ctx.gradients = gradients
+        ctx.set_materialize_grads(False)
+        return tuple(holder())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        for index, (old, new) in enumerate(zip(ctx.gradients, gradients, strict=True)):
+            if new is not None:
+                ctx.gradients[index] = new if old is None else old + new
+        return None, None, None
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
