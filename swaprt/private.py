@@ -307,7 +307,7 @@ def no_tensor_swaps() -> Iterator[None]:
         elif old.dtype != new.dtype:
             set_data(old, new.detach())
 
-    swap, torch.utils.swap_tensors = torch.utils.swap_tensors, assign  # type: ignore[assignment]
+    swap, torch.utils.swap_tensors = torch.utils.swap_tensors, assign
     try:
         yield
     finally:

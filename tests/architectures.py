@@ -99,7 +99,7 @@ def loss_fn(model, batch):
 
 
 def tiny(name, size=4):
-    """The model and a batch, or None. It is in train mode unless it draws random numbers there."""
+    """The model in train mode, a batch, and whether a second call draws random numbers. Or None."""
     for config in _configs(name):
         with contextlib.suppress(Exception):
             with torch.device("meta"):
@@ -107,13 +107,15 @@ def tiny(name, size=4):
                     continue
             model = hub().AutoModel.from_config(config).float()
             for batch in _batches(model, size):
-                for training in (True, False):
-                    with contextlib.suppress(Exception):
-                        half = {key: value[: size // 2] for key, value in batch.items()}
-                        trials = [copy.deepcopy(model.train(training)) for _ in range(2)]
-                        losses = [loss_fn(trial, half) for trial in trials]
-                        losses[0].backward()
-                        gradients = [p.grad for p in trials[0].parameters() if p.grad is not None]
-                        if losses[0] == losses[1] and all(g.isfinite().all() for g in gradients):
-                            return model, batch
+                with contextlib.suppress(Exception):
+                    half, trial = (
+                        {key: value[: size // 2] for key, value in batch.items()},
+                        copy.deepcopy(model.train()),
+                    )
+                    loss_fn(trial, half).backward()
+                    state = torch.get_rng_state()
+                    loss = loss_fn(trial, half)
+                    gradients = [p.grad for p in trial.parameters() if p.grad is not None]
+                    if all(tensor.isfinite().all() for tensor in [loss, *gradients]):
+                        return model, batch, not torch.equal(state, torch.get_rng_state())
     return None

@@ -17,14 +17,17 @@ def matches(name):
         warnings.simplefilter("ignore")
         if (found := architectures.tiny(name)) is None:
             return False
-        model, batch = found
+        model, batch, draws = found
 
         def gently(model):
             return torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 
         with Twins(lambda: copy.deepcopy(model), architectures.loss_fn, batch, gently, 2e-3, microbatches=2) as twins:
             assert len(set(twins.pipe.placement.values())) == 2
-            twins.train(batch, batch)
+            if draws:  # a plain loop would draw other numbers
+                twins.pipe.check(batch)
+            else:
+                twins.train(batch, batch)
     return True
 
 
