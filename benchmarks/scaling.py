@@ -89,9 +89,9 @@ def share_of_checks(job, steps=20):
     def timed_manager(make):
         return lambda *args: Timed(make(*args))
 
-    for name in ("during_call", "stage"):
+    for name in ("during_call", "stage", "backward"):
         setattr(watch.Watch, name, timed_manager(getattr(watch.Watch, name)))
-    for name in ("after_backward", "undoable"):
+    for name in ("undoable", "end_call"):
         setattr(watch.Watch, name, timed(getattr(watch.Watch, name)))
     _, step = swaprt_contender(WORKLOADS["uniform"])
     step()

@@ -30,8 +30,8 @@ from swaprt.integrations.accelerate import refuse_device_map
 from swaprt.integrations.transformers_files import conventions_of
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.findings import Findings
 from swaprt.model.randomness import draw_seed
-from swaprt.model.snapshot import state_keys
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Rank
 from swaprt.profiler import optimizers
@@ -122,7 +122,7 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
         weights = Weights(world, anatomy, settings.optimizers, source, memory)
         cleanup.callback(memory.close)
-        weights.attributes.note(inherited - state_keys(anatomy).keys(), inherited, unchanged=False)
+        weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
         costs = _costs(world, anatomy, settings, example)
         memory.streamable = [
@@ -130,7 +130,7 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         ]
         planner = Planner(number, weights, costs, function)
         with over_budget_as_out_of_memory():
-            blueprint = first_plan(planner, example, pins)
+            blueprint = first_plan(planner, example, pins, Findings(watched=frozenset(inherited)))
         if preview is not None:
             preview.show(blueprint.plan)
         situations = cleanup.enter_context(contextlib.closing(Situations(anatomy, world.device.torch)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -47,3 +48,15 @@ def update_tensors(change: Callable[[Tensor], Tensor], value: object) -> Any:
     else:
         tree.fill(value, structure, changed)
     return value
+
+
+def named_by(target: object) -> list[Any]:
+    """What a function reaches without being given it."""
+    if isinstance(target, functools.partial):
+        return [*target.args, *target.keywords.values(), *named_by(target.func)]
+    if isinstance(target, types.MethodType):
+        return [target.__self__, *named_by(target.__func__)]
+    if not isinstance(target, types.FunctionType):
+        return []
+    cells = [cell.cell_contents for cell in target.__closure__ or () if cell != types.CellType()]
+    return cells + [target.__globals__[name] for name in target.__code__.co_names if name in target.__globals__]

@@ -94,3 +94,35 @@ def eight_bit():
         return nn.Sequential(Block(), Linear8bitLt(WIDTH, WIDTH, bias=False, has_fp16_weights=False).to("cpu"))
 
     return Net(block=block)
+
+
+class Viewing(Block):
+    """Its state is in views of a buffer and of a plain tensor, and in a tensor that only some calls read."""
+
+    def __init__(self):
+        super().__init__()
+        self.whole, self.plain = nn.Buffer(torch.zeros(2 * WIDTH)), torch.zeros(2 * WIDTH)
+        self.parts, self.last, self.recalls = [self.whole[WIDTH:], self.plain[::2]], torch.zeros(WIDTH), False
+
+    def forward(self, x):
+        for part in self.parts:
+            part.lerp_(x.detach().mean(0), 0.3)
+        shift = self.whole[WIDTH:] + self.plain[:WIDTH] + (self.last if self.recalls else 0)
+        self.last = x.detach().std(0)
+        return super().forward(x - shift / 4)
+
+
+class Tabled(Block):
+    """Has a table that grows with the microbatch, and a log that nothing reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.length, self.table, self.log, self.notes = 0, None, [], {}
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(len(x) * WIDTH).view(-1, WIDTH).sin()
+        self.log.append(x.mean().item())
+        norm = x.detach().norm()
+        self.notes["norm"] = norm
+        return super().forward(x + self.table[: len(x)])

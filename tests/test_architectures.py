@@ -39,6 +39,7 @@ def test_awkward_ones(job, name):
 @on_ranks(slow=[2], rig="cpu")
 def test_all(job):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("swaprt.driver.calibration.ROUNDS", 1)
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # some configurations name a pretrained part
         outcomes = {name: worst_of(job, lambda name=name: matches(name)) for name in architectures.names()}
     assert not {name: fault for name, (_, fault) in outcomes.items() if fault}

@@ -8,6 +8,7 @@ from programs import STEPS, Program, loss_fn
 from ranks import on_ranks, worst_of
 from twins import Twins
 
+from swaprt.driver import calibration
 from swaprt.errors import PlacementError, SplitError, UsageError
 from swaprt.model import weight_grads
 
@@ -34,6 +35,7 @@ def verdict(job, seed):
     def attempt():
         torch.manual_seed(seed)
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(calibration, "ROUNDS", 1)
             if program.deferring:
                 patch.setattr(weight_grads, "MIN_ELEMENTS", 64)
             try:

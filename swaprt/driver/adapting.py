@@ -107,9 +107,11 @@ class Adapter:
                 first, learnt, finished, error = caught.first, caught.findings, caught.finished, caught.error
             record = call.programs[first.microbatch].record
             if (case := (first.microbatch, first.failure.message, record.findings)) in tried:
-                if not (counters := frozenset(key for p in call.programs for key in p.record.carrying.counters)):
+                counters = frozenset(key for program in call.programs for key in program.record.carrying.counters)
+                learnt |= Findings(changed=learnt.watched, uneven=counters)  # the recording has not explained them
+                if record.findings | learnt == record.findings:
+                    error.args = (f"{error} Recording it again has not helped. Have every call take that path.",)
                     raise error
-                learnt |= Findings(uneven=counters)
             tried.add(case)
             try:
                 call = replace(self._learn(call, first.microbatch, learnt), counted=call.counted | finished)

@@ -64,6 +64,7 @@ class Costs:
         calls = [self._call(visit, operator) for visit in record.visits]
         for call in calls:
             call.recomputable, call.stateful, call.alone = (call.unit in own for own in (recomputable, stateful, alone))
+            call.deferrable *= not record.overwrites
         return Problem(
             calls=calls,
             ranks=self.ranks,

@@ -87,6 +87,7 @@ def _attribute_holders(blueprint: Blueprint, programs: Iterable[Program], weight
     findings, attributes, states = blueprint.findings, weights.attributes, state_keys(weights.anatomy)
     keys = {key for key in findings.changed - findings.local if states.get(key) not in blueprint.written}
     attributes.note(keys, findings.carried, unchanged=True)
+    attributes.in_glue = findings.in_glue
     newest = blueprint.recordings[-1].record if blueprint.recordings else blueprint.record
     ranks = {unit: rank for program in programs for unit, rank in program.ranks.items()} | blueprint.plan.placement
     wanted = dict.fromkeys(keys & findings.carried, attributes.everyone)

@@ -205,7 +205,7 @@ class Driver:
             known = [self.deployment.numbers.get(key) for key in self._situations.of(function, training, kinds)]
             if world.size == 1:
                 return Opening(0, 0, scale(), known, world.agent.take_order(self.number))
-            modes = hash(tuple([module.training for module in self._anatomy.modules]))
+            modes = hash(self._situations.modes())
             return Opening(self._digests(batch), modes, scale(), known, world.agent.take_order(self.number))
 
         with contextlib.ExitStack() as stack:
@@ -254,7 +254,7 @@ class Driver:
 
         try:
             outcome = self._adapter.persist(call, attempt, start_over if call.training else lambda: True)
-            if runner.noted.watched or runner.noted.written:
+            if runner.noted != Findings():
                 noted, runner.noted = runner.noted, Findings()
                 self._adapter.take_note(outcome.execution.call, noted)
         except (SplitError, PlacementError, UsageError):

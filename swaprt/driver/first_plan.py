@@ -24,7 +24,7 @@ OPENING_GAIN, OPENING_SECONDS = 0.04, 0.002
 OPENING_ROUNDS = 4
 
 
-def first_plan(planner: Planner, example: object, pins: Mapping[str, int]) -> Blueprint:
+def first_plan(planner: Planner, example: object, pins: Mapping[str, int], known: Findings) -> Blueprint:
     settings, named, costs = planner.settings, planner.anatomy.named, planner.costs
     size, stages = batch_size(example), len(costs.ranks)
     automatic = settings.microbatches == "auto" and not isinstance(example, Microbatches)
@@ -38,7 +38,7 @@ def first_plan(planner: Planner, example: object, pins: Mapping[str, int]) -> Bl
         )
     around_pins = {outer for name in pins.keys() & named for outer in ancestors(name)[:-1]}
     opened = {name for name in around_pins if not why_sealed(named[name])}
-    workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins), Findings()), pins)
+    workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins), known), pins)
     if automatic and stages > 1:
         recorded = -(-size // count)
         count = choose_microbatches(workload.record, recorded, size, stages, settings, costs.hardware.nominal)

@@ -11,7 +11,7 @@ from swaprt.errors import OutOfStepError
 
 class Opening(NamedTuple):
     batch: int  # a digest
-    modes: int  # a digest of which modules are in train mode
+    modes: int  # a digest of which modules are in train mode, and which weights train
     scale: float
     recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
     order: Order | None  # only rank 0 gets any
@@ -33,7 +33,8 @@ def compare(openings: Sequence[Opening], name: str, step: int) -> None:
             )
         if opening.modes != openings[0].modes:
             raise OutOfStepError(
-                f"Ranks 0 and {rank} differ in train and eval modes in {name}. Set them on every rank."
+                f"Ranks 0 and {rank} differ in train and eval modes, or in requires_grad, in {name}. "
+                "Set them on every rank."
             )
 
 

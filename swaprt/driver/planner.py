@@ -19,7 +19,7 @@ from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
 from swaprt.runtime.deployment import Blueprint, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size, split
-from swaprt.runtime.watch import unreplicable
+from swaprt.runtime.replicas import unreplicable
 from swaprt.signatures import BatchFunction
 from swaprt.split.record import Record
 from swaprt.weights.store import Weights

@@ -52,19 +52,22 @@ class Situations:
         for handle in [*self._intercepted.values(), self._functions]:
             handle.remove()
 
+    def modes(self) -> tuple[bool, ...]:
+        """Which modules are in train mode, and which weights train."""
+        with private.no_torch_function():
+            trainable = [state.tensor.requires_grad for state in self._anatomy.parameters]
+        return tuple([module.training for module in self._anatomy.modules] + trainable)
+
     def of(self, function: BatchFunction, training: bool, microbatches: list[Microbatch]) -> list[Hashable]:
         modules, layers = self._anatomy.modules, {name: self._anatomy.named[name] for name in self._intercepted}
         for module in layers.values():
             calls.repair(module)
-        with private.no_torch_function():
-            trainable = tuple([state.tensor.requires_grad for state in self._anatomy.parameters])
         shared = (
             _identify(function),
             training,
-            tuple([module.training for module in modules]),
+            self.modes(),
             torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type),
             private.hook_counts(modules),
-            trainable,
             tuple([name for name, module in layers.items() if calls.is_compiled(module)]),
         )
         return [(shared, microbatch.signature()) for microbatch in microbatches]

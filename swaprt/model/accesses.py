@@ -3,6 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
+import itertools
+import re
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,9 +17,25 @@ import torch
 from torch import Tensor, nn
 
 from swaprt import private
+from swaprt.model.absent import Ghost, is_away
 from swaprt.model.snapshot import ABSENT, BUFFER, Key
 
-Listener = Callable[[Key, bool], None]  # gets the key, and whether it is being set
+READ, SET, ADD = range(3)  # to add is to put something into a container without looking at what it holds
+Listener = Callable[[Key, int], None]
+_PLAIN_CONTAINERS = list, dict, set, deque, defaultdict, OrderedDict
+_ADDING = re.compile(r"(item BINARY_SUBSCR )*(\.append|\.extend|\.add|item STORE_SUBSCR) ")
+
+
+@functools.lru_cache(maxsize=4096)
+def _use_at(code: types.CodeType, offset: int) -> int:
+    """What the code does with the attribute that it loads there. Anything unfamiliar is a read."""
+    words = []
+    for step in itertools.islice((step for step in dis.get_instructions(code) if step.offset > offset), 6):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            words.append(f".{step.argval}")
+        else:
+            words.append("item" if step.opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")) else step.opname)
+    return ADD if _ADDING.match(" ".join([*words, ""])) else READ
 
 
 class _Reporting:
@@ -25,7 +48,8 @@ class _Reporting:
 
     def __get__(self, module: Any, cls: type | None = None) -> Any:
         if not torch.compiler.is_compiling() and id(module) in self.keys:
-            self._listener(self.keys[id(module)], False)
+            caller, is_plain = sys._getframe(1), type(module.__dict__.get(self.name)) in _PLAIN_CONTAINERS
+            self._listener(self.keys[id(module)], _use_at(caller.f_code, caller.f_lasti) if is_plain else READ)
         if module is not None and self.name in module.__dict__:
             return module.__dict__[self.name]
         if self.default is ABSENT:
@@ -34,7 +58,7 @@ class _Reporting:
 
     def __set__(self, module: Any, value: object) -> None:
         if not torch.compiler.is_compiling() and id(module) in self.keys:
-            self._listener(self.keys[id(module)], True)
+            self._listener(self.keys[id(module)], SET)
         module.__dict__[self.name] = value
 
     def __delete__(self, module: Any) -> None:
@@ -86,22 +110,32 @@ class DataWrites:
 
     def _get(self, parameter: Tensor) -> Tensor:
         alias: Tensor = Tensor.data.__get__(parameter)  # type: ignore[attr-defined]
-        if id(parameter) in self._watched and not alias.is_inference():
-            with private.no_torch_function():
-                index, counter = self._watched[id(parameter)], alias.detach()
-                if index not in self._backups and alias.nbytes <= self._room:
-                    self._backups[index], self._room = (parameter, alias.clone()), self._room - alias.nbytes
-                counter.data = counter.new_empty(0)  # it keeps the count, and lets go of the memory
-                self._counters.append((index, counter, private.version(counter)))
+        self._follow(parameter, alias)
         return alias
 
+    def _follow(self, parameter: Tensor, alias: Tensor) -> bool:
+        """False if there is nothing to watch here, as when a stage only replays the access."""
+        if id(parameter) not in self._watched or is_away(parameter) or type(alias) is Ghost:
+            return False
+        with private.no_torch_function():
+            if alias.is_inference() or private.storage_id(alias) != private.storage_id(parameter):
+                return False
+            index, counter = self._watched[id(parameter)], alias.detach()
+            room = min(self._room, alias.untyped_storage().nbytes())  # a weight that is swapped out has none
+            if index not in self._backups and alias.nbytes <= room:
+                self._backups[index], self._room = (parameter, alias.clone()), self._room - alias.nbytes
+            counter.data = counter.new_empty(0)  # it keeps the count, and lets go of the memory
+            self._counters.append((index, counter, private.version(counter)))
+        return True
+
     def _set(self, parameter: Tensor, data: Tensor) -> None:
-        if id(parameter) in self._watched:
-            old = self._get(parameter)
-            with private.no_torch_function():
-                if private.storage_id(old) != private.storage_id(data):
-                    self._written.add(self._watched[id(parameter)])
+        with private.no_torch_function():
+            followed = self._follow(parameter, Tensor.data.__get__(parameter))  # type: ignore[attr-defined]
+            old = private.storage_id(parameter)
         Tensor.data.__set__(parameter, data)  # type: ignore[attr-defined]
+        with private.no_torch_function():
+            if followed and private.storage_id(parameter) != old:
+                self._written.add(self._watched[id(parameter)])
 
     def written(self) -> set[int]:
         self._written.update(index for index, counter, version in self._counters if private.version(counter) != version)

@@ -17,6 +17,7 @@ from swaprt.model.absent import Ghost, is_away
 
 DEPTH = 4  # containers and objects within each other
 LONG = 256  # of a longer container, only the items' identities count
+SAMPLED = 1024  # elements of a tensor, in which a write through `.data` is looked for
 SCALARS = frozenset([type(None), bool, int, float, str, bytes])
 CONTAINERS = dict, list, set, deque
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
@@ -62,6 +63,12 @@ def items_of(container: Any) -> list[Any]:
     return [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else list(container)
 
 
+def _bytes(tensor: Tensor) -> bytes:
+    return (
+        tensor.resolve_conj().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().tobytes()
+    )
+
+
 class KeptTensor:
     """A tensor's version, and a copy of it if it is small enough."""
 
@@ -75,12 +82,20 @@ class KeptTensor:
         has_values = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
         wanted = has_values and not tensor.is_inference() and tensor.nbytes < copied
         self.copy = tensor.detach().clone() if wanted else None
+        self._sample: tuple[Tensor, bytes] | None = None  # a view of some elements, and what they were
+        if copied and has_values and tensor.is_cpu and tensor.numel() and not tensor.is_quantized:
+            steps = [size // max(2, round(SAMPLED ** (1 / tensor.dim()))) | 1 for size in tensor.shape]
+            view = tensor.detach()[tuple(slice(None, None, step) for step in steps)]
+            self._sample = view, _bytes(view)
+
+    def sample_differs(self) -> bool:
+        return self._sample is not None and _bytes(self._sample[0]) != self._sample[1]
 
     def changed(self) -> bool:
         """A write through `.data` leaves the version alone. On a GPU, looking for one would stall the host."""
         if private.version(self.tensor) != self.version:
             return True
-        return self.copy is not None and self.copy.is_cpu and self._differs()
+        return self.sample_differs() or (self.copy is not None and self.copy.is_cpu and self._differs())
 
     def _differs(self) -> bool:
         now, then = self.tensor, self.copy

@@ -21,7 +21,8 @@ from swaprt.errors import PlacementError, SplitError
 from swaprt.model import contents
 from swaprt.model.absent import Ghost, is_away
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.snapshot import ABSENT, BUFFER, Key, locate, spell
+from swaprt.model.snapshot import ABSENT, BUFFER, Key, locate, spell, value_of
+from swaprt.objects import all_tensors
 
 KIND = "swaprt kind"
 Frozen = Any
@@ -41,17 +42,32 @@ class Freezer:
         self._states = {state.name: state for state in anatomy.states}
         self._names = {id(state.tensor): state.name for state in anatomy.states}
         with private.no_torch_function():
-            self._data = {_place(s.tensor): s.name for s in anatomy.parameters if s.tensor.layout is torch.strided}
+            strided = [s for s in anatomy.states if s.tensor.layout is torch.strided and s.tensor.numel()]
+            self._owners = {private.storage_id(state.tensor): state for state in strided}  # by storage
+        self._bases: dict[int, tuple[str, Tensor]] = {}  # by storage: those that several of the tensors lie in
+        self._thawed: dict[str, Tensor] = {}
 
     def read(self, keys: Iterable[Key]) -> dict[Key, Frozen]:
-        frozen = {}
+        frozen, keys = {}, sorted(keys)
         with private.no_torch_function():
+            self._find_bases(keys)
             for key in keys:
                 table, name = locate(self._anatomy.named[key[0]], key[1])
                 value = table.get(name, ABSENT)
                 is_buffer = key[1].startswith(BUFFER) and type(value) is Tensor  # it must not refer to itself
-                frozen[key] = self._freeze(value.detach() if is_buffer else value, ())
+                frozen[key] = self._copy_of(value) if is_buffer else self._freeze(value, ())
         return frozen
+
+    def _find_bases(self, keys: list[Key]) -> None:
+        found = defaultdict(list)
+        for key in keys:
+            for tensor in all_tensors(value_of(self._anatomy.named, key)):
+                if type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel():
+                    found[private.storage_id(tensor)].append((key, tensor))
+        for storage, sharing in found.items():
+            key, base = max(sharing, key=lambda entry: entry[1].numel())
+            if len(sharing) > 1 and base.is_contiguous() and all(_window(t, base) for _, t in sharing):
+                self._bases[storage] = f"{spell(key)} {len(self._bases)}", base.detach()
 
     def fingerprints(self, keys: Iterable[Key], of_tensor: Callable[[Tensor], object]) -> dict[Key, int]:
         with private.no_torch_function(), private.no_dispatch_modes():
@@ -115,11 +131,19 @@ class Freezer:
     def _freeze_tensor(self, tensor: Tensor) -> Frozen:
         if id(tensor) in self._names:
             return {KIND: "state", "name": self._names[id(tensor)]}
-        if tensor.layout is torch.strided and tensor.numel() and _place(tensor) in self._data:
-            return {KIND: "data", "name": self._data[_place(tensor)]}
+        owner = self._owners.get(private.storage_id(tensor))
+        if owner is not None and (window := _window(tensor, owner.tensor)) is not None:
+            whole = owner.is_parameter and tensor.numel() == owner.tensor.numel()
+            return {KIND: "data", "name": owner.name, "window": window, "tensor": None if whole else tensor.detach()}
         if tensor.is_meta or is_away(tensor):
             return {KIND: "opaque", "name": _describe(tensor)}
-        return {KIND: "tensor", "tensor": tensor.detach(), "on_host": tensor.device != self._device}
+        return self._copy_of(tensor)
+
+    def _copy_of(self, tensor: Tensor) -> Frozen:
+        frozen = {KIND: "tensor", "tensor": tensor.detach(), "on_host": tensor.device != self._device}
+        if (shared := self._bases.get(private.storage_id(tensor))) is not None:
+            frozen |= {"name": shared[0], "tensor": shared[1], "window": _window(tensor, shared[1])}
+        return frozen
 
     def _thaw(self, frozen: Frozen, own: Any) -> Any:
         """`own` is what the receiver has in that place."""
@@ -142,12 +166,15 @@ class Freezer:
         if kind == "plain":
             return tree.unpack(frozen["packed"])
         if kind == "tensor":
-            return frozen["tensor"].to("cpu" if frozen["on_host"] else self._device, copy=True)
+            made = frozen["tensor"].to("cpu" if frozen["on_host"] else self._device, copy=True)
+            return made if name is None else _view(self._thawed.setdefault(name, made), frozen["window"])
         if kind == "module":
             return self._anatomy.named[frozen["name"]]
         if kind in ("state", "data"):
             tensor = self._states[frozen["name"]].tensor
-            return tensor if kind == "state" or is_away(tensor) else tensor.data
+            if kind == "data" and not is_away(tensor):
+                return _view(tensor.data if isinstance(tensor, nn.Parameter) else tensor, frozen["window"])
+            return tensor if frozen.get("tensor") is None else frozen["tensor"].to(self._device)
         if kind == "opaque":
             if own is ABSENT or _describe(own) != name:
                 raise _Foreign(f"a {name}")
@@ -197,5 +224,16 @@ def _blank(cls: Any, limit: int | None) -> Any:
     raise _Foreign(f"a {cls.__name__}")
 
 
-def _place(tensor: Tensor) -> tuple[object, ...]:
-    return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+def _window(view: Tensor, base: Tensor) -> tuple[Any, ...] | None:
+    """Where in `base` a tensor of the same storage lies, if it lies within it."""
+    if view.layout is not torch.strided or view.dtype is not base.dtype:
+        return None
+    start = view.storage_offset() - base.storage_offset()
+    end = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    return (tuple(view.shape), view.stride(), start) if 0 <= start <= end < base.numel() else None
+
+
+def _view(base: Tensor, window: tuple[Any, ...]) -> Tensor:
+    if tuple(map(tuple, window[:2])) == (base.shape, base.stride()):
+        return base.detach()
+    return base.as_strided(window[0], window[1], base.storage_offset() + window[2])

@@ -191,7 +191,6 @@ class Tripwire(Snapshot):
         self._counted = [kept.tensor for kept in self._kept]
         self._copied = [kept for kept in self._kept if not isinstance(kept.tensor, nn.Parameter)]
         self._versions: list[int] = []
-        self._compared: list[KeptTensor] = []
 
     def arm(self) -> None:
         """Take the tensors as they are now: an optimizer may have stepped."""
@@ -201,8 +200,6 @@ class Tripwire(Snapshot):
                 kept.version = version
             for kept in self._copied:
                 kept.renew(SMALL)
-        self._compared = [kept for kept in self._copied if kept.copy is not None and kept.copy.is_cpu]
-        self._compared = [kept for kept in self._compared if kept.tensor.numel() <= 1 << 14]
 
     def same_objects(self) -> bool:
         items = list(itertools.chain.from_iterable(self._views))
@@ -210,10 +207,12 @@ class Tripwire(Snapshot):
             return False
         return not any(contents.others_changed() for contents in self._irregular)
 
-    def surprises(self) -> set[Key]:
+    def surprises(self, thorough: bool = False) -> set[Key]:
+        """Unless it is `thorough`, it compares only samples of the tensors whose versions stand."""
+        look = KeptTensor.changed if thorough else KeptTensor.sample_differs
         with private.no_torch_function():
             quiet = self.same_objects() and private.versions(self._counted) == self._versions
-            if quiet and not any(kept.changed() for kept in self._compared):
+            if quiet and not any(map(look, self._copied)):
                 return set()
         return {key for key in self.changes() if key[1] not in private.UNWATCHED}
 

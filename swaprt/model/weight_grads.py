@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swaprt import private
+from swaprt.errors import SplitError
 from swaprt.model.absent import Away
 from swaprt.signatures import Args, Function, Kwargs
 
@@ -34,11 +35,12 @@ class Product(NamedTuple):
     one: Tensor
     other: Tensor
     shared: tuple[bool, bool]  # a factor is a gradient that autograd also passes elsewhere, and may yet add to
+    versions: tuple[int, int] | None = None  # of the factors, once it is kept
 
     def kept(self) -> Product:
         """Safe to compute after this backward pass."""
         one, other = (t.clone() if shared else t for t, shared in zip((self.one, self.other), self.shared, strict=True))
-        return self._replace(one=one, other=other)
+        return self._replace(one=one, other=other, versions=(private.version(one), private.version(other)))
 
 
 _routed: set[int] = set()
@@ -67,8 +69,13 @@ def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
 
 def apply(product: Product) -> None:
     """Gradients must be off, as they are during backward."""
-    weight, add, one, other, _ = product
+    weight, add, one, other, _, versions = product
     with private.no_torch_function():
+        if versions not in (None, (private.version(one), private.version(other))):
+            raise SplitError(
+                "A backward pass has overwritten a tensor that a deferred weight gradient needs, unlike in the "
+                'recorded run. Have the example take that path too, or pass schedule="1f1b".'
+            )
         add(weight, one, other)
 
 

@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swaprt.model.contents import Contents
-from swaprt.objects import reachable
-
-
-def _named_by(target: object) -> list[Any]:
-    """What a function reaches without being given it."""
-    if isinstance(target, functools.partial):
-        return [*target.args, *target.keywords.values(), *_named_by(target.func)]
-    if not (inspect.isfunction(target) or inspect.ismethod(target)):
-        return []
-    with contextlib.suppress(ValueError, TypeError):  # a variable that has no value yet, or no Python function
-        found = inspect.getclosurevars(target)
-        return [*found.nonlocals.values(), *found.globals.values(), getattr(target, "__self__", None)]
-    return []
+from swaprt.objects import named_by, reachable
 
 
 def _tensors(value: object) -> dict[int, Tensor]:
@@ -39,7 +24,7 @@ def restored(target: object, arguments: object) -> Iterator[None]:
     """
     snapshot, others = Contents(), []
     snapshot.keep(arguments)
-    for value in _named_by(target):
+    for value in named_by(target):
         others.append((value, _tensors(value), Contents()))
         others[-1][2].keep(value)
     with (

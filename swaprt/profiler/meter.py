@@ -51,6 +51,7 @@ class Meter(private.TorchDispatchMode):
         self.parts: list[Work] = []
         self.uncounted: Counter[str] = Counter()
         self.random_operators = 0
+        self.overwrites = False  # backward writes to what forward has saved, or to memory that outlives it
         self.real_bytes = 0  # the most that weights and activations have really taken at once
         self.on_operator: Callable[[], None] = lambda: None
         self.on_write: Callable[[Tensor], None] = lambda _: None
@@ -130,6 +131,8 @@ class Meter(private.TorchDispatchMode):
             self._back_up(tensor)
             if self._forward:
                 self.on_write(tensor)
+            elif not self._is_weight(tensor):
+                self.overwrites |= not self.block(tensor).fresh or self.block(tensor).saved_by < len(self.parts)
         result = self.standins.run(operator, args, kwargs, self._forward)
         self.random_operators += torch.Tag.nondeterministic_seeded in operator.tags
         outputs = tree.tensors(result)

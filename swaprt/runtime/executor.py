@@ -34,6 +34,8 @@ from swaprt.device import Mark
 from swaprt.errors import LinkError, PeerLeftError, SplitError
 from swaprt.model import randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.contents import LONG
+from swaprt.objects import named_by
 from swaprt.plan.schedule import Action
 from swaprt.runtime.flights import Flight, Values
 from swaprt.runtime.glue_state import GlueState
@@ -91,6 +93,7 @@ class Execution:
         self.on_error: Callable[[Exception], object] = lambda _: None
         self.on_backward: Callable[[list[Tensor]], None] | None = None  # gets the outputs that it starts from
         self._cutoff = len(call.microbatches)  # the first microbatch that is given up
+        self._named = [c for c in named_by(call.function) if isinstance(c, list | dict) and len(c) <= LONG]
         self._shares_batch = timetable.ranks.count(world.rank) > 1
         self._upload = world.device.upload if world.device.asynchronous else None
         self._last = len(timetable.ranks) - 1
@@ -209,7 +212,7 @@ class Execution:
         record, last = program.record, stage == self._last
         randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
         fresh = [] if last else [generator.get_state() for generator in device.generators]
-        run = WatchedRun(program, handover, self.anatomy.distinct, number)
+        run = WatchedRun(program, handover, self.anatomy.distinct, number, [] if last else self._named)
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
@@ -274,11 +277,12 @@ class Execution:
             return
         if self.on_backward is not None:
             self.on_backward(flight.outputs)
-        deferred = self._deferred.setdefault(key, []) if key[0] in self.timetable.deferring else None
-        eager, lap = self.call.programs[self.first + key[1]].eager, flight.lap
+        program, lap = self.call.programs[self.first + key[1]], flight.lap
+        defers = key[0] in self.timetable.deferring and not program.record.overwrites
+        deferred = self._deferred.setdefault(key, []) if defers else None
 
         def sink(product: weight_grads.Product) -> None:
-            later = deferred is not None and id(product.weight) not in eager
+            later = deferred is not None and id(product.weight) not in program.eager
             product = product.kept() if later else product
             work = functools.partial(weight_grads.apply, product) if lap is None else lap.product(product, later)
             if later:
@@ -290,11 +294,10 @@ class Execution:
 
         if lap is not None:
             lap.begin_backward()
-        with private.no_autocast():
+        with private.no_autocast(), self.watch.backward():
             weight_grads.backward([out for out, _ in pairs], [gradient for _, gradient in pairs], sink)
         if lap is not None:
             lap.left(0)
-        self.watch.after_backward()
 
     def _weights(self, stage: int, microbatch: int) -> None:
         self.attempt(microbatch, self._run_products, self._deferred.pop((stage, microbatch), []))

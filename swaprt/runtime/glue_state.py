@@ -33,7 +33,8 @@ class GlueState:
                 counts.append(counts[-1] + program.record.carrying.counters.get(key, 0))
         resets = {key for program in distinct for key in program.record.carrying.resets}
         self._resets = Snapshot(anatomy.distinct, only=resets)
-        self._own = findings.in_glue - self._counts.keys()
+        scratch = [key for program in distinct for key in program.record.carrying.scratch]
+        self._own = (findings.in_glue & findings.carried.union(findings.local, scratch)) - self._counts.keys()
         self._initial = Snapshot(anatomy.distinct, only=self._own)
         self._copies: dict[int, Snapshot] = {}  # by stage
         self._stage: int | None = None  # whose copy the modules have

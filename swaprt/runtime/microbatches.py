@@ -121,6 +121,8 @@ def split(batch: object, count: int) -> list[Microbatch]:
             columns[id(leaf)] = [leaf] * count
         else:
             columns[id(leaf)] = [leaf[start:end] for start, end in edges]
+            if type(leaf) is Tensor and not leaf.requires_grad:  # so that a write to one is no write to the others
+                columns[id(leaf)] = [part.data for part in columns[id(leaf)]]
     return [Microbatch([columns[id(leaf)][k] for leaf in leaves], structure, sizes[k]) for k in range(count)]
 
 

@@ -23,16 +23,17 @@ from swaprt.errors import RemoteValueError, SplitError, SwaprtError
 from swaprt.model import randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.findings import Findings
-from swaprt.model.snapshot import Key, spell
-from swaprt.profiler.recipes import checksum
+from swaprt.model.snapshot import Key
+from swaprt.runtime import replicas
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call, Execution
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.program import Program
+from swaprt.runtime.replicas import Print
 from swaprt.runtime.results import Collector, Summary
 from swaprt.runtime.trace import Trace
-from swaprt.runtime.watch import Surprise, Watch, unreplicable
+from swaprt.runtime.watch import Surprise, Watch
 from swaprt.weights.merging import Merging
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums
@@ -58,7 +59,7 @@ class Closing(NamedTuple):
     undoable: bool
     noted: Findings | None  # changes that nothing expected, and that stand
     glue: list[Key]  # what the call has changed in glue, from the last stage
-    common: dict[Key, int]  # fingerprints of changed state that all replicas must agree on
+    built: dict[Key, Print]  # state that all replicas must agree on
 
 
 @dataclass
@@ -105,7 +106,8 @@ class Runner:
         if any(closing.objection for closing in closings):
             self.watch.undo()
             raise self._setback(deployment, execution, closings)
-        self._compare_replicas(deployment, closings)
+        for closing, other in zip(closings, closings[len(deployment.plan.ranks) :], strict=False):
+            replicas.compare(closing.built, other.built)
         self._share_glue(call, closings)
         return Outcome(execution, [closing.summary for closing in closings], loss_sums)
 
@@ -128,12 +130,6 @@ class Runner:
             finished.update(k for k in deployment.share(count, start) if k < min(given_up, default=count))
         findings = functools.reduce(operator.or_, (objection.findings for objection in objections.values()))
         return Setback(first, findings, frozenset(finished), error)
-
-    def _compare_replicas(self, deployment: Deployment, closings: Sequence[Closing]) -> None:
-        stages = len(deployment.plan.ranks)
-        for closing, other in zip(closings, closings[stages:], strict=False):
-            if keys := closing.common.items() ^ other.common.items():
-                raise SplitError(unreplicable(f"the model sets {spell(min(keys)[0])} from what it sees"))
 
     def _share_glue(self, call: Call, closings: Sequence[Closing]) -> None:
         """Only the last stage has run all of the glue."""
@@ -189,23 +185,21 @@ class Runner:
                 _objection(execution),
                 self.watch.undoable(),
                 None if self.watch.noted is noted else self.watch.noted,
-                *self._changes(execution, programs, plan.replicas > 1),
+                self._changed_in_glue(execution, programs),
+                replicas.prints_of(weights.attributes.freezer(), anatomy.distinct, built)
+                if (built := self.watch.built)
+                else {},
             )
             closings, vectors = world.exchange_numbers("ending a call", Closing, closing, numbers)
         if sums is not None:
             sums.finish([closing.gradients for closing in closings])
         return execution, closings, vectors
 
-    def _changes(
-        self, execution: Execution, programs: Sequence[Program], replicated: bool
-    ) -> tuple[list[Key], dict[Key, int]]:
+    def _changed_in_glue(self, execution: Execution, programs: Sequence[Program]) -> list[Key]:
         findings = programs[0].record.findings
-        if not findings.changed or self._world.size == 1:
-            return [], {}
-        changed = self.watch.changed().difference(*(program.record.carrying.counters for program in programs))
-        glue = changed & findings.in_glue - findings.local if execution.timetable.ranks[-1] == self._world.rank else ()
-        common = changed.intersection(programs[0].record.carrying.common) if replicated else ()
-        return sorted(glue), self._weights.attributes.freezer().fingerprints(common, checksum) if common else {}
+        keys = findings.in_glue.difference(findings.local, *(program.record.carrying.counters for program in programs))
+        is_last = self._world.size > 1 and execution.timetable.ranks[-1] == self._world.rank
+        return sorted(self.watch.changed() & keys) if keys and is_last else []
 
 
 def _objection(execution: Execution) -> Objection | None:

@@ -21,11 +21,13 @@ from swaprt.errors import SplitError
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import SCALARS, Contents
+from swaprt.model.contents import SCALARS, Contents, items_of
 from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import python_random
 from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
+from swaprt.model.statistics import mergeable
 from swaprt.runtime.program import Program
+from swaprt.runtime.replicas import Growth, unreplicable
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.interception import report_access
 from swaprt.split.replay import Run
@@ -42,11 +44,16 @@ class Surprise(SplitError):
 
 
 class WatchedRun(Run):
-    def __init__(self, program: Program, given: Handover, modules: dict[str, nn.Module], microbatch: int) -> None:
+    def __init__(
+        self, program: Program, given: Handover, modules: dict[str, nn.Module], microbatch: int, named: list[Any]
+    ) -> None:
+        """`named` has the containers that the function reaches without being given them."""
         super().__init__(program.route, given, program.record.needed)
         self.program, self.microbatch, self._modules = program, microbatch, modules
         self.at_cut: Snapshot | None = None  # of the state in glue that the stage before has read
         self.leaky: str | None = None
+        self.leaving: set[str] = set()  # layers that have put a part of the graph into one of those
+        self._named = named
 
     def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         if self.accesses.first_read and 0 < self.replayed == self.count:
@@ -60,7 +67,12 @@ class WatchedRun(Run):
             if type(value) not in SCALARS and not isinstance(value, Tensor):
                 given = given or Contents(tensors=False)
                 given.keep(value, depth=1)
+        held = [items_of(container) for container in self._named] if module is not None else []
         result = super().execute(key, func, args, kwargs, operands, module)
+        for container, old in zip(self._named, held, strict=False):
+            known = set(map(id, old))
+            if any(t.grad_fn for item in items_of(container) if id(item) not in known for t in tree.tensors(item)):
+                self.leaving.add(key)
         if given is not None and given.changed():
             self.leaky = key
         return result
@@ -94,28 +106,31 @@ class Watch:
         self._wire, self._replicated, self._undoable = self._arm(), replicated, True
         expected = set(self._wire.expected if strict else ())
         read = {key for key in expected if key in self._findings.carried or key in self.states}
+        self._forward_only = read - self._findings.in_backward - self._findings.in_glue
         self._start = [Snapshot(self._modules, UNDONE_BYTES, read), Snapshot(self._modules, only=expected - read)]
         self._random = None if self._findings.python_random or not strict else self._capture_random()
         self._writes = DataWrites(programs[0].constant)
+        norms = self._modules.items() if replicated and self._findings.written else ()
+        self._modes = {(name, "training") for name, module in norms if mergeable(module)} - self._findings.changed
+        self.built: set[Key] = set()  # by this replica, in its first microbatch
         unsaved = self._findings.written - self._findings.saved if strict and programs[0].training else ()
         self._unsaved = [state for index in unsaved if not is_away((state := self._anatomy.states[index]).tensor)]
         # A graph that only adds to a weight's gradient refers to it through this node.
         self._edges = [get_gradient_edge(state.tensor) for state in self._unsaved if state.tensor.requires_grad]
         with contextlib.ExitStack() as stack:
             if strict:
-                stack.enter_context(reporting(self._modules, self._findings.changed, report_access))
+                stack.enter_context(reporting(self._modules, self._findings.changed | self._modes, report_access))
                 stack.enter_context(self._writes.watching())
             yield
         self._edges.clear()
-        if not strict:
-            self._note(in_backward=False)
+        self._note(in_backward=False)
 
     @staticmethod
     def _capture_random() -> tuple[object, Any, Any]:
         return python_random(), random.getstate(), np.random.get_state()
 
     def _note(self, in_backward: bool) -> None:
-        keys, written = self._wire.surprises(), self._writes.written()
+        keys, written = self._wire.surprises(thorough=not in_backward), self._writes.written()
         keys.update(key for key, index in (self.states.items() if written else ()) if index in written)
         if keys:
             self.noted |= findings_of(self._wire, keys, self.states, in_backward)
@@ -125,8 +140,13 @@ class Watch:
             self._wire = self._arm()
             self._writes.forget()
 
-    def after_backward(self) -> None:
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
         """What backward has changed cannot be taken back."""
+        before = Snapshot(self._modules, only=self._forward_only) if self._forward_only else None
+        yield
+        if before is not None and (keys := before.changes()):
+            self.noted |= Findings(in_backward=frozenset(keys))
         if self.strict:
             self._note(in_backward=True)
 
@@ -139,8 +159,7 @@ class Watch:
             return
         carrying, tensors = run.program.record.carrying, tree.tensors(batch)
         versions = list(map(private.version, tensors))
-        steady = set(carrying.common).difference(carrying.lazy if first else ()) if self._replicated else None
-        before = Snapshot(self._modules, only=steady) if steady else None
+        growth = Growth(self._modules, carrying.common) if self._replicated and carrying.common else None
         references = [(state, state.tensor, private.holders_of(state.tensor)) for state in self._unsaved]
 
         def check_state() -> None:
@@ -156,14 +175,18 @@ class Watch:
                 check_state()  # a surprise may well be its cause
             raise
         check_state()
-        if before is not None and (keys := before.changes()):
-            raise SplitError(unreplicable(f"the model updates {spell(min(keys))} as it runs"))
+        if growth is not None:
+            self.built |= (keys := growth.other_changes())
+            if keys := keys.difference(carrying.lazy if first else ()):
+                raise SplitError(unreplicable(f"the model updates {spell(min(keys))} as it runs"))
         if run.at_cut is not None and (keys := run.at_cut.changes()):
             raise Surprise(f"{spell(min(keys))} was read before a cut and changed after it", Findings())
         if saved := [
             state for state, own, counts in references if private.holders_of(own) != counts and state.tensor is own
         ]:
             raise Surprise(f"{saved[0].name} was saved for backward", Findings(saved=frozenset(s.index for s in saved)))
+        if run.leaving:
+            raise Surprise(f"{min(run.leaving)} left a result in a container", Findings(opened=frozenset(run.leaving)))
         if run.leaky is not None:
             raise Surprise(f"{run.leaky} changed an object that it was given", Findings())
         if units is not None:
@@ -193,13 +216,15 @@ class Watch:
 
     def _check_accesses(self, run: WatchedRun) -> None:
         carrying, accesses = run.program.record.carrying, run.accesses
+        if keys := self._modes.intersection(accesses.setters).difference(carrying.resets):
+            raise Surprise(f"{spell(min(keys))} was set, so a replica may read its own statistics", Findings())
         for key, users in accesses.users.items():
             home = carrying.homes.get(key)
             if home is not None and users != {home}:
                 raise Surprise(f"{spell(key)} was used outside its layer", Findings(opened=frozenset([home])))
             if layers := frozenset(filter(None, accesses.setters.get(key, ()))) - {home}:
                 raise Surprise(f"{spell(key)} was set by {min(layers)}", Findings(opened=layers))
-        if keys := accesses.first_read.keys() - self._findings.carried - set(carrying.scratch):
+        if keys := accesses.first_read.keys() - self._modes - self._findings.carried - set(carrying.scratch):
             raise Surprise(f"{spell(min(keys))} was read before it was set", Findings(carried=frozenset(keys)))
 
     def changed(self) -> set[Key]:
@@ -216,10 +241,3 @@ class Watch:
     def end_call(self) -> None:
         """Let go of the copies."""
         self._start, self._writes = [], DataWrites({})
-
-
-def unreplicable(why: str) -> str:
-    return (
-        f"{why[0].upper()}{why[1:]}, and replicas would each see different microbatches. Use replicas=1, or put that "
-        "layer in eval mode."
-    )

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from swaprt import private
+from swaprt.model.accesses import ADD, READ, SET
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.snapshot import Key, Snapshot
 from swaprt.plan.problem import ancestors
@@ -28,9 +29,11 @@ class Accesses:
         self.first_read: dict[Key, int] = {}  # the site at which it read what an earlier call had left
         self.last_set: dict[Key, tuple[str | None, int]] = {}
 
-    def note(self, key: Key, setting: bool, user: str | None, site: int) -> None:
+    def note(self, key: Key, use: int, user: str | None, site: int) -> None:
+        if use == ADD:
+            return
         self.users.setdefault(key, set()).add(user)
-        if setting:
+        if use == SET:
             self.setters.setdefault(key, set()).add(user)
             self.last_set[key] = user, site
         elif key not in self.last_set or (self.last_set[key][0] is not None and self.last_set[key] != (user, site)):
@@ -40,8 +43,12 @@ class Accesses:
 class Changes(Accesses):
     """For a recording. It also sees changes inside an attribute's value, by comparing."""
 
-    def __init__(self, anatomy: Anatomy, watched: Collection[Key], layers: Collection[str]) -> None:
+    def __init__(
+        self, anatomy: Anatomy, watched: Collection[Key], layers: Collection[str], owned: Collection[Key]
+    ) -> None:
+        """The `owned` keys are known to be changed by their layers."""
         super().__init__()
+        self._owned = owned
         self._modules, self._start = anatomy.distinct, Snapshot(anatomy.distinct)
         self.homes = {key: home_of(key, layers) for key in watched}
         self._own = defaultdict(list)
@@ -58,12 +65,12 @@ class Changes(Accesses):
     def _keep(self, key: Key) -> Snapshot:
         return Snapshot(self._modules, only=[key])
 
-    def note(self, key: Key, setting: bool, user: str | None, site: int) -> None:
-        super().note(key, setting, user, site)
+    def note(self, key: Key, use: int, user: str | None, site: int) -> None:
+        super().note(key, use, user, site)
         kept = self._in_glue if self._in_layer is None else self._in_layer
-        if setting and user is None:
+        if use != READ and user is None:
             self.last_write[key] = site
-        elif setting and user is not None:
+        elif use != READ and user is not None:
             self.by_layers[key].add(user)
         if key not in kept and (key in self.first_read or user is not None):
             kept[key] = self._keep(key)
@@ -90,7 +97,8 @@ class Changes(Accesses):
         for key, snapshot in kept.items():
             if snapshot.changes() or snapshot.holding(self.storages - older):
                 self.by_layers[key].add(name)
-            if key in self._in_glue or (key in self.first_read and name not in self.by_layers[key] | {self.homes[key]}):
+            reader = key in self.first_read and not self.by_layers[key] and key not in self._owned
+            if key in self._in_glue or reader:  # glue may yet change it, perhaps under another name
                 self._in_glue[key] = self._keep(key)
 
     def finish(self, site: int, states: Collection[Key]) -> None:

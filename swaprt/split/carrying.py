@@ -31,7 +31,7 @@ from swaprt.split.recorder import Recorder
 def open_leaky_layers(recorder: Recorder, known: Findings) -> None:
     changes = recorder.changes
     for key, home in changes.homes.items():
-        for layer in changes.by_layers[key] - {home}:
+        for layer in changes.by_layers[key] - {home} if key in changes.users else ():  # or it is only a log
             recorder.open(layer, f"changes {spell(key)}, which is not its own", 0)
         if home is not None and (home in changes.by_layers[key] or key in known.changed - known.in_glue):
             if changes.users.get(key, set()) - {home} or key in known.in_glue:

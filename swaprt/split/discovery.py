@@ -113,7 +113,9 @@ class Discovery:
         anatomy = self.anatomy
         meter = Meter(standins, [state.tensor for state in anatomy.states])
         meter.on_operator = self.advance
-        changes = Changes(anatomy, self.findings.watched, set(route.layers.values()))
+        owned = set(self.findings.changed - self.findings.in_glue)
+        owned.update(key for key, layers in (earlier.changes.by_layers.items() if earlier else ()) if layers)
+        changes = Changes(anatomy, self.findings.watched, set(route.layers.values()), owned)
         recorder = Recorder(anatomy, route, meter, changes, earlier)
         batch = self._fresh_batch()
         recorder.batch = {meter.block(t) for t in tree.tensors(batch)}

@@ -25,7 +25,7 @@ class Stage(Protocol):
 
     def tie(self, first: int, why: str) -> None: ...
 
-    def access(self, key: Key, setting: bool) -> None: ...
+    def access(self, key: Key, use: int) -> None: ...
 
     def layer(self, name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object: ...
 
@@ -84,9 +84,9 @@ def call_transform(name: str, apply: Function, args: Args, kwargs: Kwargs) -> An
     return result[0], pull_back, *result[1:]
 
 
-def report_access(key: Key, setting: bool) -> None:
+def report_access(key: Key, use: int) -> None:
     if (run := current.run) is not None:
-        run.access(key, setting)
+        run.access(key, use)
 
 
 _users: list[Handle] = []

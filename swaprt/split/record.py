@@ -63,6 +63,7 @@ class Record:
     settled: int  # the first site after which nothing suggests that the path could vary
     random: list[str]
     writes_batch: bool
+    overwrites: bool  # backward writes to tensors that a deferred weight gradient could need
     caches: list[str]  # classes of the objects that layers are handed and that cannot travel
     hooked: list[str]  # modules that glue hooks and then unhooks
     trainable: int  # elements

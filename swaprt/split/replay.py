@@ -70,6 +70,13 @@ def _call_path() -> int:
     return hash(tuple(positions))
 
 
+def _notes(tensor: Tensor) -> bytes | None:
+    """The plain attributes that a layer has set on its result."""
+    if type(tensor) is not Tensor or not vars(tensor):
+        return None
+    return tree.pack({name: value for name, value in vars(tensor).items() if tree.is_plain(value)})
+
+
 class Unwind(BaseException):
     """Ends a stage. It is no `Exception`, so the user's handlers let it pass."""
 
@@ -201,8 +208,8 @@ class Run(TorchFunctionMode):
         if max(first, 1) <= self.replayed <= self.count and not self.inside:
             raise SplitError(f"The model is cut after {self.tape[self.replayed - 1][0]}, but {why}.")
 
-    def access(self, key: Key, setting: bool) -> None:
-        self.accesses.note(key, setting, self.running, self.count)
+    def access(self, key: Key, use: int) -> None:
+        self.accesses.note(key, use, self.running, self.count)
 
     # Running a site
 
@@ -343,7 +350,14 @@ class Run(TorchFunctionMode):
 
     def _new(self, tensor: Tensor, number: int) -> Any:
         self.values[id(tensor)] = self.newest = Value(tensor, [number])
-        return NEW, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.requires_grad, tensor.is_cpu
+        return (
+            NEW,
+            tuple(tensor.shape),
+            tree.dtype_name(tensor.dtype),
+            tensor.requires_grad,
+            tensor.is_cpu,
+            _notes(tensor),
+        )
 
     def _describe_other(self, key: str, leaf: object, args: Args, kwargs: Kwargs) -> Any:
         if tree.is_plain(leaf):
@@ -371,6 +385,8 @@ class Run(TorchFunctionMode):
                     else:
                         device = _CPU if entry[4] else self.route.device
                         leaf = make_ghost(key, number, entry[1], tree.DTYPES[entry[2]], device, entry[3])
+                    if entry[5] is not None:
+                        vars(leaf).update(tree.unpack(entry[5]))
                 else:
                     leaf = self._replay_other(key, entry, leaves, args, kwargs)
                 leaves.append(leaf)

@@ -127,6 +127,7 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
         reads=digest(recorder.reads),
         settled=NEVER if findings.python_random or findings.varying or carrying.counters else recorder.settled,
         random=sorted(recorder.route.random),
+        overwrites=recorder.meter.overwrites,
         writes_batch=recorder.writes_batch,
         caches=sorted(recorder.caches),
         hooked=recorder.hooked,

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor, nn
 
-from swaprt import tree
+from swaprt import private, tree
 from swaprt.comm.world import World
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import SCALARS
 from swaprt.model.layer_state import Freezer, Frozen
 from swaprt.model.snapshot import BUFFER, Key, spell, value_of
+from swaprt.objects import all_tensors
 from swaprt.weights.migration import Parcel, carry
 
 Wanted = Mapping[Key, frozenset[int]]
@@ -29,6 +30,7 @@ class Attributes:
         self.everyone = frozenset(range(world.size))
         self.holders: dict[Key, frozenset[int]] = {}
         self.carried: set[Key] = set()  # later calls read them
+        self.in_glue: frozenset[Key] = frozenset()
         self._initial: dict[Key, Frozen] = {}
 
     def freezer(self) -> Freezer:
@@ -43,14 +45,16 @@ class Attributes:
         self.carried.update(self.holders.keys() & carried)
 
     def lasting(self) -> list[Key]:
-        """What belongs in a checkpoint. An intermediate result that a layer only leaves lying around does not."""
+        """What belongs in a checkpoint. Of what no later call is known to read, two things do not: a part of an
+        autograd graph, and an object that glue fills in, such as a log or a configuration."""
         if self.holders.keys() <= self.carried:
             return sorted(self.carried)
-        modules = self._anatomy.distinct
-        plain = {key for key in self.holders if key[1].startswith(BUFFER) or type(value_of(modules, key)) in SCALARS}
-        own = {key for key in plain if self._world.rank == min(self.holders[key])}
-        shares = self._world.exchange("listing attributes", list[Key], sorted(own - self.carried))
-        return sorted(self.carried.union(*shares))
+        own = [key for key, ranks in self.holders.items() if self._world.rank == min(ranks) and key not in self.carried]
+        with private.no_torch_function():
+            values = {key: value_of(self._anatomy.distinct, key) for key in own}
+            own = [key for key in own if key not in self.in_glue or type(values[key]) in {*SCALARS, tuple, Tensor}]
+            plain = [key for key in own if all(tensor.grad_fn is None for tensor in all_tensors(values[key]))]
+        return sorted(self.carried.union(*self._world.exchange("listing attributes", list[Key], plain)))
 
     def parcels(self, wanted: Wanted) -> dict[Parcel, list[Key]]:
         found = defaultdict(list)
@@ -68,8 +72,12 @@ class Attributes:
         """Every rank calls this. The copies last until the next call changes the attributes."""
         if parcels := self.parcels(dict.fromkeys(keys, frozenset(ranks))):
             arrived, _ = carry(self._world, list(parcels), lambda parcel: self.freezer().read(parcels[parcel]))
-            for frozen in arrived.values():
-                self.freezer().write(frozen)
+
+            def install() -> None:
+                for frozen in arrived.values():
+                    self.freezer().write(frozen)
+
+            self._world.together("taking in attributes", install)
 
     def load(self, frozen: Mapping[Key, Frozen]) -> None:
         if skipped := self.freezer().write(self._initial | dict(frozen)):
@@ -79,17 +87,18 @@ class Attributes:
 
     def close(self) -> None:
         for (module, name), ranks in self.holders.items():
-            if (module, name) in self.carried or name.startswith(BUFFER):
-                _left.setdefault(self._anatomy.distinct[module], {})[name] = ranks
+            _left.setdefault(self._anatomy.distinct[module], {})[name] = ranks
 
 
-def pick_up(world: World, model: object) -> list[Key]:
-    """Give all ranks what an earlier pipeline's calls have changed in this model. Every rank calls this."""
+def pick_up(world: World, model: object) -> dict[Key, frozenset[int]]:
+    """The holders of what an earlier pipeline has changed in this model. Every rank calls this.
+
+    Buffers go to all ranks at once, since the ranks must agree on which there are.
+    """
     if not isinstance(model, nn.Module) or not any(module in _left for module in model.modules()):
-        return []
-    anatomy = Anatomy(model)
-    earlier = Attributes(world, anatomy)
+        return {}
+    earlier = Attributes(world, anatomy := Anatomy(model))
     for path, module in anatomy.distinct.items():
         earlier.holders |= {(path, name): ranks for name, ranks in _left.pop(module, {}).items()}
-    earlier.copy_to(earlier.everyone, earlier.holders)
-    return list(earlier.holders)
+    earlier.copy_to(earlier.everyone, buffers := {key for key in earlier.holders if key[1].startswith(BUFFER)})
+    return {key: ranks for key, ranks in earlier.holders.items() if key not in buffers}

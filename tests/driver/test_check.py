@@ -28,7 +28,7 @@ def test_sound_models_pass(job, name):
         model, batch = build().train(), make_batch()
         model.gradient_checkpointing_enable()
     loss_fn = with_autocast if name == "autocast" else loss_fn
-    options = {"memory_budget": "1.6MiB"} if name == "swapping" else {}
+    options = {"memory_budget": "1.3MiB"} if name == "swapping" else {}
     model = model.bfloat16() if name == "bf16" else model
     with swaprt.Pipeline(model, loss_fn, example=batch, microbatches=4, **options) as pipe:
         assert pipe.check(batch) < (4e-2 if name in ("autocast", "bf16") else 1e-5)

@@ -1,11 +1,13 @@
 """All that a layer carries from call to call: it is updated once, in order, and moves, saves and loads with it."""
 
+import types
+
 import pytest
 import torch
 from jobs import TESTS
 from nets import WIDTH, Block, Net, chain, mse, pairs
 from ranks import on_ranks
-from stateful import Counting, Decaying, Hoarder, eight_bit, followed, hoarding, observed, renormalised
+from stateful import Counting, Decaying, Hoarder, Tabled, Viewing, eight_bit, followed, hoarding, observed, renormalised
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import Twins, sgd, shared_folder
@@ -145,4 +147,74 @@ def test_state_that_cannot_travel_stays(job):
         twins.train(pairs())
         with pytest.raises(swaprt.SwaprtError, match=r"blocks\.1\.recall .* cannot travel"):
             twins.pipe.reassign({"blocks.1": 1})
+        twins.train(pairs())
+
+
+@on_ranks(2)
+def test_views_stay_views_and_what_is_not_read_yet_is_kept(job):
+    with shared_folder(job) as folder:
+        with Twins(lambda: Net(block=Viewing), mse, pairs(), placement=HALVES) as first:
+            first.train(pairs())
+            first.pipe.reassign({"blocks.1": 1, "blocks.2": 0})
+            first.train(pairs())
+            first.pipe.save(folder)
+        with Twins(lambda: Net(block=Viewing), mse, pairs()) as twins:
+            twins.pipe.load(folder)
+            twins.plain, twins.plain_optimizers = first.plain, first.plain_optimizers
+            for block in [*twins.model.blocks, *twins.plain.blocks]:
+                block.recalls = True
+            twins.train(pairs(), pairs())
+
+
+@on_ranks(2)
+def test_replicas_may_grow_tables_and_keep_logs(job):
+    with Twins(lambda: Net(block=Tabled), mse, pairs(), replicas=2) as twins:
+        for sizes in ((2, 5, 4, 3), (3, 6, 9, 2)):
+            twins.train(swaprt.Microbatches(map(pairs, sizes)))
+
+
+@on_ranks(2)
+def test_hooks_may_log_to_the_model_and_a_teacher_may_follow_through_data(job):
+    def build():
+        net = Net(glue, log=list, teacher=lambda: Block().requires_grad_(False))
+        for block in net.blocks:
+            block.register_forward_hook(lambda _, __, out: net.log.append(out.mean().item()))
+        return net
+
+    def glue(net, x):
+        y = chain(net, x)
+        for mine, theirs in zip(net.teacher.parameters(), net.blocks[0].parameters(), strict=True):
+            mine.data.lerp_(theirs.data, 0.1)
+        return y + net.teacher(x.detach())
+
+    with Twins(build, mse, pairs(), placement=HALVES) as twins:
+        twins.train(pairs(), pairs())
+        assert len(twins.model.log) == 2 * 2 * 3
+
+
+@on_ranks(2)
+def test_one_object_under_several_names_is_one_state(job):
+    class Reading(Block):
+        def forward(self, x):
+            return super().forward(x) / self.shared.count
+
+    def glue(net, x):
+        x = chain(net, x)
+        net.shared.count += 1
+        return x
+
+    net = Net(glue, Reading)
+    net.shared = net.blocks[0].shared = shared = types.SimpleNamespace(count=1)
+    for block in net.blocks[1:]:
+        block.shared = shared
+    with pytest.raises(swaprt.SwaprtError, match="shared is read before that point and changed after it"):
+        swaprt.Pipeline(net, mse, example=pairs(), placement=HALVES)
+
+
+@on_ranks(2)
+def test_8_bit_layers_outlive_the_pipeline(job):
+    with Twins(eight_bit, mse, pairs(), placement=HALVES) as twins:
+        twins.train(pairs())
+    options = {"optimizer": twins.optimizers, "microbatches": 3, "placement": {"": 1, "blocks.[23]": 0}}
+    with swaprt.Pipeline(twins.model, mse, example=pairs(), **options) as twins.pipe:
         twins.train(pairs())

@@ -286,7 +286,7 @@ def test_closing_and_several_pipelines(job):
 def test_bad_arguments(job):
     bad = {
         "microbatches is 0": {"microbatches": 0},
-        "no schedule 'fast'": {"schedule": "fast"},
+        "schedule is 'fast'": {"schedule": "fast"},
         "must divide": {"replicas": 3},
         "memory_budget is 'lots'": {"memory_budget": "lots"},
         "Did you mean 'blocks.1'": {"placement": {"block.1": 0}},

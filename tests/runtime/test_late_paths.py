@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from nets import WIDTH, Block, Net, chain, mse, pairs
 from ranks import on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from twins import Twins
 from zoo import hub, own_loss
 
@@ -124,7 +125,19 @@ def hooked(net, x):
     return net.blocks[3](y + x)
 
 
+class Banked(Block):
+    def __init__(self):
+        super().__init__()
+        self.bank = torch.zeros(4096, WIDTH)
+
+    def forward(self, x):
+        if now.late:
+            self.bank.data.lerp_(x.detach().mean(0), 0.3)
+        return super().forward(x - self.bank[7])
+
+
 RUNS = {
+    "banked": lambda: Net(block=Banked),
     "auxiliary": lambda: Net(auxiliary, Sparse),
     "collected": lambda: Net(collected, Collecting),
     "skip": lambda: Net(skip),
@@ -292,3 +305,67 @@ def test_a_write_to_a_weight_that_is_swapped_out(job):
         for now.late in (False, True, False):
             twins.train(batch())
         twins.check_state_dict()
+
+
+@on_ranks(2)
+def test_a_hook_begins_to_collect_losses_in_a_closure(job):
+    def build():
+        net = Net()
+        net.blocks[1].up.register_forward_hook(lambda _, __, out: found.append(out.abs().mean()) if now.late else None)
+        return net
+
+    def loss_fn(model, batch):
+        found.clear()
+        return by_the_batch(model, batch) + sum(found)
+
+    found = []
+    with Twins(build, loss_fn, marked(), microbatches=4, placement=HALVES) as twins:
+        twins.train(marked(), marked(rows=[3]), marked(rows=range(8)))
+
+
+@on_ranks(2)
+def test_a_path_that_a_count_opens_in_the_middle_of_a_step(job):
+    class Warming(Block):
+        calls, aux = 0, None
+
+        def forward(self, x):
+            self.calls += 1
+            self.aux = x.abs().mean() if self.calls > 13 else None
+            return super().forward(x)
+
+    def glue(net, x):
+        return chain(net, x) + sum(block.aux for block in net.blocks if block.aux is not None)
+
+    with Twins(lambda: Net(glue, Warming), mse, pairs(), placement=HALVES) as twins:
+        twins.train(*(pairs() for _ in range(6)))
+
+
+@on_ranks(2)
+def test_a_write_to_the_batch(job):
+    def loss_fn(model, batch):
+        return mse(model, (batch[0].mul_(2) if now.late else batch[0], batch[1]))
+
+    now.late = False
+    with Twins(Net, loss_fn, pairs(), placement=HALVES, schedule="gpipe") as twins:
+        now.late, batch = True, pairs()
+        expected = twins.plain_loss(batch, 1.0)
+        twins.close(twins.pipe.step(batch), expected, "the loss")
+        twins.update()
+
+
+@on_ranks(2)
+def test_what_replicas_or_the_schedule_could_no_longer_keep_in_order_is_named(job):
+    now.late = False
+    with Twins(RUNS["toggled"], mse, pairs(), replicas=2) as twins:
+        now.late = True
+        with pytest.raises(swaprt.SwaprtError, match=r"updates blocks\.0\.batch_norm\.running_mean"):
+            twins.pipe.step(pairs())
+
+    def glue(net, x):
+        return chain(net, checkpoint(net.norm, x, use_reentrant=True) if now.late else net.norm(x))
+
+    now.late = False
+    with Twins(lambda: Net(glue, norm=lambda: nn.BatchNorm1d(WIDTH)), mse, pairs(), placement=HALVES) as twins:
+        now.late = True
+        with pytest.raises(swaprt.SwaprtError, match=r"Backward has changed norm\.num_batches_tracked"):
+            twins.pipe.step(pairs())

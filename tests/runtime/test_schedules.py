@@ -216,3 +216,41 @@ def test_an_output_is_joined_along_the_axis_that_grows_with_the_batch(job):
     x = torch.randn(6, 2, 8)
     with Twins(build, lambda m, b: m(b)[0].sum(), x) as twins, torch.no_grad():
         torch.testing.assert_close(twins.pipe(x), twins.plain(x))
+
+
+@on_ranks(2)
+def test_nothing_is_deferred_if_backward_overwrites_what_forward_saved(job):
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x * 2)
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].div_(2)
+            return gradient * 2
+
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return super().forward(Reversible.apply(x)).tanh()
+
+    def batch():
+        return torch.randn(6, 768), torch.randn(6, 768)
+
+    with Twins(
+        lambda: nn.Sequential(*(Wide(768, 768) for _ in range(4))), mse, batch(), schedule="zero-bubble"
+    ) as twins:
+        twins.train(batch())
+
+
+@on_ranks(2)
+def test_an_attribute_that_a_layer_sets_on_its_result_crosses_the_cut(job):
+    class Noting(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * getattr(x, "factor", 1.0)
+            y.factor = 0.5
+            return y
+
+    with Twins(lambda: nn.Sequential(Noting(8, 8), Noting(8, 8)), mse, pairs()) as twins:
+        twins.train(pairs())
