@@ -1,6 +1,6 @@
 import pytest
 import torch
-from ranks import RIGS, Launches, rig_of
+from ranks import RIGS, Launches, is_sampled, rig_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,8 +12,11 @@ def launches(request):
         own.stop()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [None, *RIGS].index(rig_of(item)))
     for item in items:
+        if rig_of(item) not in (None, "gpu") and not is_sampled(item):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -9,6 +9,8 @@ A case runs on the cpu rig, and in `make test-all` on the strict one too, unless
 - strict: the same over a wire that enforces NCCL's rules, where even small weights' gradients are deferred
 - late: a double of a GPU whose streams run late
 - gpu: a real one, which the ranks share if they must
+
+`make test` runs every fourth choice of a case, on its first rig and with its last number of ranks.
 """
 
 import collections
@@ -83,6 +85,12 @@ def worst_of(job, work):
 
 def rig_of(item):
     return item.callspec.params["rig"] if hasattr(item.function, "case") else None
+
+
+def is_sampled(item):
+    test, params = item.function, item.callspec.params
+    first = params["rig"] == (test.rigs or ["cpu"])[0] and params["nproc"] in test.counts[-1:]
+    return first and test.choices.index(params["choice"]) % 4 == 0
 
 
 class Launches:

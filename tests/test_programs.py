@@ -49,7 +49,7 @@ def verdict(job, seed):
     return refusal
 
 
-@on_ranks(2, 3, rig="cpu")
+@on_ranks(2, slow=[3], rig="cpu")
 def test_a_few(job):
     assert sum(not verdict(job, seed) for seed in range(6)) >= 4
 

@@ -84,6 +84,7 @@ class Watch:
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy, self._modules, self.states = anatomy, anatomy.distinct, state_keys(anatomy)
         self._tripwire: Tripwire | None = None
+        self._after_backward = False
         self._known: tuple[Findings, Findings] | None = None
 
     def _arm(self) -> Tripwire:
@@ -123,6 +124,7 @@ class Watch:
                 stack.enter_context(self._writes.watching())
             yield
         self._edges.clear()
+        self._note_backward()
         self._note(in_backward=False)
 
     @staticmethod
@@ -147,7 +149,12 @@ class Watch:
         yield
         if before is not None and (keys := before.changes()):
             self.noted |= Findings(in_backward=frozenset(keys))
-        if self.strict:
+        self._after_backward = self.strict
+
+    def _note_backward(self) -> None:
+        """Once for several backward passes in a row."""
+        if self._after_backward:
+            self._after_backward = False
             self._note(in_backward=True)
 
     @contextlib.contextmanager
@@ -157,6 +164,7 @@ class Watch:
             run.unwatched = True
             yield
             return
+        self._note_backward()
         carrying, tensors = run.program.record.carrying, tree.tensors(batch)
         versions = list(map(private.version, tensors))
         growth = Growth(self._modules, carrying.common) if self._replicated and carrying.common else None
@@ -240,4 +248,4 @@ class Watch:
 
     def end_call(self) -> None:
         """Let go of the copies."""
-        self._start, self._writes = [], DataWrites({})
+        self._start, self._writes, self._after_backward = [], DataWrites({}), False

@@ -101,7 +101,7 @@ def test_bad_moves(client):
     for placement, reason in (
         ({"block.1": 1}, "Did you mean 'blocks.1'"),
         ({"last": 2}, "ranks 0 to 1"),
-        ({"last": "x"}, "Malformed"),
+        ({"last": "x"}, "Give a rank"),
     ):
         with pytest.raises(SwaprtError, match=reason):
             client.reassign(placement)

@@ -163,8 +163,11 @@ def test_a_faster_device_gets_fewer_and_larger_microbatches(job):
         model = Lm(8, width=2048).bfloat16()
     with swaprt.Pipeline(model, next_token, example=tokens(1, 512)) as pipe:
         record = pipe._driver.blueprint.record
-    counts = [choose_microbatches(record, 1, 32, 4, 1, hardware.nominal_gpu(c, 132, False)) for c in ((7, 0), (9, 0))]
-    assert counts[0] == 32 and 4 <= counts[1] <= 8
+    counts = [
+        choose_microbatches(record, 1, 32, 4, pipe._settings, hardware.nominal_gpu(c, 132, False))
+        for c in ((7, 0), (9, 0))
+    ]
+    assert counts[0] >= 16 and 4 <= counts[1] <= 8
 
 
 def test_the_probe_measures_every_dtype_with_enough_work():

@@ -88,6 +88,7 @@ def test_two_hosts_and_a_cut_link(tmp_path, hosts):
         assert "rank 1 has sent no heartbeat" in first.output() and "lost contact with host 0" in second.output()
 
 
+@pytest.mark.slow
 def test_a_host_that_never_joins_is_named(tmp_path, hosts):
     flags = "--nnodes", 3, "--rdzv-backend", "c10d", "--rdzv-endpoint", "192.0.2.1:29400", ENDLESS
     with (

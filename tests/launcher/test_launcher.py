@@ -55,7 +55,9 @@ def test_the_culprits_traceback_comes_last_and_two_jobs_do_not_collide(tmp_path)
     assert not [*(tmp_path / "run").iterdir(), *(tmp_path / "tmp").iterdir()]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_signals_to_the_launcher_leave_no_process(tmp_path, number):
     (tmp_path / "idle.py").write_text(IDLE)
     with Running(tmp_path, "--standalone", "--nproc_per_node=2", tmp_path / "idle.py", "--nproc", "a b") as job:
@@ -85,7 +87,7 @@ def test_a_killed_worker_is_named(tmp_path):
         assert "rank 1 was killed by SIGKILL" in job.output().splitlines()[-1]
 
 
-@pytest.mark.parametrize("how", ["stopped", "stuck"])
+@pytest.mark.parametrize("how", ["stopped", pytest.param("stuck", marks=pytest.mark.slow)])
 def test_a_rank_that_holds_the_job_up_is_named(tmp_path, how):
     with Running(tmp_path, "--nproc", 2, "--timeout", 12, ENDLESS, tmp_path) as job:
         job.wait_for("training", 2)
@@ -174,7 +176,7 @@ def test_slurm_host_lists():
     assert {"MASTER_ADDR": "gpu03", "RANK": "5", "WORLD_SIZE": "8"}.items() <= slurm_variables(given).items()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_copies_run_the_example(tmp_path, source):
     def run(*command, cwd=tmp_path):
         done = subprocess.run(command, cwd=cwd, env=environment(tmp_path), capture_output=True, text=True, timeout=300)
