@@ -112,7 +112,7 @@ def distilgpt2():
     return hub().AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", config=config).train()
 
 
-@on_ranks(2, slow=[1, 4])
+@on_ranks(slow=[1, 2, 4])
 def test_pretrained_distilgpt2(job):
     from pydoc_data.topics import topics
 

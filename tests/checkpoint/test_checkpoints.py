@@ -220,7 +220,7 @@ def bytes_held(model):
     return sum(p.nbytes for p in model.parameters() if not is_away(p))
 
 
-@on_ranks(2, name=["gpt2", "llama"])
+@on_ranks(2, name=["llama", "gpt2"])
 def test_weights_are_read_by_the_rank_that_needs_them(job, name):
     auto, read, original = hub().AutoModelForCausalLM, [], Source.read
     with shared_folder(job) as folder, pytest.MonkeyPatch.context() as patch:

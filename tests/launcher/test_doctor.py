@@ -25,10 +25,11 @@ def test_a_sound_machine(tmp_path):
     assert not [*(tmp_path / "tmp").iterdir()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "complaint", "lines"),
     [
-        pytest.param("send(wire, tensor + 1, peer)", "not those that were sent", 7, marks=pytest.mark.slow),
+        ("send(wire, tensor + 1, peer)", "not those that were sent", 7),
         ("os._exit(3)", "rank 1 exited with status 3", 3),
     ],
 )

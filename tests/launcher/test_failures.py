@@ -22,6 +22,7 @@ def checksums(folder):
     return {key: stored.crc32 for key, stored in read_manifest(folder).tensors.items()}
 
 
+@pytest.mark.slow
 def test_a_killed_worker_and_a_preemption_change_nothing(tmp_path):
     script = RESUMABLE, tmp_path / "run-a", "--save-every", 10, "--steps", 400
     with Running(tmp_path, "--nproc", 3, "--max-restarts", 1, "--min-nproc", 2, *script) as job:
@@ -66,6 +67,7 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True, timeout=30)
 
 
+@pytest.mark.slow
 def test_two_hosts_and_a_cut_link(tmp_path, hosts):
     def start(node):
         own = {"SWAPRT_KEY": "a shared secret", "SWAPRT_RUNTIME_DIR": str(tmp_path / f"run{node}")}

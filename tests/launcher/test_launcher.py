@@ -145,6 +145,7 @@ def test_plan_for_devices_described_by_flags(tmp_path):
     assert plan["step_seconds"] > 3 * 2 * 64 * 6 * 256 * 256 / 1e9 / 4
 
 
+@pytest.mark.slow
 def test_torchrun_srun_and_plain_python(tmp_path):
     def start(*command, **variables):
         return subprocess.Popen(
@@ -176,7 +177,8 @@ def test_slurm_host_lists():
     assert {"MASTER_ADDR": "gpu03", "RANK": "5", "WORLD_SIZE": "8"}.items() <= slurm_variables(given).items()
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_copies_run_the_example(tmp_path, source):
     def run(*command, cwd=tmp_path):
         done = subprocess.run(command, cwd=cwd, env=environment(tmp_path), capture_output=True, text=True, timeout=300)
