@@ -167,7 +167,7 @@ def test_a_faster_device_gets_fewer_and_larger_microbatches(job):
         choose_microbatches(record, 1, 32, 4, pipe._settings, hardware.nominal_gpu(c, 132, False))
         for c in ((7, 0), (9, 0))
     ]
-    assert counts[0] >= 16 and 4 <= counts[1] <= 8
+    assert counts[0] == 16 and 4 <= counts[1] <= 8
 
 
 def test_the_probe_measures_every_dtype_with_enough_work():
