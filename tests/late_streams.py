@@ -61,6 +61,8 @@ class Gpu:
 
     Stream, Event = Stream, Event
 
+    limit = 60  # seconds, after which a wait is taken for a hang
+
     def __init__(self):
         self.streams, self.default_generators = [], {1: torch.Generator()}
         self.random, self.patience, self.last_launch = random.Random(0), math.inf, 0.0
@@ -110,7 +112,7 @@ class Gpu:
             done = threading.Event()
             self._awaited[done] = condition
             self._wake.set()
-            if not done.wait(60):
+            if not done.wait(self.limit):
                 raise DeviceFault("the device never got there")
         self.last_launch = time.monotonic()
         if self._fault is not None:
