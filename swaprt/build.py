@@ -18,6 +18,7 @@ from swaprt import host, tree
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.comm.world import World
 from swaprt.driver import hardware
+from swaprt.driver.calls import Calls
 from swaprt.driver.costs import Costs
 from swaprt.driver.driver import Driver
 from swaprt.driver.first_plan import first_plan
@@ -75,7 +76,7 @@ def _as_arguments(example: Any) -> Any:
 class Parts:
     driver: Driver
     weights: Weights
-    guards: Guards
+    calls: Calls
 
 
 def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
@@ -138,14 +139,18 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         driver = Driver(planner, weights, situations, blueprint)
         source.files.close()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
-        guards = cleanup.enter_context(Guards(world, model, settings, costs.traits))
+        calls = Calls(driver, weights)
+        cleanup.enter_context(Guards(driver, weights, calls))
+        external = driver.runner.external
         if world.size > 1:
-            cleanup.enter_context(driver.runner.external.refuse_training())
+            cleanup.enter_context(external.refuse_training())
         _split_modules.update(anatomy.modules)
         cleanup.callback(_split_modules.difference_update, anatomy.modules)
         if len(costs.ranks) > 1 or driver.plan.swaps:
             driver.calibrate()
-    return Parts(driver, weights, guards)
+        if world.size > 1:
+            world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
+    return Parts(driver, weights, calls)
 
 
 def _warn_of_copies(world: World, anatomy: Anatomy) -> None:

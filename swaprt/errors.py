@@ -11,6 +11,10 @@ class UsageError(SwaprtError, ValueError):
     """An argument or a call that cannot work as given."""
 
 
+class NoGradientError(UsageError, RuntimeError):
+    """backward() on the loss of a step. torch would raise a RuntimeError."""
+
+
 class SplitError(SwaprtError):
     """The model or the loss function does something that cannot be split this way."""
 

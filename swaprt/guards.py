@@ -1,109 +1,134 @@
-"""Habits from one process that would see only this rank's share. Each works, or says what to call instead."""
+"""Puts the `habits` in place for one pipeline, and sends the script's own calls of its model to the executor."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from swaprt import private
-from swaprt.comm.world import World
-from swaprt.driver.settings import Settings
+from swaprt.driver.calls import Calls
+from swaprt.driver.driver import Driver
 from swaprt.errors import UsageError
-from swaprt.hooks.calls import intercept
+from swaprt.habits import collectives, gradients, methods, splits, state_dicts
+from swaprt.habits.splits import Split
 from swaprt.hooks.handle import Handle
+from swaprt.integrations.transformers_files import saver_of
 from swaprt.profiler.optimizers import Traits
 from swaprt.signatures import Args, Function, Kwargs
-from swaprt.split import interception
 from swaprt.swap.pager import in_shares
+from swaprt.weights.store import Weights
+
+_METHODS: list[tuple[type, str, Function]] = [
+    (nn.Module, "state_dict", state_dicts.of_module),
+    (nn.Module, "load_state_dict", state_dicts.into_module),
+    (nn.Module, private.CONVERT, methods.convert),
+    (Optimizer, "state_dict", state_dicts.of_optimizer),
+    (Optimizer, "load_state_dict", state_dicts.into_optimizer),
+]
+_patches = contextlib.ExitStack()  # of torch's classes and functions, while any pipeline is open
+_users: set[int] = set()
 
 
-@dataclass(eq=False)
-class _Refusal:
-    """A hook that raises."""
+def _patch_method(cls: type, name: str, around: Function) -> Callable[[], None]:
+    original = vars(cls)[name]
+    setattr(cls, name, functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
+    return lambda: setattr(cls, name, original)
 
-    message: str
-    lifted: Callable[[], bool]
 
-    def __call__(self, *_: object, **__: object) -> None:
-        if not self.lifted():
-            raise UsageError(self.message)
+def _register(split: Split) -> Handle:
+    def release() -> None:
+        splits.living.pop(number, None)
+        _users.remove(number)
+        if not _users:
+            _patches.close()
+
+    if not _users:
+        for entry in _METHODS:
+            _patches.callback(_patch_method(*entry))
+        _patches.callback(private.intercept_backward(gradients.backward))
+        _patches.callback(private.intercept_decorated(torch.nn.utils.clip_grad_norm_, gradients.clip_by_norm))
+    _users.add(number := split.number)
+    splits.living[number] = split
+    return Handle(release)
+
+
+class _Uncopyable:
+    """A hook that does nothing, and stops pickle."""
+
+    def __call__(self, *_: object) -> None:
+        pass
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
-            "This model is split across ranks, so it cannot be pickled or copied. On every rank, call "
-            "pipe.state_dict(), pipe.export(folder) or pipe.save(folder)."
+            "This model is split across ranks, so it cannot be pickled or copied. Copy it before you build the "
+            "Pipeline, or call model.state_dict(), pipe.state_dict() or pipe.export(folder) on every rank."
         )
 
 
 class Guards(Handle):
-    def __init__(self, world: World, model: nn.Module, settings: Settings, traits: list[Traits]) -> None:
+    def __init__(self, driver: Driver, weights: Weights, calls: Calls) -> None:
         super().__init__()
-        self._world, self._lifted = world, False
+        world, model, settings = weights.world, weights.anatomy.model, driver.planner.settings
+        self._world, self._split, self._advised = world, Split(driver.number, weights, calls), False
+        self.add(_register(self._split).remove)
+        self.add(calls.open_calls.close)
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
             self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow))
         if world.size == settings.replicas:
             return
-        self.add(intercept(model, self._call, runtime=True).remove)
-        state = "model.state_dict() and save_pretrained() would see only this rank's weights. On every rank, call "
-        self.add(
-            model.register_state_dict_pre_hook(self._refuse(f"{state}pipe.state_dict() or pipe.export(folder).")).remove
-        )
-        load = (
-            "model.load_state_dict() would reach only this rank's weights. Call it before you "
-            "build the Pipeline, or use pipe.load."
-        )
-        self.add(model.register_load_state_dict_pre_hook(self._refuse(load)).remove)
-        for optimizer in settings.optimizers:
-            self._guard(optimizer)
-        own, weak_model = {id(parameter) for parameter in model.parameters()}, weakref.ref(model)
+        collectives.watch(world)
+        driver.situations.outside = self._call
+        self.add(lambda: setattr(driver.situations, "outside", None))
+        self.add(model.register_state_dict_pre_hook(_Uncopyable()).remove)
+        for module in weights.anatomy.modules:
+            if hasattr(type(module), "generate"):
+                self.add(methods.wrap(module, "generate", functools.partial(methods.generate, self._split)).remove)
+            if (saver := saver_of(module)) is not None:
+                self.add(methods.wrap(module, saver.method, functools.partial(methods.save, module, saver)).remove)
+        self.add(register_optimizer_step_pre_hook(functools.partial(_adopt, weakref.ref(driver))).remove)
 
-        def adopt(optimizer: Optimizer, *_: object) -> None:
-            """An optimizer that the pipeline was not told of would lose its state when layers move."""
-            if optimizer not in settings.optimizers and (model := weak_model()) is not None:
-                if any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
-                    replace(settings, optimizers=[optimizer]).check(model, world.size)
-                    settings.optimizers.append(optimizer)
-                    traits.append(Traits())
-                    self._guard(optimizer)
-
-        self.add(register_optimizer_step_pre_hook(adopt).remove)
-
-    def _guard(self, optimizer: Optimizer) -> None:
-        partial = self._refuse(
-            "The optimizer holds only this rank's state. Use pipe.save(folder) and pipe.load(folder)."
-        )
-        self.add(optimizer.register_state_dict_pre_hook(partial).remove)
-        self.add(optimizer.register_load_state_dict_pre_hook(partial).remove)
-
-    def _refuse(self, message: str) -> _Refusal:
-        return _Refusal(message, lambda: self._lifted)
-
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[None]:
-        self._lifted = True
-        try:
-            yield
-        finally:
-            self._lifted = False
-
-    def _call(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
-        if interception.current.run is None and not private.in_backward() and not self._lifted:
-            raise UsageError(
-                "This model is split across ranks, so neither it nor its generate() can be called directly. On "
-                "every rank, call pipe(...) for its output, pipe.predict(batch, fn), pipe.evaluate(batch) or "
-                "pipe.step(batch)."
+    def _call(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
+        if torch.compiler.is_compiling():
+            return self._call_eagerly(module, call, args, kwargs)
+        anatomy = self._split.weights.anatomy
+        if self._world.in_call or self._split.runs_anywhere(module) or private.is_fake(anatomy.states[0].tensor):
+            return call(*args, **kwargs)
+        result = self._split.calls.module(anatomy.names[id(module)], args, kwargs)
+        if self._split.calls.open_calls.open and not self._advised and self._world.rank == 0:
+            self._advised = True
+            print(
+                "swaprt: calling the model runs one rank at a time. With a loss function, pipe.step(batch) would "
+                "overlap the ranks.",
+                file=sys.stderr,
+                flush=True,
             )
-        return call(*args, **kwargs)
+        return result
+
+    _call_eagerly = private.never_compiled(_call)
 
     def _any_overflow(self, found: Tensor) -> Tensor:
         with self._world.call("the GradScaler's check for overflow", None, lambda: None):
             _, flags = self._world.exchange_numbers("checking for overflow", None, None, found.double().reshape(1))
         return torch.cat(flags).max().to(found)
+
+
+def _adopt(reference: weakref.ref[Driver], optimizer: Optimizer, *_: object) -> None:
+    """An optimizer that the pipeline was not told of would lose its state when layers move."""
+    if (driver := reference()) is None or optimizer in (settings := driver.planner.settings).optimizers:
+        return
+    anatomy = driver.planner.anatomy
+    own = {id(state.tensor) for state in anatomy.parameters}
+    if any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
+        replace(settings, optimizers=[optimizer]).check(anatomy.model, len(driver.plan.ranks) * settings.replicas)
+        settings.optimizers.append(optimizer)
+        driver.planner.costs.traits.append(Traits())

@@ -11,8 +11,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsFloat
+from typing import Any, Literal, Self, SupportsFloat, cast
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,7 +21,7 @@ from swaprt import arguments, host, tree
 from swaprt.build import Parts, build, call_model
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
-from swaprt.checkpoint.loading import check, exists, install
+from swaprt.checkpoint.loading import check, exists, install, missing_averages
 from swaprt.checkpoint.saving import Run, Saving
 from swaprt.checkpoint.shards import on_host
 from swaprt.control.client import check_trace, write_trace
@@ -36,6 +37,7 @@ from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.trace import Trace
 from swaprt.signatures import BatchFunction
 from swaprt.sizes import parse_bytes
+from swaprt.weights.average import Average, MovingAverage
 from swaprt.weights.clipping import clip_by_norm
 from swaprt.weights.store import Weights
 
@@ -111,17 +113,12 @@ class Pipeline:
 
         return self._world.call(f"pipe.{name}()", bytes, checked_note, self._driver.number)
 
-    @contextlib.contextmanager
-    def _call_alike(self, name: str, note: Callable[[], bytes]) -> Iterator[None]:
-        """For a call whose arguments, which `note` spells out, must be the same on all ranks."""
-        with self._call(name, note) as notes:
-            for rank, other in enumerate(notes):
-                if other != notes[0]:
-                    raise OutOfStepError(
-                        f"Rank 0 gave pipe.{name}() {notes[0].decode()[:200]}, and rank {rank} {other.decode()[:200]}. "
-                        "They must all give the same."
-                    )
-            yield
+    def _call_alike(self, name: str, note: Callable[[], str]) -> AbstractContextManager[None]:
+        def checked_note() -> str:
+            self._weights.anatomy.check_unchanged()
+            return note()
+
+        return self._world.call_alike(f"pipe.{name}()", checked_note, self._driver.number)
 
     @contextlib.contextmanager
     def _call_on(self, name: str, folder: str | os.PathLike[str]) -> Iterator[Path]:
@@ -140,16 +137,15 @@ class Pipeline:
         """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
         remedy = "Pass the whole batch as one argument, as in pipe.step((x, y))."
         factor = functools.partial(arguments.number, "scale", scale, -LARGEST_SCALE, LARGEST_SCALE, remedy)
-        return self._driver.loss("pipe.step()", batch, True, factor)
+        return self._parts.calls.loss("pipe.step()", batch, True, factor)
 
     def check(self, batch: Any) -> float:
         """Raise unless the loss and every gradient equal the unsplit model's. Returns the largest relative error."""
-        with self._parts.guards.lifted():
-            return self._driver.check(batch)
+        return self._parts.calls.check(batch)
 
     def evaluate(self, batch: Any) -> Any:
         """The loss, without gradients."""
-        return self._driver.loss("pipe.evaluate()", batch, False)
+        return self._parts.calls.loss("pipe.evaluate()", batch, False)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """The model's own output for the whole batch, on every rank."""
@@ -159,25 +155,44 @@ class Pipeline:
             )
         else:
             batch = args, kwargs
-        return self._driver.outputs("pipe()", call_model, batch, None)
+        return self._parts.calls.outputs("pipe()", call_model, batch, None, gradients=False)
 
     def predict(self, batch: Any, fn: BatchFunction, dst: int | None = None) -> Any:
         """`fn(model, microbatch)`, joined over the microbatches. With `dst`, other ranks get None."""
         arguments.functions(fn=False if fn is None else fn)
         if dst is not None:
             check_rank("dst", dst, self._world.size)
-        return self._driver.outputs(f"pipe.predict({'' if dst is None else f'dst={dst}'})", fn, batch, dst)
+        name = f"pipe.predict({'' if dst is None else f'dst={dst}'})"
+        return self._parts.calls.outputs(name, fn, batch, dst, gradients=False)
+
+    def forward(self, batch: Any, fn: BatchFunction) -> Any:
+        """`predict` with gradients. A backward pass that reaches its result is pipelined too."""
+        arguments.functions(fn=False if fn is None else fn)
+        return self._parts.calls.outputs("pipe.forward()", fn, batch, None, torch.is_grad_enabled())
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The weights that this rank holds now. A tied weight may be on several ranks."""
+        return iter([(state.name, cast(nn.Parameter, state.tensor)) for state in self._weights.local_parameters()])
+
+    def average(self, decay: float) -> Average:
+        """A moving average that starts from the trainable weights, or from the one in a checkpoint that was loaded."""
+        with self._call_alike("average", lambda: f"decay={arguments.number('decay', decay, 0, 1)!r}"):
+            loaded = (o for o in self._settings.optimizers if isinstance(o, MovingAverage) and not o.claimed)
+            holder = next(loaded, None) or self._driver.add_average()
+            holder.claimed = True
+            self._world.together("starting an average", lambda: holder.start(self._weights))
+        return Average(self._weights, holder, float(decay), self._driver.number)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradient, and return that norm."""
         given: list[float] = []
 
-        def note() -> bytes:
+        def note() -> str:
             remedy = "The pipeline knows its parameters: call pipe.clip_grad_norm_(1.0)."
             given.append(arguments.number("max_norm", max_norm, 0, math.inf, remedy))
             infinite = isinstance(norm_type, str | float) and norm_type in ("inf", math.inf)
             given.append(math.inf if infinite else arguments.number("norm_type", norm_type, 0, HIGHEST_NORM, "Or inf."))
-            return f"max_norm={given[0]!r} and norm_type={given[1]!r}".encode()
+            return f"max_norm={given[0]!r} and norm_type={given[1]!r}"
 
         with self._call_alike("clip_grad_norm_", note):
             return clip_by_norm(self._weights, *given)
@@ -199,9 +214,9 @@ class Pipeline:
     def _call_with(self, name: str, placement: Mapping[Any, int]) -> Iterator[dict[str, int]]:
         pins: dict[str, int] = {}
 
-        def note() -> bytes:
+        def note() -> str:
             pins.update(resolve(placement, self._weights.anatomy, len(self.plan.ranks)))
-            return f"the placement {dict(sorted(pins.items()))}".encode()
+            return f"the placement {dict(sorted(pins.items()))}"
 
         with self._call_alike(name, note):
             yield pins
@@ -222,17 +237,17 @@ class Pipeline:
     def trace(self, path: str | os.PathLike[str], steps: int = 2) -> None:
         """Write the next `steps` steps of all ranks to `path` on rank 0, for Perfetto. It returns at once."""
 
-        def note() -> bytes:
+        def note() -> str:
             if self._world.rank == 0:
                 check_trace(path, steps)
-            return f"steps={arguments.count('steps', steps, arguments.MOST_TRACED)}".encode()
+            return f"steps={arguments.count('steps', steps, arguments.MOST_TRACED)}"
 
         with self._call_alike("trace", note):
             self._driver.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
-        with self._call("state_dict"), self._parts.guards.lifted():
+        with self._call("state_dict"):
             self._weights.attributes.copy_to([0], self._weights.attributes.lasting())
             gathered, anatomy = self._weights.gather(self._weights.anatomy.states), self._weights.anatomy
             if self._world.rank != 0:
@@ -277,13 +292,15 @@ class Pipeline:
             manifest = checkpoint.manifest
             if settings.microbatches == "auto" and manifest.microbatches != driver.blueprint.microbatches:
                 driver.resize(driver.blueprint.example, manifest.microbatches)
+            for _ in range(missing_averages(checkpoint, self._weights) if settings.training else 0):
+                driver.add_average()
             extra = install(checkpoint, self._weights, settings.scaler)
             driver.position = Position(manifest.step, manifest.calls, manifest.seed)
             return extra
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`."""
-        with self._call_on("export", folder) as path, self._parts.guards.lifted():
+        with self._call_on("export", folder) as path:
             export(self._weights, path)
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -83,6 +84,15 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         tensor._backward_hooks = hooks[0]
     if hooks[1] is not None:
         tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def outside_inference(tensor: Tensor) -> Tensor:
+    """The same memory in a tensor that may be written to outside inference mode, and that counts such writes."""
+    if not tensor.is_inference() or type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return tensor
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -174,12 +184,31 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def run_backward(outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...]) -> None:
+def run_backward(
+    outputs: tuple[Tensor, ...], gradients: tuple[Tensor, ...], retain: bool = False, only: tuple[Tensor, ...] = ()
+) -> None:
     """`torch.autograd.backward` without its checks of the arguments, and in this thread even for a GPU."""
     with torch.autograd.set_multithreading_enabled(False):
         torch.autograd.graph._engine_run_backward(
-            outputs, gradients, False, False, (), allow_unreachable=True, accumulate_grad=True
+            outputs, gradients, retain, False, only, allow_unreachable=True, accumulate_grad=True
         )
+
+
+def intercept_backward(around: Function) -> Callable[[], None]:
+    """Send each backward pass to `around(run, roots, wanted)`, where it is `wanted` only for these tensors, if any."""
+    engine = torch.autograd._engine_run_backward
+
+    def run_engine(
+        roots: Any, gradients: Any, retain: bool, create: bool, wanted: Any, *more: Any, **options: Any
+    ) -> Any:
+        return around(lambda: engine(roots, gradients, retain, create, wanted, *more, **options), roots, wanted)
+
+    torch.autograd._engine_run_backward = run_engine  # type: ignore[assignment]
+    return lambda: setattr(torch.autograd, "_engine_run_backward", engine)
+
+
+retaining_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+will_run_node: Function = torch._C._will_engine_execute_node
 
 
 def accumulating() -> bool:
@@ -367,6 +396,9 @@ UNWATCHED = MODULE_BOOKKEEPING - FORWARD_HOOKS - {"_non_persistent_buffers_set"}
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
+CONVERT = "_apply"  # the method behind `to`, `cuda`, `half` and the like
+
+
 def plain_call(module: nn.Module) -> Function:
     return module._call_impl
 
@@ -435,6 +467,17 @@ def emptied(tables: list[dict[Any, Any]]) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, kept, strict=True):
             table.update(hooks)
+
+
+# Functions that a script may have imported by name
+
+
+def intercept_decorated(function: Any, around: Function) -> Callable[[], None]:
+    """Send a function that torch has decorated to `around(bare, *args, **kwargs)`. Returns what undoes this."""
+    cell = function.__closure__[function.__code__.co_freevars.index("func")]
+    bare = cell.cell_contents
+    cell.cell_contents = functools.update_wrapper(functools.partial(around, bare), bare)
+    return lambda: setattr(cell, "cell_contents", bare)
 
 
 # Optimizers and gradient scaling

@@ -62,7 +62,7 @@ def _shrunk(settings, sizes=True):
     return settings
 
 
-def _configs(name):
+def configs(name):
     kind = hub().CONFIG_MAPPING[name]
     for keep in ("", "head_dim", "num_hidden_layers"):
         with contextlib.suppress(Exception):
@@ -100,7 +100,7 @@ def loss_fn(model, batch):
 
 def tiny(name, size=4):
     """The model in train mode, a batch, and whether a second call draws random numbers. Or None."""
-    for config in _configs(name):
+    for config in configs(name):
         with contextlib.suppress(Exception):
             with torch.device("meta"):
                 if sum(p.numel() for p in hub().AutoModel.from_config(config).parameters()) > LARGEST:

@@ -4,6 +4,7 @@ Nothing that is queued runs until the host waits for it, or has been idle for a 
 take turns in a seeded order of priority, which changes each time, and stop as soon as the host can go on.
 """
 
+import atexit
 import collections
 import contextlib
 import math
@@ -72,7 +73,15 @@ class Gpu:
 
     def init(self):
         self.compute = Stream()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._stopped, thread = False, threading.Thread(target=self._work, daemon=True)
+        thread.start()
+        atexit.register(self._stop, thread)
+
+    def _stop(self, thread):
+        """Python would end the thread inside torch, which aborts the process."""
+        self._stopped = True
+        self._wake.set()
+        thread.join(self.limit)
 
     def set_device(self, _):
         self.on_thread()
@@ -127,13 +136,13 @@ class Gpu:
         return bool(self._awaited) or (time.monotonic() > self.last_launch + self.patience and not self.is_idle())
 
     def _work(self):
-        while True:
+        while not self._stopped:
             self._wake.wait(min(self.patience, 1.0))
             self._wake.clear()
             if not self._wanted():
                 continue
             order = self.random.sample(self.streams, len(self.streams))
-            while self._wanted():
+            while self._wanted() and not self._stopped:
                 order += self.streams[len(order) :]
                 stream = next((stream for stream in order if stream.tasks and stream.tasks[0][0]()), None)
                 if stream is None:

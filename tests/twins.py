@@ -96,10 +96,26 @@ class Twins:
     def backward(self, batch, scale=1.0):
         loss = self.pipe.step(batch, scale)
         self.close(loss["loss"] if isinstance(loss, dict) else loss, self.plain_loss(batch, scale), "loss")
+        self.check_gradients()
+        return loss
+
+    def check_gradients(self):
         for name, mine, theirs in self.local(torch.nn.Module.named_parameters):
             assert (mine.grad is None) == (theirs.grad is None), f"{name} differs in having a gradient"
             self.close(mine.grad, theirs.grad, f"gradient of {name}")
-        return loss
+
+    def both(self, script):
+        """Run `script(model)` on the split model and on the plain one, from one random state, and compare."""
+        results, draws = [], []
+        for model in (self.model, self.plain):
+            with torch.random.fork_rng([self.device] * (self.device.type == "cuda"), enabled=model is self.model):
+                results.append(tree.tensors(script(model)))
+                draws.append(torch.rand(()))
+        assert draws[0] == draws[1], "the random generator is not where one process leaves it"
+        for mine, theirs in zip(*results, strict=True):
+            self.close(mine, theirs, "the result")
+        self.check_gradients()
+        return results[0]
 
     def update(self):
         for mine, theirs in zip(self.optimizers, self.plain_optimizers, strict=True):

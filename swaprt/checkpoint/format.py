@@ -23,7 +23,7 @@ from torch import Tensor
 from swaprt import tree
 from swaprt.errors import CheckpointError
 
-FORMAT, VERSION = "swaprt-checkpoint", 2
+FORMAT, VERSION = "swaprt-checkpoint", 3
 MANIFEST = "manifest.json"
 DATA_FOLDER = re.compile(r"data-\d+-[0-9a-f]{8}")
 UNFINISHED = "unfinished"  # a file in a data folder, until the manifest names that folder
@@ -48,7 +48,8 @@ class Stored:
 @dataclass
 class SavedOptimizer:
     kind: str
-    groups: list[Any]  # encoded, with the parameters by name
+    groups: list[Any]  # encoded, with the parameters by name, or None if they are outside the model
+    outside: Any = None  # encoded: its state for each of those
 
 
 @dataclass

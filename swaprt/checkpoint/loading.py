@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from swaprt import tree
 from swaprt.checkpoint import format
-from swaprt.checkpoint.saving import describe_optimizers
+from swaprt.checkpoint.format import SavedOptimizer
+from swaprt.checkpoint.saving import describe_optimizers, outside_parameters
 from swaprt.comm.world import World
 from swaprt.errors import CheckpointError
 from swaprt.model import randomness
+from swaprt.weights.average import MovingAverage
 from swaprt.weights.files import TensorFiles
 from swaprt.weights.store import Weights
-from swaprt.weights.train_state import TrainState
+from swaprt.weights.train_state import TrainState, write_entry
+
+AVERAGE = MovingAverage.__name__
 
 
 class Reader:
@@ -63,9 +69,12 @@ def _check_model(weights: Weights, reader: Reader, trains: bool) -> None:
         stored, own = manifest.tensors[state.name], (list(state.tensor.shape), tree.dtype_name(state.tensor.dtype))
         if (stored.shape, stored.dtype) != own and (state.is_parameter or stored.dtype != own[1]):
             raise mismatch(f"its {state.name} is {stored.dtype} {stored.shape}, and this one is {own[1]} {own[0]}")
-    mine = describe_optimizers(weights, lambda group, _: group)
-    kinds = [[(o.kind, [group["params"] for group in o.groups]) for o in side] for side in (mine, manifest.optimizers)]
-    if (mine or trains) and manifest.optimizers and kinds[0] != kinds[1]:
+    mine, saved = (
+        [optimizer for optimizer in side if optimizer.kind != AVERAGE]
+        for side in (describe_optimizers(weights, lambda group, _: group), manifest.optimizers)
+    )
+    kinds = [[(o.kind, [group["params"] for group in o.groups]) for o in side] for side in (mine, saved)]
+    if (mine or trains) and saved and kinds[0] != kinds[1]:
         names = [" and ".join(kind for kind, _ in side) or "no optimizer" for side in kinds]
         difference = "other parameter groups" if names[0] == names[1] else f"{names[1]}, not {names[0]}"
         raise CheckpointError(
@@ -87,7 +96,7 @@ def check(weights: Weights, folder: Path, trains: bool) -> Reader:
         reader.check_files()
         _check_model(weights, reader, trains)
         manifest = reader.manifest
-        shared = [manifest.attributes, manifest.extra, *(optimizer.groups for optimizer in manifest.optimizers)]
+        shared = [manifest.attributes, manifest.extra, *([o.groups, o.outside] for o in manifest.optimizers)]
         for encoded in [*shared, *(manifest.states[state.name] for state in weights.local())]:
             reader.value(encoded)
             weights.world.state.progress += 1
@@ -98,21 +107,46 @@ def check(weights: Weights, folder: Path, trains: bool) -> Reader:
     return reader
 
 
+def missing_averages(reader: Reader, weights: Weights) -> int:
+    own = sum(isinstance(optimizer, MovingAverage) for optimizer in weights.optimizers)
+    return max(0, sum(optimizer.kind == AVERAGE for optimizer in reader.manifest.optimizers) - own)
+
+
+def _counterparts(weights: Weights, saved: Sequence[SavedOptimizer]) -> list[int | None]:
+    """Each optimizer's number in the checkpoint. Averages may come in any place among the others."""
+    numbers = {kind: iter([n for n, o in enumerate(saved) if (o.kind == AVERAGE) == kind]) for kind in (False, True)}
+    return [next(numbers[isinstance(optimizer, MovingAverage)], None) for optimizer in weights.optimizers]
+
+
+def _install_settings(reader: Reader, weights: Weights, optimizer: Optimizer, saved: SavedOptimizer) -> None:
+    for group, saved_group in zip(optimizer.param_groups, reader.value(saved.groups), strict=True):
+        group.update({key: value for key, value in saved_group.items() if key != "params"})
+    for parameter, entry in zip(
+        outside_parameters(weights, optimizer), reader.value(saved.outside) or (), strict=False
+    ):
+        write_entry(optimizer, parameter, entry, parameter.device)
+
+
 def install(reader: Reader, weights: Weights, scaler: GradScaler | None) -> object:
     """Returns the checkpoint's `extra`."""
     world, named, names, manifest = weights.world, weights.anatomy.named, weights.anatomy.names, reader.manifest
+    numbers = _counterparts(weights, manifest.optimizers)
 
     def work() -> None:
         for state in weights.local():
-            weights.install(state, TrainState(**reader.value(manifest.states[state.name])))
+            value, gradient, entries = TrainState(**reader.value(manifest.states[state.name]))
+            chosen = [None if number is None else entries[number] for number in numbers]
+            weights.install(state, TrainState(value, gradient, chosen))
             weights.memory.admit(state)
             world.state.progress += 1
         saved = reader.value(list(manifest.attributes.values()))
         known = {(names[id(named[module])], name): value for module, name, value in saved if module in named}
         weights.attributes.load(known)
-        for optimizer, saved_optimizer in zip(weights.optimizers, manifest.optimizers, strict=False):
-            for group, saved_group in zip(optimizer.param_groups, reader.value(saved_optimizer.groups), strict=True):
-                group.update({key: value for key, value in saved_group.items() if key != "params"})
+        for optimizer, number in zip(weights.optimizers, numbers, strict=True):
+            if isinstance(optimizer, MovingAverage):
+                optimizer.start(weights)
+            elif number is not None:
+                _install_settings(reader, weights, optimizer, manifest.optimizers[number])
         if scaler is not None and manifest.scaler:
             scaler.load_state_dict(reader.value(manifest.scaler))
 

@@ -21,12 +21,14 @@ from typing import Any, NamedTuple
 import msgspec
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from swaprt.checkpoint import format, shards
 from swaprt.checkpoint.format import Manifest, Part, Position, SavedOptimizer
 from swaprt.errors import CheckpointError, SwaprtError
 from swaprt.model import randomness
 from swaprt.weights import train_state
+from swaprt.weights.average import MovingAverage
 from swaprt.weights.store import Weights
 
 VISIBLE_SECONDS = 60.0  # for a network file system to show what another host wrote
@@ -42,13 +44,19 @@ class Run(NamedTuple):
     extra: object
 
 
+def outside_parameters(weights: Weights, optimizer: Optimizer) -> list[Tensor]:
+    own = {id(state.tensor) for state in weights.anatomy.parameters}
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if id(parameter) not in own]
+
+
 def describe_optimizers(weights: Weights, encode: Callable[[object, str], object]) -> list[SavedOptimizer]:
     names = {id(state.tensor): state.name for state in weights.anatomy.parameters}
     described = []
     for number, optimizer in enumerate(weights.optimizers):
         groups = [group | {"params": [names.get(id(p)) for p in group["params"]]} for group in optimizer.param_groups]
         encoded = [encode(group, f"optimizer {number}/{index}") for index, group in enumerate(groups)]
-        described.append(SavedOptimizer(type(optimizer).__name__, encoded))
+        outside = encode([optimizer.state.get(p) for p in outside_parameters(weights, optimizer)], f"outside {number}")
+        described.append(SavedOptimizer(type(optimizer).__name__, encoded, outside))
     return described
 
 
@@ -74,6 +82,8 @@ class Saving:
         return format.encode(value, lambda *entry: self._tensors.append(entry), key)
 
     def _collect(self, weights: Weights, scaler: GradScaler | None, run: Run, copy: bool) -> None:
+        if any(isinstance(optimizer, MovingAverage) and optimizer.applied for optimizer in weights.optimizers):
+            raise CheckpointError("An average is applied. Call pipe.save outside that `with`, or pipe.export in it.")
         self._part = Part({}, {}, {}, {})
         for state in filter(weights.speaks_for, weights.anatomy.states):
             own = train_state.read(state, weights.optimizers)._asdict()

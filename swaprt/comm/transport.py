@@ -73,19 +73,29 @@ class Transport:
         self._tails: list[tuple[Work, Tensor, int]] = []  # of long headers: only a peer that reads one takes it
         self._sent = 0
         self._failed = False
+        self._timed = True
         self._warm: set[tuple[int, int]] = set()
         self._teams: set[tuple[int, ...]] = set()
 
     @contextlib.contextmanager
     def blaming(self, peer: int | None) -> Iterator[None]:
         """For calls that may block on `peer`, as the first use of a link does."""
-        self._state.waiting = True
+        self._state.waiting = self._timed
         try:
             yield
         except RuntimeError as error:
             raise self._lost(peer, error) from error
         finally:
             self._state.waiting = False
+
+    @contextlib.contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """However long a wait in this context takes, the coordinator sees no stall in it."""
+        self._timed = False
+        try:
+            yield
+        finally:
+            self._timed = True
 
     def _lost(self, peer: int | None, error: Exception) -> BaseException:
         """The exception for a transfer that failed."""
@@ -110,7 +120,7 @@ class Transport:
             self.wire.close(failed or self._failed)
 
     def wait(self, work: Work, peer: int | None) -> None:
-        self._state.waiting = True
+        self._state.waiting = self._timed
         try:
             work.wait()
         except RuntimeError as error:

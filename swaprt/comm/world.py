@@ -37,6 +37,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+# In place of a pipeline's number: a rank says this again and again, until all say one or the other.
+WAITING, LEAVING = -2, -3
+
+
 class Statement(NamedTuple):
     label: str  # completes the sentence "Rank 3 ..."
     pipeline: int
@@ -59,6 +63,7 @@ class World:
     def __init__(self, rank: int, size: int, device: torch.device, joined: Callable[[], None] = lambda: None) -> None:
         self.rank, self.size, self.device = rank, size, open_device(device)
         self.state = Heartbeat(rank)
+        self._someone_leaves = False
         self.transport = Transport(rank, size, self.device, self.state)
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
         self.seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
@@ -117,6 +122,53 @@ class World:
             self.state.activity, self._issued = outer, self.device.mark()
             self.state.progress += 1
 
+    @contextlib.contextmanager
+    def call_alike(self, name: str, note: Callable[[], str], pipeline: int) -> Iterator[None]:
+        """For a call whose arguments, which `note` spells out, must be the same on all ranks."""
+        with self.call(name, bytes, lambda: note().encode(errors="replace"), pipeline) as notes:
+            for rank, other in enumerate(notes):
+                if other != notes[0]:
+                    raise OutOfStepError(
+                        f"Rank 0 gave {name} {notes[0].decode()[:200]}, and rank {rank} {other.decode()[:200]}. "
+                        "They must all give the same."
+                    )
+            yield
+
+    @property
+    def in_call(self) -> bool:
+        return bool(self.state.activity)
+
+    def wait_for_all(self, name: str) -> None:
+        """Before a collective of the script's. A rank that makes a pipeline call instead raises, and may yet come."""
+        if self.broken is None:
+            with self.transport.unhurried():
+                self._insist(Statement(f"waits in {name}", WAITING, None, b"", 0))
+
+    @contextlib.contextmanager
+    def leaving_together(self, name: str) -> Iterator[None]:
+        """Around code that makes pipeline calls. If it raises on one rank, between two of them, it does on all."""
+        try:
+            yield
+        except Exception as error:
+            apart = isinstance(error, OutOfStepError) and not self._someone_leaves
+            if not apart and not isinstance(error, LinkError) and self.broken is None:
+                self._insist(Statement(f"left {name}", LEAVING, report(error), b"", 0))
+            raise
+        heard = self._insist(Statement(f"left {name}", LEAVING, None, b"", 0))
+        raise_together(None, [statement.failure for statement in heard])
+
+    def _insist(self, own: Statement) -> list[Statement]:
+        while True:
+            heard = self._hear(own)
+            if all(other.pipeline <= WAITING for other in heard):
+                return heard
+
+    def _hear(self, own: Statement) -> list[Statement]:
+        heard: list[Statement] = []
+        for said, count in self.transport.exchange(tree.pack_quickly(own)):
+            heard += [msgspec.convert(tree.unpack(said), Statement)] * count
+        return heard
+
     def together(self, doing: str, work: Callable[[], None]) -> None:
         """If `work` raises on any rank, all raise."""
         self._meet(f"was {doing}", work)
@@ -160,11 +212,10 @@ class World:
             error = caught
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # undoing the work may need that memory
-        heard: list[Statement] = []
-        own = Statement(label, pipeline, report(error), note, numbers)
-        for said, count in self.transport.exchange(tree.pack_quickly(own)):
-            heard += [msgspec.convert(tree.unpack(said), Statement)] * count
-        first = heard[0]
+        heard = self._hear(Statement(label, pipeline, report(error), note, numbers))
+        first, self._someone_leaves = heard[0], any(other.pipeline == LEAVING for other in heard)
+        if self._someone_leaves:
+            raise_together(error, [other.failure if other.pipeline == LEAVING else None for other in heard])
         for rank, other in enumerate(heard):
             if other.label != first.label or other.pipeline != first.pipeline:
                 theirs = other.label if other.label != first.label else "called that of another pipeline"

@@ -24,7 +24,7 @@ from swaprt.weights.sums import form_teams
 def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: Weights) -> tuple[Deployment, int]:
     """Every rank calls this. It also returns the bytes moved. If it raises, it does on all, and `old` still works."""
     world, plan, settings = weights.world, blueprint.plan, costs.settings
-    stages, training = len(plan.ranks), settings.loss_fn is not None
+    stages, training = len(plan.ranks), settings.training
     replicas = range(0, world.size, stages)  # the first rank of each
     problem = costs.problem(blueprint.record, blueprint.microbatches, training, blueprint.written)
     needs = holders(problem, plan.placement)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
+from swaprt import private
 from swaprt.driver.costs import choose_microbatches
 from swaprt.driver.planner import Planner
 from swaprt.errors import PlacementError, TooFewLayersError, UsageError
@@ -28,8 +29,11 @@ def first_plan(planner: Planner, example: object, pins: Mapping[str, int], known
     settings, named, costs = planner.settings, planner.anatomy.named, planner.costs
     size, stages = batch_size(example), len(costs.ranks)
     automatic = settings.microbatches == "auto" and not isinstance(example, Microbatches)
+    # Without a loss function the script may never cut a batch, so a BatchNorm must not fail on the example's parts.
+    normed = any(isinstance(module, private.BatchNorm) and module.training for module in named.values())
+    most = max(1, size // 2) if normed and settings.loss_fn is None else size
     if automatic:
-        count = min(size, settings.replicas * (4 * stages if stages > 1 else 1))
+        count = min(most, settings.replicas * (4 * stages if stages > 1 else 1))
     else:
         count = (
             len(example)
@@ -41,13 +45,15 @@ def first_plan(planner: Planner, example: object, pins: Mapping[str, int], known
     workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins), known), pins)
     if automatic and stages > 1:
         recorded = -(-size // count)
-        count = choose_microbatches(workload.record, recorded, size, stages, settings, costs.hardware.nominal)
+        count = min(
+            most, choose_microbatches(workload.record, recorded, size, stages, settings, costs.hardware.nominal)
+        )
         workload = replace(workload, microbatches=count)
         if -(-size // count) != recorded:
             workload = planner.recorded_again(workload)
     draft = _with_enough_layers(planner, workload, pins)
-    while automatic and _short_of_activations(draft.plan) and draft.microbatches < size:
-        finer = replace(draft, microbatches=min(size, 2 * draft.microbatches))
+    while automatic and _short_of_activations(draft.plan) and draft.microbatches < most:
+        finer = replace(draft, microbatches=min(most, 2 * draft.microbatches))
         draft = _with_enough_layers(planner, planner.recorded_again(finer), pins)
     if stages > 1:
         draft = _opened_for_balance(planner, draft, pins)

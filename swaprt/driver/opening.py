@@ -10,16 +10,18 @@ from swaprt.errors import OutOfStepError
 
 
 class Opening(NamedTuple):
-    batch: int  # a digest
+    batch: int | None  # a digest, unless the batch has tensors that only some ranks hold
     modes: int  # a digest of which modules are in train mode, and which weights train
     scale: float
     recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
     order: Order | None  # only rank 0 gets any
+    captures: int  # containers that the script's hooks fill
 
 
 def compare(openings: Sequence[Opening], name: str, step: int) -> None:
+    comparable = all(opening.batch is not None for opening in openings)
     for rank, opening in enumerate(openings):
-        if opening.batch != openings[0].batch:
+        if comparable and opening.batch != openings[0].batch:
             raise OutOfStepError(
                 f"Ranks 0 and {rank} got different batches in {name}, at step {step}. Every rank must "
                 "iterate over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() "

@@ -33,7 +33,7 @@ class Planner:
     def __init__(self, number: int, weights: Weights, costs: Costs, function: BatchFunction) -> None:
         self.number, self.costs, self.function = number, costs, function
         self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
-        self.settings, self.training = costs.settings, costs.settings.loss_fn is not None
+        self.settings, self.training = costs.settings, costs.settings.training
 
     def record(
         self,

@@ -144,10 +144,10 @@ def _step(
                 with streamed:
                     result = call.function(anatomy.model, batch)
                 torch.clear_autocast_cache()
-                if (root := losses.finish(number, result)) is not None:
-                    external.look(root[:1])
+                if (roots := losses.finish(number, result)) is not None:
+                    external.look(roots.tensors)
                     with private.no_autocast():
-                        private.run_backward(root[:1], root[1:])
+                        private.run_backward(tuple(roots.tensors), tuple(roots.gradients))
     summary, sums = losses.summary()
     assert sums is not None
     return Reference(loss_of(losses.combine([summary], [sums])), dict(sketches), streamed.coarsest)

@@ -19,7 +19,6 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
-from swaprt.runtime.external_parameters import outside_the_model
 from swaprt.signatures import BatchFunction
 
 MOST_MICROBATCHES = 4096  # planning takes time for each
@@ -40,6 +39,11 @@ class Settings:
     swap_dir: object
     weights: str | os.PathLike[str] | None
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+
+    def __post_init__(self) -> None:
+        self.training = self.loss_fn is not None or bool(self.optimizers)  # plans allow for gradients
+        if self.loss_fn is None and self.training and isinstance(self.schedule, str) and self.schedule == "auto":
+            self.schedule = "gpipe"  # the script's own backward() comes after all of forward
 
     def check(self, model: nn.Module, world_size: int) -> None:
         if not isinstance(model, nn.Module):
@@ -78,18 +82,12 @@ class Settings:
             raise UsageError("A model that is compiled as a whole cannot be split. Compile its blocks one by one.")
         if private.backward_hook_tables(model) and world_size > self.replicas:
             raise UsageError("A backward hook on the whole model would span ranks. Put it on a layer.")
-        self._check_optimizers(model, world_size)
-
-    def _check_optimizers(self, model: nn.Module, world_size: int) -> None:
-        known = {id(parameter) for parameter in model.parameters()}
         for optimizer in self.optimizers:
             name = type(optimizer).__name__
             if not isinstance(optimizer, Optimizer):
                 raise UsageError(f"optimizer must be a torch optimizer or a list of them, and is a {name}.")
             if needs_closure(optimizer):
                 raise inseparable(optimizer)
-            if world_size > 1 and any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
-                raise outside_the_model(optimizer)
 
 
 def inseparable(optimizer: Optimizer) -> UsageError:

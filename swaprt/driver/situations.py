@@ -13,14 +13,16 @@ import types
 from collections.abc import Hashable
 
 import torch
+from torch import nn
 
 from swaprt import private
 from swaprt.hooks import calls
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
+from swaprt.plan.problem import ancestors
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Recording
-from swaprt.signatures import BatchFunction
+from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split import interception
 from swaprt.split.record import Record
 
@@ -47,6 +49,7 @@ class Situations:
         self._numbers = itertools.count()
         self._intercepted: dict[str, Handle] = {}
         self._functions = interception.intercepting_functions()
+        self.outside: calls.Around | None = None  # gets the calls that are made outside any stage
 
     def close(self) -> None:
         for handle in [*self._intercepted.values(), self._functions]:
@@ -58,14 +61,16 @@ class Situations:
             trainable = [state.tensor.requires_grad for state in self._anatomy.parameters]
         return tuple([module.training for module in self._anatomy.modules] + trainable)
 
-    def of(self, function: BatchFunction, training: bool, microbatches: list[Microbatch]) -> list[Hashable]:
+    def of(
+        self, function: BatchFunction, training: bool, microbatches: list[Microbatch], modes: tuple[bool, ...]
+    ) -> list[Hashable]:
         modules, layers = self._anatomy.modules, {name: self._anatomy.named[name] for name in self._intercepted}
         for module in layers.values():
             calls.repair(module)
         shared = (
             _identify(function),
             training,
-            self.modes(),
+            modes,
             torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type),
             private.hook_counts(modules),
             tuple([name for name, module in layers.items() if calls.is_compiled(module)]),
@@ -73,9 +78,14 @@ class Situations:
         return [(shared, microbatch.signature()) for microbatch in microbatches]
 
     def file(self, record: Record, function: BatchFunction, training: bool, microbatch: Microbatch) -> Recording:
-        """Number a new record, and intercept its layers from now on."""
-        for name in record.layers:
+        """Number a new record, and intercept its layers and the modules around them from now on."""
+        for name in {outer for layer in record.layers for outer in (layer, *ancestors(layer))} | {""}:
             if name not in self._intercepted:
-                module = self._anatomy.named[name]
-                self._intercepted[name] = calls.intercept(module, interception.call_module, runtime=True)
-        return Recording(next(self._numbers), self.of(function, training, [microbatch])[0], record, training)
+                self._intercepted[name] = calls.intercept(self._anatomy.named[name], self._around, runtime=True)
+        situation = self.of(function, training, [microbatch], self.modes())[0]
+        return Recording(next(self._numbers), situation, record, training, microbatch.elements())
+
+    def _around(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
+        if interception.current.run is None and self.outside is not None:
+            return self.outside(module, call, args, kwargs)
+        return interception.call_module(module, call, args, kwargs)

@@ -25,14 +25,16 @@ class Timing(NamedTuple):
     samples: list[dict[str, Seconds]]  # by microbatch
 
 
-def time_layers(runner: Runner, weights: Weights, deployment: Deployment, call: Call) -> list[calibration.Round]:
+def time_layers(
+    runner: Runner, weights: Weights, deployment: Deployment, call: Call, has_loss: bool
+) -> list[calibration.Round]:
     """Every rank calls this, right after the first plan is deployed."""
     world, count = weights.world, len(call.microbatches)
     rounds: list[calibration.Round] = []
     lengths: list[float] = []
     while not calibration.enough(lengths):
         start = time.perf_counter()
-        collector = Losses(world.device, [1 / count] * count, 1.0, None, True) if call.training else Collector()
+        collector = Losses(world.device, [1 / count] * count, 1.0, None, True) if has_loss else Collector()
         with without_trace(runner, weights, deployment, hooks=False):
             laps = runner.run(deployment, replace(call, counted=frozenset()), collector, range(count)).execution.laps
         world.device.synchronize()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from swaprt import private
 from swaprt.errors import CheckpointError
-from swaprt.weights.conventions import Conventions
+from swaprt.weights.conventions import Conventions, Saver
 from swaprt.weights.files import Stored
 
 
@@ -24,6 +24,14 @@ def conventions_of(model: nn.Module) -> Conventions:
         if library in sys.modules and any(base.__name__ == name for base in type(model).__mro__):
             return kind(model)
     return Conventions(model)
+
+
+def saver_of(module: nn.Module) -> Saver | None:
+    """diffusers and the hub's mixin have such a method too."""
+    if not hasattr(type(module), "save_pretrained"):
+        return None
+    conventions = conventions_of(module)
+    return Saver("save_pretrained", "save_directory", lambda: set(conventions.needed_to_describe()) or None)
 
 
 class Pretrained(Conventions):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from swaprt import private, tree
-from swaprt.errors import RemoteValueError, UsageError
+from swaprt.errors import RemoteValueError
 from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.signatures import Args, Function, Kwargs
 
@@ -52,6 +52,18 @@ def make_ghost(site: str, number: int, shape: Any, dtype: Any, device: Any, requ
 
 _HARMLESS = METADATA | FLAG_SETTERS | {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 _NOTE = "_swaprt_away"
+_loading = False
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Every rank copies the same values into the weights, so it skips those that are away."""
+    global _loading
+    _loading = True
+    try:
+        yield
+    finally:
+        _loading = False
 
 
 class Away(Tensor):
@@ -66,20 +78,17 @@ class Away(Tensor):
         with private.no_torch_function():
             if func in _HARMLESS or private_attribute:
                 return func(*args, **kwargs)
+        if _loading and func is Tensor.copy_ and not isinstance(args[1], Away):
+            return args[0]
         name, ranks, _ = vars(next(t for t in tree.tensors((args, kwargs)) if isinstance(t, Away)))[_NOTE]
         raise RemoteValueError(
-            f"{name} lives on rank {ranks}, so it cannot be used here. Run the model through pipe.step, "
-            "pipe.evaluate, pipe.predict or pipe(...), and read its weights with pipe.state_dict()."
+            f"{name} lives on rank {ranks}, so it cannot be used here. Call the model or one of pipe.layers, take this "
+            "rank's weights from pipe.named_parameters(), or all from model.state_dict()."
         )
 
     @property
     def grad(self) -> None:
-        """None, so that optimizers skip it. Clipping by norm would skip it too, and be wrong in silence."""
-        caller = sys._getframe(1)
-        if "norm" in caller.f_code.co_qualname and caller.f_globals["__name__"] == "torch.nn.utils.clip_grad":
-            raise UsageError(
-                "torch's clip_grad_norm_ would see only this rank's gradients. Call pipe.clip_grad_norm_(max_norm)."
-            )
+        """None, so that optimizers skip it."""
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -122,3 +131,14 @@ def bring_back(tensor: Tensor, data: Tensor) -> None:
     if is_away(tensor):
         tensor.__class__ = vars(tensor).pop(_NOTE)[2]
     private.set_data(tensor, data)
+
+
+@contextlib.contextmanager
+def visiting(copies: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Meanwhile, each weight that is away has the values that it is paired with."""
+    with contextlib.ExitStack() as stack:
+        for tensor, values in copies:
+            name, where, _ = vars(tensor)[_NOTE]
+            stack.callback(send_away, tensor, name, where, tensor.device)
+            bring_back(tensor, values)
+        yield

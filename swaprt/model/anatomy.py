@@ -86,8 +86,11 @@ class Anatomy:
             )
         self._members = members
 
+    def own_states(self, module: nn.Module) -> list[int]:
+        return self._own.get(id(module), [])
+
     def states_in(self, module: nn.Module) -> set[int]:
-        return {index for inner in module.modules() for index in self._own.get(id(inner), ())}
+        return {index for inner in module.modules() for index in self.own_states(inner)}
 
     def overlapping(self) -> list[tuple[State, State]]:
         """Pairs of distinct parameters or buffers that share memory."""

@@ -33,8 +33,8 @@ class RandomState(NamedTuple):
     """Of the global generators."""
 
     torch: list[bytes]
-    python: Any
-    numpy: Any
+    python: Any = None
+    numpy: Any = None
 
 
 def capture(device: Device) -> RandomState:
@@ -44,8 +44,9 @@ def capture(device: Device) -> RandomState:
 def restore(device: Device, state: RandomState) -> None:
     for generator, data in zip(device.generators, state.torch, strict=False):
         generator.set_state(from_bytes(data))
-    random.setstate(state.python)
-    np.random.set_state(state.numpy)
+    if state.python is not None:
+        random.setstate(state.python)
+        np.random.set_state(state.numpy)
 
 
 def draw_seed() -> int:

@@ -240,11 +240,12 @@ def routing(weights: Sequence[Tensor]) -> Iterator[None]:
             weight.__class__ = nn.Parameter
 
 
-def backward(outputs: Sequence[Tensor], gradients: Sequence[Tensor], sink: Callable[[Product], None]) -> None:
-    """Run backward, and hand the weights' products to `sink`."""
+@contextlib.contextmanager
+def collecting(sink: Callable[[Product], None]) -> Iterator[None]:
+    """In this context, backward hands the weights' products to `sink`."""
     global _sink
     _sink = sink
     try:
-        private.run_backward(tuple(outputs), tuple(gradients))
+        yield
     finally:
         _sink = None

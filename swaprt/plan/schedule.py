@@ -80,13 +80,13 @@ def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training
 
 
 def _order_compute(
-    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool
+    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool, forwarded: bool
 ) -> list[tuple[float, float, Action]]:
     """Each compute action with its start and end, in an order that respects its dependencies."""
     last, split = len(stages) - 1, policy.split and training
     limits = _limits(stages, policy, microbatches, training)
     lengths = [[duration(stage, kind, split) for kind in (FORWARD, BACKWARD, WEIGHT)] for stage in stages]
-    ends: list[list[list[float]]] = [[[], [], []] for _ in stages]  # by stage, kind and microbatch
+    ends: list[list[list[float]]] = [[[0.0] * microbatches * forwarded, [], []] for _ in stages]  # by stage and kind
     own: dict[int, list[int]] = {}
     waiting: dict[int, list[int]] = {}  # by stage: the ranks that share state with it
     for index, stage in enumerate(stages):
@@ -169,10 +169,13 @@ RECEIVES = {FORWARD: RECEIVE_VALUES, BACKWARD: RECEIVE_GRADIENTS}
 
 
 def make_schedule(
-    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool = True
+    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool = True, forwarded: bool = False
 ) -> dict[int, list[Action]]:
-    """The actions of each rank that has a stage. Neighbouring stages must be on different ranks."""
-    compute = _order_compute(stages, microbatches, policy, training)
+    """The actions of each rank that has a stage. Neighbouring stages must be on different ranks.
+
+    If the microbatches are already `forwarded`, only backward is left.
+    """
+    compute = _order_compute(stages, microbatches, policy, training, forwarded)
     transfers: dict[int, list[tuple[float, Action]]] = {stage.rank: [] for stage in stages}
     for _, end, (kind, s, k) in sorted(compute, key=lambda entry: entry[1]):
         if (kind == FORWARD and s < len(stages) - 1) or (kind == BACKWARD and s > 0):

@@ -15,7 +15,7 @@ from swaprt.model.findings import Findings
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
 from swaprt.runtime.program import Program, Recording
-from swaprt.runtime.timetable import Timetable, common_stages, make_timetable
+from swaprt.runtime.timetable import Passes, Timetable, common_stages, make_timetable
 from swaprt.split.record import Record
 
 KEPT = 32  # recordings, and timetables
@@ -78,15 +78,14 @@ class Deployment:
         replica, replicas = (self.rank if rank is None else rank) // len(self.plan.ranks), self.plan.replicas
         return range(-(-count * replica // replicas), -(-count * (replica + 1) // replicas))
 
-    def timetable(self, programs: Sequence[Program], count: int) -> Timetable:
+    def timetable(self, programs: Sequence[Program], count: int, passes: Passes) -> Timetable:
         """For `count` microbatches, each of which follows one of the distinct `programs`."""
-        key = count, *(program.number for program in programs)
+        key = count, passes.value, *(program.number for program in programs)
         if key not in self.timetables:
             if len(self.timetables) >= KEPT:
                 del self.timetables[next(iter(self.timetables))]
             stateful = any(program.stateful for program in programs)
             stages = common_stages([program.stages for program in programs], stateful, self.deterministic)
             first = self.rank - self.rank % len(self.plan.ranks)
-            training = programs[0].training
-            self.timetables[key] = make_timetable(stages, count, self.plan.policy, training, first, self.rank)
+            self.timetables[key] = make_timetable(stages, count, self.plan.policy, passes, first, self.rank)
         return self.timetables[key]

@@ -37,13 +37,13 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
 from swaprt.objects import named_by
 from swaprt.plan.schedule import Action
-from swaprt.runtime.flights import Flight, Values
+from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
-from swaprt.runtime.timetable import Timetable
+from swaprt.runtime.timetable import Passes, Timetable
 from swaprt.runtime.watch import Watch, WatchedRun
 from swaprt.signatures import BatchFunction, Function
 from swaprt.split.tape import Handover
@@ -65,8 +65,20 @@ class Call:
     training: bool
     microbatches: list[Microbatch]
     programs: list[Program]
-    stream: tuple[int, ...]  # what seeds the random streams
+    stream: tuple[int, ...]  # what seeds the random streams. If it is empty, the script's own generators go on.
     counted: frozenset[int] = frozenset()  # those whose gradients an earlier attempt has added
+    graphs: Graphs | None = None  # if backward is a call of its own
+    resumed: bool = False  # this is that call
+
+    @property
+    def passes(self) -> Passes:
+        if self.resumed:
+            return Passes.BACKWARD
+        return Passes.BOTH if self.training and self.graphs is None else Passes.FORWARD
+
+    @property
+    def adds_gradients(self) -> bool:
+        return self.passes is not Passes.FORWARD and (self.graphs is None or self.graphs.trains)
 
 
 class Execution:
@@ -97,8 +109,9 @@ class Execution:
         self._shares_batch = timetable.ranks.count(world.rank) > 1
         self._upload = world.device.upload if world.device.asynchronous else None
         self._last = len(timetable.ranks) - 1
-        self._anchor = torch.empty(0, device=world.device.torch, requires_grad=True)
-        self._flights: dict[Key, Flight] = {}
+        self._graphs = call.graphs or Graphs(world.device.torch, ())
+        self._flights = self._graphs.for_backward() if call.resumed else self._graphs.flights
+        self._random = None if call.stream else randomness.capture(world.device)
         self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
         self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
@@ -173,7 +186,7 @@ class Execution:
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # a script that handles it needs that memory
         for key, flight in self._flights.items():
-            flight.outputs, flight.seeds = [], None
+            flight.outputs, flight.seeds, flight.nodes = [], (), []
             if key in self._outgoing:  # the next stage never gets these values, so it sends no gradients
                 flight.output_sizes = []
             flight.input_gradients[:] = [None] * len(flight.input_gradients)
@@ -196,7 +209,7 @@ class Execution:
             data, tensors = self._message((stage, microbatch))
             if data is not None:
                 handover = flight.arrive(values := Values(*data), tensors)
-                self.attempt(microbatch, flight.enter, values, tensors, self._anchor)
+                self.attempt(microbatch, flight.enter, values, tensors, self._graphs.anchor)
             del tensors
         self.attempt(microbatch, self._try_stage, stage, microbatch, flight, handover)
 
@@ -210,15 +223,18 @@ class Execution:
         call, device, number = self.call, self.world.device, self.first + microbatch
         program = call.programs[number]
         record, last = program.record, stage == self._last
-        randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
-        fresh = [] if last else [generator.get_state() for generator in device.generators]
+        if self._random is None:
+            randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
+        else:
+            randomness.restore(device, self._random)
+        fresh = [generator.get_state() for generator in device.generators] if call.stream and not last else []
         run = WatchedRun(program, handover, self.anatomy.distinct, number, [] if last else self._named)
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
         copied = record.writes_batch or self._shares_batch
-        batch = call.microbatches[number].build(self._own_copy if copied else self._upload)
+        batch = call.microbatches[number].build(self._placer(copied))
         swapping = self.swapper and self.swapper.forward((stage, microbatch), run, program.pure)
         units = None if self.timetable.in_order or not program.stateful else program.units[stage]
         self.glue.before_stage(stage, number)
@@ -234,13 +250,22 @@ class Execution:
                 self.glue.after_stage(number, finished)
             if flight.lap is not None:
                 flight.lap.end_forward()
+        if call.graphs is not None:
+            flight.nodes = run.nodes()
         if run.handover is not None:
             self._outgoing[stage, microbatch] = flight.leave(run.handover, fresh), run.handover.tensors
-        elif (root := self.collector.finish(number, result)) is not None:
-            if number not in call.counted:
-                flight.outputs, flight.seeds = [root[0]], [root[1]]
+        elif (roots := self.collector.finish(number, result)) is not None:
+            if number not in call.counted or call.graphs is not None:
+                flight.outputs, flight.seeds = roots
             elif record.findings.in_backward:  # its backward is wanted only for the state that it changes
-                flight.outputs, flight.seeds = [root[0]], [torch.zeros_like(root[1])]
+                flight.outputs, flight.seeds = roots.tensors, list(map(torch.zeros_like, roots.gradients))
+
+    def _placer(self, copied: bool) -> Callable[[Tensor], Tensor] | None:
+        """From a tensor of the batch to the one that a stage computes on."""
+        place, leaves = self._own_copy if copied else self._upload, self._graphs.leaves
+        if not leaves:
+            return place
+        return lambda tensor: (place or _same)(leaves.get(id(tensor), tensor))
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A batch's tensor on the device, in memory that the function may write to."""
@@ -265,9 +290,9 @@ class Execution:
     def _backward(self, stage: int, microbatch: int) -> None:
         key = stage, microbatch
         flight = self._flights[key] if stage > 0 else self._flights.pop(key)
-        gradients = flight.seeds or () if stage == self._last else self._message((-1 - stage, microbatch)).tensors
+        gradients = flight.seeds if stage == self._last else self._message((-1 - stage, microbatch)).tensors
         self.attempt(microbatch, self._run_backward, key, flight, gradients)
-        flight.outputs, flight.seeds = [], None
+        flight.outputs, flight.seeds, flight.nodes = [], (), []
 
     def _run_backward(self, key: Key, flight: Flight, gradients: Sequence[Tensor | None]) -> None:
         pairs = [
@@ -277,7 +302,7 @@ class Execution:
             return
         if self.on_backward is not None:
             self.on_backward(flight.outputs)
-        program, lap = self.call.programs[self.first + key[1]], flight.lap
+        program, lap, graphs = self.call.programs[self.first + key[1]], flight.lap, self._graphs
         defers = key[0] in self.timetable.deferring and not program.record.overwrites
         deferred = self._deferred.setdefault(key, []) if defers else None
 
@@ -295,7 +320,10 @@ class Execution:
         if lap is not None:
             lap.begin_backward()
         with private.no_autocast(), self.watch.backward():
-            weight_grads.backward([out for out, _ in pairs], [gradient for _, gradient in pairs], sink)
+            roots, seeds = zip(*pairs, strict=True)
+            only = () if graphs.trains else (graphs.anchor, *graphs.leaves.values())
+            with weight_grads.collecting(sink):
+                private.run_backward(roots, seeds, graphs.retained, only)
         if lap is not None:
             lap.left(0)
 
@@ -333,3 +361,7 @@ class Execution:
 
 def _label(what: str, stage: int, microbatch: int) -> str:
     return f"the {what} of microbatch {microbatch} for stage {stage}"
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

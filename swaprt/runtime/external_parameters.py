@@ -19,13 +19,6 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.runtime.timetable import Timetable
 
 
-def outside_the_model(optimizer: Optimizer) -> UsageError:
-    return UsageError(
-        f"{type(optimizer).__name__} trains a parameter that is not part of the model, so the ranks' copies of it "
-        "would drift apart. Register it, or its module, as an attribute of the model."
-    )
-
-
 def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     pending = [output.grad_fn for output in outputs if output.grad_fn is not None]
     seen = set(pending)
@@ -72,9 +65,13 @@ class ExternalParameters:
             for leaf, gradient in kept.values():
                 leaf.grad = gradient
 
-    def refuse_training(self) -> Handle:
-        def check(optimizer: Optimizer, *_: object) -> None:
-            if self._found and any(p in self._found for group in optimizer.param_groups for p in group["params"]):
-                raise outside_the_model(optimizer)
+    def refuse(self, *optimizers: Optimizer) -> None:
+        for optimizer in optimizers if self._found else ():
+            if any(parameter in self._found for group in optimizer.param_groups for parameter in group["params"]):
+                raise UsageError(
+                    f"{type(optimizer).__name__} trains a parameter that is not part of the model, so the ranks' "
+                    "copies of it would drift apart. Register it, or its module, as an attribute of the model."
+                )
 
-        return Handle(register_optimizer_step_pre_hook(check).remove)
+    def refuse_training(self) -> Handle:
+        return Handle(register_optimizer_step_pre_hook(lambda optimizer, *_: self.refuse(optimizer)).remove)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from swaprt.comm import layouts
 from swaprt.model import randomness
 from swaprt.runtime.stopwatch import Lap
 from swaprt.split.tape import Handover, Read, TapeEntry
+from swaprt.swap.activations import Stash
 
 
 class Values(NamedTuple):
@@ -25,6 +26,7 @@ class Values(NamedTuple):
     random: Sequence[bytes]  # empty if the stage drew nothing
     shared: Sequence[Sequence[int]]
     strides: Sequence[tuple[int, Sequence[int]]]  # of the tensors that are not contiguous
+    told: dict[int, bytes]
 
 
 @dataclass
@@ -33,16 +35,19 @@ class Flight:
 
     outputs: list[Tensor] = field(default_factory=list)  # those that need gradients
     output_sizes: list[int] = field(default_factory=list)
-    seeds: list[Tensor] | None = None  # their gradients, on the last stage
+    seeds: Sequence[Tensor | None] = ()  # their gradients, on the last stage
     input_sizes: list[int] = field(default_factory=list)
     input_gradients: list[Tensor | None] = field(default_factory=list)
     lap: Lap | None = None
+    nodes: list[object] = field(default_factory=list)  # of its graph, if that outlives the call
 
     def arrive(self, values: Values, tensors: list[Tensor]) -> Handover:
         self.input_sizes = [_size(tensors[index]) for index in values.needy]
         self.input_gradients = [None] * len(values.needy)
         states = [randomness.from_bytes(state) for state in values.random]
-        return Handover(list(values.tape), list(values.reads), values.numbers, tensors, states, values.shared)
+        return Handover(
+            list(values.tape), list(values.reads), values.numbers, tensors, states, values.shared, values.told
+        )
 
     def enter(self, values: Values, tensors: list[Tensor], anchor: Tensor) -> None:
         """Replace the tensors that have arrived by those that the stage computes on."""
@@ -54,14 +59,34 @@ class Flight:
                 tensors[index] = tensor
 
     def leave(self, out: Handover, fresh: list[Tensor]) -> Values:
-        """`fresh` has the generators' states at the start of the microbatch."""
+        """`fresh` has the generators' states at the start of the microbatch, if the next stage can make those too."""
         needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]
         self.outputs = [out.tensors[index] for index in needy]
         self.output_sizes = [_size(tensor) for tensor in self.outputs]
-        states = [] if all(map(torch.equal, out.random, fresh)) else [randomness.to_bytes(s) for s in out.random]
+        unused = fresh and all(map(torch.equal, out.random, fresh))
+        states = [] if unused else [randomness.to_bytes(state) for state in out.random]
         gapped = [i for i, t in enumerate(out.tensors) if t.layout is torch.strided and not t.is_contiguous()]
         strides = [(index, out.tensors[index].stride()) for index in gapped]
-        return Values(out.tape, out.reads, out.numbers, needy, states, out.shared, strides)
+        return Values(out.tape, out.reads, out.numbers, needy, states, out.shared, strides, out.told)
+
+
+class Graphs:
+    """What a call leaves on this rank if its backward pass comes later."""
+
+    def __init__(self, device: torch.device, inputs: Sequence[Tensor]) -> None:
+        """The stages compute on leaves in place of the `inputs`, which are those that need gradients."""
+        self.flights: dict[tuple[int, int], Flight] = {}  # by stage and microbatch
+        self.stashes: dict[tuple[int, int], Stash] = {}
+        self.anchor = torch.empty(0, device=device, requires_grad=True)
+        self.leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in inputs}
+        self.retained = False  # by the backward pass that is running
+        self.trains = True  # that pass adds to the weights' gradients
+
+    def for_backward(self) -> dict[tuple[int, int], Flight]:
+        flights, self.flights = self.flights, self.flights if self.retained else {}
+        for flight in flights.values():
+            flight.input_gradients[:] = [None] * len(flight.input_gradients)
+        return {key: replace(flight) for key, flight in flights.items()}
 
 
 class _Entry(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 import zlib
@@ -46,6 +47,10 @@ class Microbatch:
         leaves = [leaf.copy() if type(leaf) is list else leaf for leaf in self.leaves]
         value = tree.unflatten(leaves, self.structure)
         return value if change is None else tree.map_tensors(change, value)
+
+    def undoable(self) -> bool:
+        """Whether it can be run again."""
+        return True
 
     def elements(self) -> int:
         return sum(tensor.numel() for tensor in tree.tensors(self.leaves)) or 1
@@ -177,6 +182,13 @@ def warn_of_uneven_labels(batch: object, microbatches: list[Microbatch]) -> bool
     return len(shares) > 1
 
 
+@functools.lru_cache(maxsize=64)
+def _by_name(structure: tree.Structure) -> list[int]:
+    """A dict that was built from a set has another order on each rank."""
+    paths = tree.paths(structure, "")
+    return sorted(range(len(paths)), key=paths.__getitem__)
+
+
 class Digests:
     """Checksums of batches. That of a tensor on a GPU comes one call late, so that the host never waits."""
 
@@ -189,15 +201,17 @@ class Digests:
         """A call was refused, perhaps before some ranks had taken its digest."""
         self._late = []
 
-    def __call__(self, batch: object) -> int:
+    def __call__(self, batch: object, computed: bool = False) -> int:
+        """If the script may have `computed` it, ranks on GPUs may differ in the last bits of its floats."""
         if self._late:
             self._device.wait_for(self._copied)
         samples, self._late = self._late, []
         plain: list[Any] = []
-        for leaf in tree.flatten(list(batch) if isinstance(batch, Microbatches) else batch)[0]:
+        leaves, structure = tree.flatten(list(batch) if isinstance(batch, Microbatches) else batch)
+        for leaf in map(leaves.__getitem__, _by_name(structure)):
             if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
                 plain.append(leaf.shape)
-                if leaf.numel():
+                if leaf.numel() and not (computed and not leaf.is_cpu and leaf.is_floating_point()):
                     sample = leaf.detach().reshape(-1)[:: leaf.numel() // SAMPLED | 1]
                     sample = sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
                     if sample.is_cpu:

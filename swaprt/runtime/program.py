@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -30,6 +31,17 @@ class Recording:
     situation: Hashable  # this rank's key for the calls that it serves
     record: Record
     training: bool
+    elements: int  # in the microbatch that was recorded
+
+
+class Footprint(NamedTuple):
+    """Bytes on this rank, for a microbatch of so many `elements`."""
+
+    elements: int
+    room: int  # what the budget leaves for activations
+    saved: int
+    temporary: int
+    largest: int  # what one layer saves
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +58,7 @@ class Program:
     spread: list[int]  # parameters that more than one stage uses
     ranks: dict[str, int]  # by unit
     constant: dict[int, int]  # the indices of the parameters that no call updates, by their ids
+    footprint: Footprint
 
     @functools.cached_property
     def pure(self) -> frozenset[str]:
@@ -88,8 +101,8 @@ class Binder:
         for unit, indices in record.uses.items():
             for index in indices:
                 self.owners.setdefault(index, ranks[unit])
-        stages = itertools.groupby(record.visits, lambda visit: ranks[visit.unit])
-        units = [[visit.unit for visit in visits] for _, visits in stages]
+        runs = itertools.groupby(record.visits, lambda visit: ranks[visit.unit])
+        units, stages = [[visit.unit for visit in visits] for _, visits in runs], make_stages(problem, ranks)
         users = defaultdict(list)  # by state: the stage of each unit that uses it
         for stage, own in enumerate(units):
             for unit in dict.fromkeys(own):
@@ -102,7 +115,7 @@ class Binder:
             record,
             recording.training,
             self._route(record, ranks),
-            make_stages(problem, ranks),
+            stages,
             units,
             needs,
             direct=[state.tensor for state in local if weight_grads.qualifies(state.tensor)],
@@ -111,6 +124,18 @@ class Binder:
             spread=[state.index for state in anatomy.parameters if len(set(users[state.index])) > 1],
             ranks=ranks,
             constant={id(state.tensor): state.index for state in anatomy.parameters if state.index not in self.written},
+            footprint=self._footprint(recording.elements, problem, stages, needs),
+        )
+
+    def _footprint(self, elements: int, problem: Problem, stages: list[Stage], needs: dict[int, set[int]]) -> Footprint:
+        own = [stage for stage in stages if stage.rank == self.rank]
+        resident = sum(problem.weights[index].resident for index, ranks in needs.items() if self.rank in ranks)
+        return Footprint(
+            elements,
+            room=problem.ranks[self.rank].budget - resident - problem.everywhere,
+            saved=sum(stage.saved for stage in own),
+            temporary=max((max(stage.forward_temp, stage.backward_temp) for stage in own), default=0),
+            largest=max(call.saved for call in problem.calls),
         )
 
     def _place(self, record: Record, problem: Problem) -> dict[str, int]:

@@ -33,15 +33,34 @@ class Summary(NamedTuple):
     ambiguous: bool = False  # their batch axes cannot be told from their shapes
 
 
+class Roots(NamedTuple):
+    """Where a microbatch's backward pass starts."""
+
+    tensors: list[Tensor]
+    gradients: list[Tensor]  # none yet, if that pass is a call of its own
+
+
+class Delivery(NamedTuple):
+    """A microbatch's output."""
+
+    outline: Outline
+    needy: Sequence[int]  # the tensors that need gradients
+    tensors: list[Tensor]
+
+    def value(self) -> Any:
+        return layouts.put_together(self.outline, self.tensors)
+
+
 class Collector:
-    """Gets each microbatch's result on the last stage. This one drops them."""
+    """Gets each microbatch's result on the last stage. This one drops them, and starts backward from zeros."""
 
     def reset(self) -> None:
         """The call starts again."""
 
-    def finish(self, microbatch: int, result: object) -> tuple[Tensor, Tensor] | None:
-        """The loss and its gradient, if backward is to follow."""
-        return None
+    def finish(self, microbatch: int, result: object) -> Roots | None:
+        """None if no backward pass is to follow."""
+        roots = [tensor for tensor in tree.tensors(result) if tensor.requires_grad and torch.is_grad_enabled()]
+        return Roots(roots, list(map(torch.zeros_like, roots)))
 
     def summary(self) -> tuple[Summary, Tensor | None]:
         """With the weighted sum of each of its losses."""
@@ -60,7 +79,7 @@ class Losses(Collector):
         self._trained = False
         self._values: dict[Hashable, list[tuple[Tensor, float]]] = {}
 
-    def finish(self, microbatch: int, result: Any) -> tuple[Tensor, Tensor] | None:
+    def finish(self, microbatch: int, result: Any) -> Roots | None:
         share, named = self._shares[microbatch], type(result) is not Tensor and isinstance(result, Mapping)
         if named and "loss" not in result:
             raise UsageError(f'The loss function returned a dict without "loss". Its keys are {list(result)}.')
@@ -82,8 +101,8 @@ class Losses(Collector):
         self._trained = True
         if self._scaler is not None:
             loss = self._scaler.scale(loss.float() * (share * self._scale))
-            return loss, torch.ones_like(loss)
-        return loss, torch.full_like(loss, share * self._scale)
+            return Roots([loss], [torch.ones_like(loss)])
+        return Roots([loss], [torch.full_like(loss, share * self._scale)])
 
     def summary(self) -> tuple[Summary, Tensor | None]:
         losses, sums = [], []
@@ -120,21 +139,25 @@ class Losses(Collector):
 class Outputs(Collector):
     def __init__(self, caches: set[str], sizes: Sequence[int]) -> None:
         self._caches, self._sizes, self._ambiguous = caches, sizes, False
-        self._results: dict[int, tuple[Outline, list[Tensor]]] = {}
+        self._results: dict[int, Delivery] = {}
 
     def reset(self) -> None:
         self._results.clear()
 
-    def finish(self, microbatch: int, result: object) -> None:
+    def finish(self, microbatch: int, result: object) -> Roots:
         self._ambiguous |= is_ambiguous(result, self._sizes)
         leaves, structure = tree.flatten(result)
         leaves = [None if tree.class_name(type(leaf)) in self._caches else leaf for leaf in leaves]
-        self._results[microbatch] = layouts.take_apart(tree.unflatten(leaves, structure), "The output")
+        distinct = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
+        needy = [index for index, tensor in enumerate(distinct) if tensor.requires_grad and torch.is_grad_enabled()]
+        outline, tensors = layouts.take_apart(tree.unflatten(leaves, structure), "The output")
+        self._results[microbatch] = Delivery(outline, needy, [tensor.detach() for tensor in tensors])
+        return Roots([distinct[index] for index in needy], [])
 
     def summary(self) -> tuple[Summary, None]:
         return Summary(outputs=list(self._results), ambiguous=self._ambiguous), None
 
-    def deliver(self, world: World, summaries: Sequence[Summary], targets: Sequence[int]) -> list[object]:
+    def deliver(self, world: World, summaries: Sequence[Summary], targets: Sequence[int]) -> list[Delivery]:
         """Send each microbatch's output from the rank that has it to `targets`, where they are returned in order."""
         sources = [rank for rank, summary in enumerate(summaries) if summary.outputs]
         routes = [(source, target) for source in sources for target in targets if target != source]
@@ -143,9 +166,11 @@ class Outputs(Collector):
             for microbatch in summaries[source].outputs:
                 label = f"the output of microbatch {microbatch}"
                 if world.rank == source:
-                    world.transport.send(target, label, *self._results[microbatch])
+                    own = self._results[microbatch]
+                    world.transport.send(target, label, own[:2], own.tensors)
                 elif world.rank == target:
-                    outline, tensors = world.transport.take(source, label)
-                    self._results[microbatch] = Outline(*outline), tensors
+                    (outline, needy), tensors = world.transport.take(source, label)
+                    self._results[microbatch] = Delivery(Outline(*outline), needy, tensors)
         world.transport.flush()
-        return [layouts.put_together(*self._results[k]) for k in sorted(self._results)] if world.rank in targets else []
+        results, self._results = self._results, {}
+        return [results[microbatch] for microbatch in sorted(results)] if world.rank in targets else []

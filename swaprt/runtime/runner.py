@@ -32,6 +32,7 @@ from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.program import Program
 from swaprt.runtime.replicas import Print
 from swaprt.runtime.results import Collector, Summary
+from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
 from swaprt.runtime.watch import Surprise, Watch
 from swaprt.weights.merging import Merging
@@ -145,30 +146,31 @@ class Runner:
     ) -> tuple[Execution, list[Closing], list[Tensor]]:
         world, weights, anatomy, plan = self._world, self._weights, self._anatomy, deployment.plan
         programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
-        timetable, findings = deployment.timetable(programs, len(share)), programs[0].record.findings
+        timetable, findings = deployment.timetable(programs, len(share), call.passes), programs[0].record.findings
         glue = GlueState(anatomy, call.programs, weights.holds, in_parts=world.size > 1)
         execution = Execution(
             world, anatomy, call, share.start, timetable, glue, self.watch, weights.memory.swapper, collector
         )
         execution.timed, execution.spans = timed, None if trace is None else []
-        if self.external.due(timetable):
+        if call.passes is not Passes.FORWARD and self.external.due(timetable):
             execution.on_backward = self.external.look
-        sums = Sums(weights) if call.training else None
+        sums = Sums(weights) if call.adds_gradients else None
         merging = Merging(weights, findings.written if plan.replicas > 1 else ())
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
-        strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe"
+        strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
         with contextlib.ExitStack() as stack:
             patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)
             execution.on_error = lambda error: stack.enter_context(_exiting_after(patience, error))
             for program in programs:
                 execution.attempt(0, program.check_hooks, anatomy)
             swaps, noted = None if trace is None else trace.swaps, self.noted
+            uses, stashes = programs[0].record.uses, {} if call.graphs is None else call.graphs.stashes
             with (
                 torch.set_grad_enabled(call.training),
                 randomness.preserved(world.device, findings.python_random),
                 self.watch.during_call(programs, noted, strict, plan.replicas > 1),
-                glue.during_call(),
-                weights.memory.during_call(timetable.actions, programs[0].units, programs[0].record.uses, swaps),
+                contextlib.nullcontext() if call.resumed else glue.during_call(),
+                weights.memory.during_call(timetable.actions, programs[0].units, uses, stashes, swaps),
             ):
                 if sums is not None:
                     sums.begin()
@@ -183,7 +185,7 @@ class Runner:
                 sums.had if sums else {},
                 report(execution.error),
                 _objection(execution),
-                self.watch.undoable(),
+                self.watch.undoable() and all(microbatch.undoable() for microbatch in call.microbatches),
                 None if self.watch.noted is noted else self.watch.noted,
                 self._changed_in_glue(execution, programs),
                 replicas.prints_of(weights.attributes.freezer(), anatomy.distinct, built)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,14 @@ from swaprt.plan.schedule import (
     partner,
 )
 from swaprt.plan.simulate import simulate
+
+
+class Passes(enum.Enum):
+    """Those that a call runs."""
+
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()  # of an earlier call
+    BOTH = enum.auto()
 
 
 @dataclass(eq=False)
@@ -60,9 +69,9 @@ def common_stages(variants: Sequence[list[Stage]], stateful: bool, deterministic
     return stages
 
 
-def make_timetable(stages: list[Stage], count: int, policy: Policy, training: bool, first: int, rank: int) -> Timetable:
+def make_timetable(stages: list[Stage], count: int, policy: Policy, passes: Passes, first: int, rank: int) -> Timetable:
     """For the replica whose ranks start at `first`."""
-    schedule = make_schedule(stages, count, policy, training)
+    schedule = make_schedule(stages, count, policy, passes is not Passes.FORWARD, passes is Passes.BACKWARD)
     simulate(stages, schedule, policy.split)  # raises rather than let the ranks deadlock
     ranks, actions = [first + stage.rank for stage in stages], schedule.get(rank - first, [])
     end = max((index + 1 for index, action in enumerate(actions) if action[0] != WEIGHT), default=0)

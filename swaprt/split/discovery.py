@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from swaprt import private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.model.absent import is_away
+from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy, why_sealed
 from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import python_random
@@ -28,6 +29,7 @@ from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
 from swaprt.signatures import BatchFunction
 from swaprt.split import carrying, interception, replay, tape
+from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
 from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import Record
@@ -93,17 +95,26 @@ class Discovery:
 
         return probe.probe(function)
 
-    def _fresh_batch(self) -> Any:
+    def _fresh_batch(self, standins: StandIns) -> Any:
         """Every run starts alike."""
         torch.default_generator.manual_seed(self.seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(self.seed)
         random.seed(self.seed)
         np.random.seed(self.seed % 2**32)
+
+        def of_input(tensor: Tensor) -> Tensor:
+            made = tensor.detach().to(self.device, copy=True).requires_grad_(tensor.requires_grad)
+            return made if tensor.is_leaf else made.clone()  # which may then be written in place
+
+        def of_cached(tensor: Tensor) -> Tensor:
+            like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            return torch.zeros_like(like, device=self.device) if self.real else standins.fake(like)
+
         with private.no_dispatch_modes():
-            batch = tree.map_tensors(
-                lambda t: t.detach().to(self.device, copy=True).requires_grad_(t.requires_grad), self.batch
-            )
+            if isinstance(self.batch, Arguments):
+                return self.batch.copied(of_input, of_cached)
+            batch = tree.map_tensors(of_input, self.batch)
         return tree.unflatten(*tree.flatten(batch))
 
     def _record(
@@ -117,8 +128,8 @@ class Discovery:
         owned.update(key for key, layers in (earlier.changes.by_layers.items() if earlier else ()) if layers)
         changes = Changes(anatomy, self.findings.watched, set(route.layers.values()), owned)
         recorder = Recorder(anatomy, route, meter, changes, earlier)
-        batch = self._fresh_batch()
-        recorder.batch = {meter.block(t) for t in tree.tensors(batch)}
+        batch = self._fresh_batch(standins)
+        recorder.batch = set(map(meter.block, batch.tensors() if isinstance(batch, Arguments) else tree.tensors(batch)))
         seeded = python_random()
         if earlier is None:
             stands.append(carrying.take_stand(anatomy, recorder))
@@ -132,13 +143,13 @@ class Discovery:
                 return None
             stands.append(carrying.take_stand(anatomy, recorder))
             if earlier is None:
-                self._backward(meter, result.get("loss") if isinstance(result, dict) else result)
+                self._backward(meter, result.get("loss", result) if isinstance(result, dict) else result)
         return recorder if self.findings.watched <= changes.homes.keys() else None
 
-    def _backward(self, meter: Meter, loss: object) -> None:
-        if isinstance(loss, Tensor) and loss.requires_grad:
+    def _backward(self, meter: Meter, result: object) -> None:
+        if roots := [tensor for tensor in tree.tensors(result) if tensor.requires_grad]:
             snapshot = Snapshot(self.anatomy.distinct)  # a checkpoint runs its layers again
-            meter.backward([loss])
+            meter.backward(roots)
             self.findings |= findings_of(snapshot, snapshot.changes(), self._states, in_backward=True)
             snapshot.restore()
         else:
@@ -164,7 +175,7 @@ class Discovery:
             return None
         if not self._rehearse(first, layers):
             return None
-        carried.unreplicable = carried.unreplicable or first.outside_state
+        carried.unreplicable = carried.unreplicable or first.outside_state  # the rehearsal may have found some
         return conclude(first, list(layers), self.opened, findings, carried)
 
     def _learn(self, recorder: Recorder) -> bool:
@@ -197,9 +208,10 @@ class Discovery:
         """Check that the function runs the same with every site skipped. If not, open more layers."""
         with self._experiment(layers) as (route, standins), private.eager():
             route.local = frozenset()
-            rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads)))
-            with contextlib.suppress(Exception, replay.Unwind), standins.unmetered():
-                self._run(rehearsal, standins, self._fresh_batch())
+            rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads), told=recorder.told))
+            accesses = reporting(self.anatomy.distinct, recorder.changes.homes, interception.report_access)
+            with contextlib.suppress(Exception, replay.Unwind), standins.unmetered(), accesses:
+                self._run(rehearsal, standins, self._fresh_batch(standins))
         site = first_difference(recorder.prints, rehearsal.prints)
         if site is None or any(first <= site + 1 and last == math.inf for first, last, _ in recorder.no_cuts):
             return True

@@ -25,7 +25,7 @@ from swaprt.model.snapshot import Key
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
 from swaprt.signatures import Args, Function, Kwargs
-from swaprt.split import ties
+from swaprt.split import effects, ties
 from swaprt.split.attributes import Changes
 from swaprt.split.interception import report_access
 from swaprt.split.probe import Probe
@@ -362,7 +362,10 @@ class Recorder(Probe):
             if not isinstance(leaf, Tensor) and not tree.is_plain(leaf):
                 self.caches.add(tree.class_name(type(leaf)))
         shared = [v for m in module.modules() for v in vars(m).values() if id(v) in self._shared_objects]
-        found = {id(item): item for item in [*args, *kwargs.values(), *shared]}
+        told = self.effects is not None and self._applying is None
+        found = {id(item): item for item in (shared if told else [*args, *kwargs.values(), *shared])}
+        if told and any(effects.changeable(args, kwargs)):
+            self.impure.add(self.visits[-1].unit)
         return [item for item in found.values() if not isinstance(item, Tensor) and not tree.is_plain(item)]
 
     @staticmethod

@@ -15,6 +15,7 @@ the sequence of sites, may differ from one microbatch to the next.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split import ties
 from swaprt.split.aliases import Aliases
 from swaprt.split.attributes import Accesses
+from swaprt.split.effects import Effects
 from swaprt.split.interception import current
 from swaprt.split.route import Route
 from swaprt.split.tape import (
@@ -87,7 +89,8 @@ class Run(TorchFunctionMode):
     def __init__(self, route: Route, given: Handover, needed: Needed | None = None) -> None:
         """At a cut, `needed(run, key)` gives a test of value numbers, or None to send all that are in reach."""
         self.route, self.needed = route, needed
-        self.tape, self.reads = given.tape, given.reads
+        self.tape, self.reads, self.told = given.tape, given.reads, given.told
+        self.effects: Effects | None = None  # in a call that the script makes on the model itself
         self.replayed, self.count, self.reads_done = len(given.tape), 0, 0
         self.values: dict[int, Value] = {}
         self.newest: Value | None = None
@@ -165,13 +168,19 @@ class Run(TorchFunctionMode):
 
     def layer(self, name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
         if self.count < self.replayed:
-            return self._replay(name, args, kwargs)
+            result = self._replay(name, args, kwargs)
+            if self.effects is not None:
+                self.effects.replay(self.count - 1, args, kwargs)
+            return result
         popped = self.off_inside_layers and private.pop_function_mode_if(self)
         if popped and self.unwatched and self.on_unit is None and self._applying is None:
             self.inside, self._on = True, False  # nothing follows that needs a tape, so the rest is plain PyTorch
             return call(*args, **kwargs)
         try:
             operands = tree.tensors(kwargs, tree.tensors(args)) if kwargs else tree.tensors(args)
+            if self._applying is None and self.effects is not None:
+                site = functools.partial(self._site, name, name, call, args, kwargs, operands, module)
+                return self.effects.around(self.count, args, kwargs, site)
             if self._applying is None:
                 return self._site(name, name, call, args, kwargs, operands, module)
             self._enter_nested(name, operands)
@@ -213,10 +222,19 @@ class Run(TorchFunctionMode):
 
     # Running a site
 
-    def _born(self, tensor: Tensor) -> int:
+    def number_of(self, tensor: Tensor) -> int | None:
+        """If it is a value, or the ghost of one."""
         if type(tensor) is Ghost:
-            return tensor.number >> 20
-        return -1 if (value := self.value_of(tensor)) is None else value.numbers[0] >> 20
+            return tensor.number
+        return None if (value := self.value_of(tensor)) is None else value.numbers[0]
+
+    def _born(self, tensor: Tensor) -> int:
+        return -1 if (number := self.number_of(tensor)) is None else number >> 20
+
+    def nodes(self) -> list[object]:
+        """The autograd nodes of the values that are still alive."""
+        alive = (value.reference() for value in self.values.values())
+        return [tensor.grad_fn for tensor in alive if tensor is not None and tensor.grad_fn is not None]
 
     def value_of(self, tensor: Tensor) -> Value | None:
         value = self.values.get(id(tensor))
@@ -457,6 +475,9 @@ class Run(TorchFunctionMode):
             ):
                 numbers.append(value.numbers)
                 tensors.append(tensor)
+            if self.effects is not None and private.python_references(tensor) > 0:
+                self.effects.keep(value.numbers[0], tensor)
         random = random or [generator.get_state() for generator in self.route.generators]
-        self.handover = Handover(self.tape, self.reads, numbers, tensors, random, self._aliases.groups(tensors))
+        shared = self._aliases.groups(tensors)
+        self.handover = Handover(self.tape, self.reads, numbers, tensors, random, shared, self.told)
         raise Unwind

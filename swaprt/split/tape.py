@@ -46,3 +46,4 @@ class Handover:
     tensors: list[Tensor] = field(default_factory=list)
     random: Sequence[Tensor] = ()  # the generators' states
     shared: Sequence[Sequence[int]] = ()  # groups of the tensors that are views of one memory
+    told: dict[int, bytes] = field(default_factory=dict)  # by site. See `effects`.

@@ -17,6 +17,7 @@ from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.schedule import Action
 from swaprt.plan.swapping import Swapping
+from swaprt.swap.activations import Stash
 from swaprt.swap.store import Events
 from swaprt.swap.swapper import Swapper
 from swaprt.swap.tiers import choose_folder
@@ -31,14 +32,25 @@ class Memory:
     def __init__(self, world: World, anatomy: Anatomy, swap_dir: object) -> None:
         self._world, self._anatomy = world, anatomy
         self._folder = choose_folder(swap_dir) if swap_dir and isinstance(swap_dir, str | os.PathLike) else None
-        self.streamable: Sequence[Optimizer] = ()
+        self.streamable: list[Optimizer] = []
         self.swapper: Swapper | None = None
         self.plan = SwapPlan()
         self._paged: frozenset[int] = frozenset()
+        self._on_demand: Swapping | None = None  # in force while the plan has no swapping
+
+    def limit_activations(self, limit: int, window: int, excess: int) -> None:
+        """Swap those beyond `limit` bytes. Calls whose backward comes later may hold more than the plan foresaw."""
+        self._on_demand = Swapping(window=window, activation_bytes=limit, swapped_bytes=excess)
+        if self.plan.swapping is None:
+            self.prepare(self.plan)
+
+    def lift_limit(self) -> None:
+        """With the next plan."""
+        self._on_demand = None
 
     def prepare(self, plan: SwapPlan) -> None:
         """Then `admit` each weight that this rank holds."""
-        world, swapping = self._world, plan.swapping
+        world, swapping = self._world, plan.swapping or self._on_demand
         self.plan, self._paged = plan, frozenset()
         if swapping is None:
             return
@@ -93,7 +105,7 @@ class Memory:
             for state in self._anatomy.parameters:
                 if state.index not in self._paged:
                     self.swapper.pager.release(state.tensor, keep=True)
-            if self.plan.swapping is None:
+            if self.plan.swapping is None and self._on_demand is None:
                 self.close()
 
     @contextlib.contextmanager
@@ -102,6 +114,7 @@ class Memory:
         actions: Sequence[Action],
         units: Sequence[Sequence[str]],
         uses: dict[str, list[int]],
+        stashes: dict[tuple[int, int], Stash],
         events: Events | None,
     ) -> Iterator[None]:
         if (swapper := self.swapper) is None:
@@ -110,7 +123,7 @@ class Memory:
         tensors = [state.tensor for state in self._anatomy.states]
         by_unit = {unit: [tensors[index] for index in indices] for unit, indices in uses.items()}
         swapper.store.events, swapper.store.most_held = events, 0
-        with swapper.during_call(actions, units, by_unit, [tensor for tensor in tensors if not is_away(tensor)]):
+        with swapper.during_call(actions, units, by_unit, [t for t in tensors if not is_away(t)], stashes):
             yield
         self._world.state.swapped = max(swapper.store.most_held, swapper.store.collect())
 

@@ -76,9 +76,10 @@ class Swapper:
         units: Sequence[Sequence[str]],
         uses: dict[str, list[Tensor]],
         weights: Collection[Tensor],
+        stashes: dict[tuple[int, int], Stash],
     ) -> Iterator[None]:
-        """`units` is by stage, `uses` by unit, and `weights` has all of this rank's."""
-        pager = self.pager
+        """`units` is by stage, `uses` by unit, and `weights` has all of this rank's. Forward fills `stashes`."""
+        pager, self._stashes = self.pager, stashes
         cells = {unit: [pager.cells[id(t)] for t in tensors if id(t) in pager.cells] for unit, tensors in uses.items()}
         self._uses = {unit: [cell.data for cell in own] for unit, own in cells.items()}
         order: list[Slot] = []
@@ -101,7 +102,7 @@ class Swapper:
             yield
         finally:
             pager.computing, pager.pinned = False, ()
-            self._stashes.clear()
+            self._stashes = {}
 
     def begin(self, action: Action) -> None:
         if action in self._positions:

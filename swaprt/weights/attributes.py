@@ -13,7 +13,8 @@ from swaprt import private, tree
 from swaprt.comm.world import World
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import SCALARS
-from swaprt.model.layer_state import Freezer, Frozen
+from swaprt.model.freezing import Frozen
+from swaprt.model.layer_state import Freezer
 from swaprt.model.snapshot import BUFFER, Key, spell, value_of
 from swaprt.objects import all_tensors
 from swaprt.weights.migration import Parcel, carry
@@ -78,6 +79,16 @@ class Attributes:
                     self.freezer().write(frozen)
 
             self._world.together("taking in attributes", install)
+
+    def share_numbers(self) -> None:
+        """Give all ranks the single numbers that layers leave for the script to read. Every rank calls this."""
+        if keys := [key for key, ranks in self.holders.items() if ranks != self.everyone and key not in self.carried]:
+            own = {
+                key: value_of(self._anatomy.distinct, key) for key in keys if self._world.rank == min(self.holders[key])
+            }
+            small = [key for key, v in own.items() if type(v) is Tensor and v.numel() == 1 and not v.requires_grad]
+            shares = self._world.exchange("listing numbers", list[Key], small)
+            self.copy_to(self.everyone, [key for share in shares for key in share])
 
     def load(self, frozen: Mapping[Key, Frozen]) -> None:
         if skipped := self.freezer().write(self._initial | dict(frozen)):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from swaprt import private
-from swaprt.model.anatomy import State
+from swaprt.comm.world import World
+from swaprt.swap.pager import in_shares
 from swaprt.weights.store import Weights
 
 
@@ -17,30 +20,41 @@ def _values(gradient: Any) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
+def total_norm(
+    world: World, parameters: Sequence[Tensor], counted: Collection[int], order: float
+) -> tuple[Tensor, list[int]]:
+    """In float64, with the positions of the parameters that have a gradient somewhere. Every rank calls this.
+
+    Each norm comes from the one rank that has its parameter's id in `counted`, and they combine in the given order.
+    """
+    device, own = world.device, defaultdict(list)
+    for position, parameter in enumerate(parameters):
+        if id(parameter) in counted and parameter.grad is not None:
+            own[id(parameter)].append(position)
+    norms, positions = list[Tensor](), list[int]()
+    for share in in_shares([parameters[places[0]] for places in own.values()]):
+        for parameter, norm in zip(share, private.norms([_values(p.grad) for p in share], order), strict=True):
+            norms += [norm.to(device.torch)] * len(own[id(parameter)])
+            positions += own[id(parameter)]
+    numbers = torch.stack(norms).double() if norms else None
+    notes, vectors = world.exchange_numbers("adding up norms", list[int], positions, numbers)
+    if not (positions := [position for note in notes for position in note]):
+        return torch.zeros((), device=device.torch), []
+    ordered = torch.cat(vectors)[device.upload(torch.tensor(positions, device="cpu").argsort())]
+    return torch.linalg.vector_norm(ordered, order), positions
+
+
+def scale_down(parameters: Sequence[Tensor], max_norm: float, total: Tensor) -> None:
+    """Gradients that may be swapped out are taken one at a time."""
+    for share in in_shares([p for p in parameters if p.grad is not None]) if max_norm < math.inf else ():
+        torch.nn.utils.clip_grads_with_norm_(share, max_norm, total)
+
+
+@torch.no_grad()
 def clip_by_norm(weights: Weights, max_norm: float, order: float) -> Tensor:
-    """Each weight's norm comes from its first holder, and they combine in the model's order."""
-    world, device = weights.world, weights.world.device
-
-    def shares(states: list[State]) -> list[list[State]]:
-        """Gradients that may be swapped out are taken one at a time."""
-        return [[state] for state in states] if weights.memory.swapper is not None else [states]
-
-    with torch.no_grad():
-        held = [state for state in weights.local_parameters() if state.tensor.grad is not None]
-        counted = [state for state in held if weights.speaks_for(state)]
-        norms = []
-        for share in shares(counted):
-            norms += private.norms([_values(state.tensor.grad) for state in share], order)
-        numbers = torch.stack(norms).double() if norms else None
-        notes, vectors = world.exchange_numbers(
-            "adding up norms", list[int], [state.index for state in counted], numbers
-        )
-        indices = [index for note in notes for index in note]
-        if not indices:
-            return torch.zeros((), device=device.torch)
-        ordered = torch.cat(vectors)[device.upload(torch.tensor(indices, device="cpu").argsort())]
-        wide = any(state.tensor.dtype is torch.float64 for state in weights.anatomy.parameters)
-        total = torch.linalg.vector_norm(ordered, order).to(torch.float64 if wide else torch.float32)
-        for share in shares(held) if max_norm < math.inf else ():
-            torch.nn.utils.clip_grads_with_norm_([state.tensor for state in share], max_norm, total)
-        return total
+    parameters = [state.tensor for state in weights.anatomy.parameters]
+    counted = {id(state.tensor) for state in weights.local_parameters() if weights.speaks_for(state)}
+    total, _ = total_norm(weights.world, parameters, counted, order)
+    total = total.to(torch.float64 if any(p.dtype is torch.float64 for p in parameters) else torch.float32)
+    scale_down(parameters, max_norm, total)
+    return total

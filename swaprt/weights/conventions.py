@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from swaprt.weights.files import Stored
+
+
+class Saver(NamedTuple):
+    """A method that writes a module's weights. It takes a `state_dict` in their place."""
+
+    method: str
+    folder: str  # the name of its first argument
+    needed: Callable[[], Collection[str] | None]  # the keys that it reads, if not all
 
 
 class Conventions:

@@ -8,12 +8,16 @@ let go     only now does a rank free what it no longer holds
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from swaprt import private, tree
+from swaprt.comm import layouts
+from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
@@ -149,18 +153,39 @@ class Weights:
                 for optimizer in self.optimizers:
                     optimizer.state.pop(state.tensor, None)
 
-    def gather(self, states: Sequence[State]) -> Mapping[int, Tensor]:
-        """On rank 0's CPU, by index. Only one is on a device at a time."""
-        world, transport, gathered = self.world, self.world.transport, {}
-        wanted = [(state, self.holders[state.index]) for state in states]
-        transport.warm((0, min(ranks)) for _, ranks in wanted if 0 not in ranks)
-        for state, ranks in wanted:
-            if world.rank == 0 and 0 in ranks:
-                gathered[state.index] = self.contents(state.tensor).to("cpu", copy=True)
-            elif world.rank == 0:
-                gathered[state.index] = transport.take(min(ranks), state.name).tensors[0].cpu()
-            elif world.rank == min(ranks):
-                transport.send(0, state.name, tensors=[self.contents(state.tensor)])
+    def send_to(
+        self, targets: Collection[int], states: Sequence[State], read: Callable[[State], object]
+    ) -> dict[State, Any]:
+        """What each weight's first holder `read`s of it, on the CPU of those `targets` that do not hold it.
+
+        Every rank calls this. Only one is on a device at a time.
+        """
+        world, transport, arrived = self.world, self.world.transport, {}
+        routes = {state: (min(ranks := self.holders[state.index]), sorted(set(targets) - ranks)) for state in states}
+        transport.warm((source, target) for source, lacking in routes.values() for target in lacking)
+        for state, (source, lacking) in routes.items():
+            if world.rank == source and lacking:
+                outline, tensors = layouts.take_apart(read(state), state.name)
+                for target in lacking:
+                    transport.send(target, state.name, outline, tensors)
+            elif world.rank in lacking:
+                outline, tensors = transport.take(source, state.name)
+                arrived[state] = layouts.put_together(Outline(*outline), [tensor.cpu() for tensor in tensors])
             world.state.progress += 1
         transport.flush()
-        return gathered
+        return arrived
+
+    def gather(self, states: Sequence[State]) -> Mapping[int, Tensor]:
+        """Copies on rank 0's CPU, by index."""
+        arrived = self.send_to([0], states, lambda state: self.contents(state.tensor))
+        own = [state for state in states if self.world.rank == 0 and state not in arrived]
+        arrived |= {state: self.contents(state.tensor).to("cpu", copy=True) for state in own}
+        return {state.index: tensor for state, tensor in arrived.items()}
+
+    @contextlib.contextmanager
+    def lent_to(self, targets: Collection[int], states: Sequence[State]) -> Iterator[None]:
+        """Meanwhile, those ranks have the values of these weights, and the attributes that belong with them."""
+        self.attributes.copy_to(targets, self.attributes.lasting())
+        arrived = self.send_to(targets, states, lambda state: self.contents(state.tensor))
+        with absent.visiting((state.tensor, values) for state, values in arrived.items()):
+            yield

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from swaprt.comm.wire import Work
+from swaprt.comm.world import World
 from swaprt.model.anatomy import State
 from swaprt.weights.store import Holders, Weights
 
@@ -99,3 +100,21 @@ def _fill_buckets(states: list[State]) -> Iterator[list[State]]:
         share.append(state)
         size += state.tensor.nbytes
     yield share
+
+
+def sum_over_ranks(world: World, leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    """Takes the gradients of tensors of which any stage may have used a copy. Every rank calls this."""
+    if not leaves:
+        return []
+    had = world.exchange("summing the inputs' gradients", list[bool], [leaf.grad is not None for leaf in leaves])
+    everyone, transport, sums = tuple(range(world.size)), world.transport, list[Tensor | None]()
+    for leaf, flags in zip(leaves, zip(*had, strict=True), strict=True):
+        total, leaf.grad = leaf.grad, None
+        if any(flags) and world.size > 1:
+            total = (torch.zeros_like(leaf) if total is None else total.to_dense()).to(world.device.torch).contiguous()
+            transport.form_team(everyone)
+            with transport.blaming(None):
+                real = torch.view_as_real(total) if total.is_complex() else total
+                transport.wait(transport.wire.sum(real, everyone), None)
+        sums.append(None if total is None else total.to(leaf.device))
+    return sums

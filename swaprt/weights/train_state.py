@@ -34,11 +34,15 @@ def write(state: State, new: TrainState, optimizers: Sequence[Optimizer], device
     if new.gradient is not None:
         tensor.grad = new.gradient.to(device)
     for optimizer, entry in zip(optimizers, new.optimizers, strict=False):
-        optimizer.state.pop(tensor, None)
-        if entry is not None:
-            # Like torch, leave the step count on the host unless the optimizer's kernels need it.
-            counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
-            optimizer.state[tensor] = {
-                key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: t.to(device), value)
-                for key, value in entry.items()
-            }
+        write_entry(optimizer, tensor, entry, device)
+
+
+def write_entry(optimizer: Optimizer, tensor: Tensor, entry: dict[str, Any] | None, device: torch.device) -> None:
+    optimizer.state.pop(tensor, None)
+    if entry is not None:
+        # Like torch, leave the step count on the host unless the optimizer's kernels need it.
+        counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+        optimizer.state[tensor] = {
+            key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: t.to(device), value)
+            for key, value in entry.items()
+        }

@@ -19,7 +19,7 @@ from twins import Twins, adamw
 import swaprt
 from swaprt.model.absent import is_away
 from swaprt.plan.schedule import RECEIVE_GRADIENTS, RECEIVES, SEND_GRADIENTS, SENDS, Policy, partner
-from swaprt.runtime.timetable import make_timetable
+from swaprt.runtime.timetable import Passes, make_timetable
 
 SCHEDULES = ["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"]
 
@@ -47,7 +47,7 @@ def test_random_schedules_deliver_every_message(job):
         rng = random.Random(seed)
         stages = random_stages(rng, job.world_size)
         policy = Policy(rng.choice(SCHEDULES[1:]), rng.randint(0, 2), forward_first=rng.random() < 0.5)
-        timetable, incoming = make_timetable(stages, rng.randint(1, 12), policy, True, 0, job.rank), {}
+        timetable, incoming = make_timetable(stages, rng.randint(1, 12), policy, Passes.BOTH, 0, job.rank), {}
         padding = bytes(rng.choice([0, 0, 1 << 20]))  # a header that comes in two parts
         for peer, count in timetable.expected.items():
             transport.announce(peer, count)

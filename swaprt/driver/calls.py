@@ -1,0 +1,264 @@
+"""The calls that run the model. Each opens with an agreement, runs through the executor, and gives a result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private, tree
+from swaprt.checkpoint.format import Position
+from swaprt.driver import opening
+from swaprt.driver.checking import Checker
+from swaprt.driver.driver import Driver
+from swaprt.driver.open_calls import OpenCalls
+from swaprt.driver.opening import Opening
+from swaprt.errors import PlacementError, SplitError, UsageError
+from swaprt.model.findings import Findings
+from swaprt.runtime import microbatches, whole
+from swaprt.runtime.deployment import Deployment
+from swaprt.runtime.executor import Call
+from swaprt.runtime.flights import Graphs
+from swaprt.runtime.joining import join
+from swaprt.runtime.microbatches import Microbatch, Microbatches
+from swaprt.runtime.results import Collector, Delivery, Losses, Outputs, Summary
+from swaprt.runtime.runner import Outcome
+from swaprt.runtime.telemetry import Telemetry
+from swaprt.runtime.whole import WholeBatch, WholeOutput
+from swaprt.signatures import Args, BatchFunction, Function, Kwargs
+from swaprt.split.shadows import Shadow
+from swaprt.weights.store import Weights
+
+
+@dataclass
+class Request:
+    name: str
+    function: BatchFunction
+    batch: object
+    training: bool
+    loss_weight: Function | None = None
+    scale: Callable[[], float] = lambda: 1.0
+    backward_later: bool = False
+    whole: WholeBatch | None = None  # the batch, if the script calls the model itself
+    captures: Sequence[object] = ()
+
+
+class Calls:
+    """Every rank calls each method."""
+
+    def __init__(self, driver: Driver, weights: Weights) -> None:
+        self._driver, self._weights, self._settings = driver, weights, driver.planner.settings
+        self._world, self._anatomy = weights.world, weights.anatomy
+        self._digests, self._telemetry = microbatches.Digests(self._world.device), Telemetry(self._world)
+        self.open_calls = OpenCalls(driver.number, self._resume, weights, self._settings.swap_dir is not False)
+        self.stepped = False  # the last call was a step, which has run its own backward
+        self._warned = False
+
+    def _loss_fn(self, name: str) -> BatchFunction:
+        if self._settings.loss_fn is None:
+            raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
+        return self._settings.loss_fn
+
+    def loss(self, name: str, batch: object, training: bool, scale: Callable[[], float] = lambda: 1.0) -> Any:
+        settings = self._settings
+        request = Request(name, self._loss_fn(name), batch, training, settings.loss_weight, scale)
+        with self._open(request) as (call, shares):
+            if settings.loss_weight is None and not self._warned:
+                self._warned = microbatches.warn_of_uneven_labels(batch, call.microbatches)
+            losses = Losses(self._world.device, shares, scale(), settings.scaler, training)
+            outcome = self._run_timed(call, losses)
+            self.stepped = training
+            return losses.combine(outcome.summaries, outcome.loss_sums)
+
+    def check(self, batch: object) -> float:
+        name, driver = "pipe.check()", self._driver
+        with self._open(Request(name, self._loss_fn(name), batch, True, self._settings.loss_weight)) as (call, shares):
+            checker = Checker(driver.runner, self._weights, shares)
+            return driver.adapter.persist(call, lambda call: checker.run(driver.deployment, call))
+
+    def outputs(self, name: str, function: BatchFunction, batch: object, target: int | None, gradients: bool) -> Any:
+        with self._open(Request(name, function, batch, gradients, backward_later=gradients)) as (call, _):
+            sizes = [microbatch.size for microbatch in call.microbatches]
+            outputs = Outputs({name for program in call.programs for name in program.record.caches}, sizes)
+            inputs = tree.tensors([microbatch.leaves for microbatch in call.microbatches])
+            parts, summaries = self._deliver(name, call, outputs, inputs, target)
+            growing = self._driver.adapter.batch_axes(call) if any(own.ambiguous for own in summaries) else ()
+            return join([part.value() for part in parts], sizes, growing) if parts else None
+
+    def module(self, path: str, args: Args, kwargs: Kwargs) -> object:
+        """What the module with this name would return in one process."""
+        name, batch = f"{'model.' * bool(path)}{path or 'model'}(...)", WholeBatch.of(args, kwargs)
+        function = functools.partial(whole.call_module, self._anatomy, path)
+        inputs, refusal = list(batch.arguments.tensors()), ""
+        gradients = torch.is_grad_enabled() and self._needs_gradients(inputs)
+        if any(type(tensor) is Shadow and tensor.traced for tensor in inputs):
+            refusal = "it was given a cache that was filled with gradients on. Fill that under torch.no_grad()"
+        inputs = [tensor for tensor in inputs if tensor.requires_grad]
+        request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
+        request.captures = whole.captures_in(self._anatomy.named[path])
+        with contextlib.ExitStack() as stack:
+            try:
+                call, _ = stack.enter_context(self._open(request))
+                (output,), _ = self._deliver(name, call, WholeOutput(self._world.device), inputs, None, refusal)
+            finally:
+                batch.arguments.restore()
+            result = whole.conclude(self._anatomy, self._world.device, batch.arguments, output.value())
+            self._weights.attributes.share_numbers()
+            return result
+
+    def _needs_gradients(self, inputs: Sequence[Tensor]) -> bool:
+        with private.no_torch_function():
+            return any(t.requires_grad for t in inputs) or any(s.tensor.requires_grad for s in self._anatomy.parameters)
+
+    def _deliver(
+        self, name: str, call: Call, outputs: Outputs, tensors: Sequence[Tensor], target: int | None, refusal: str = ""
+    ) -> tuple[list[Delivery], list[Summary]]:
+        """With gradients, the outputs lead back to those of the batch's `tensors` that need them."""
+        world, driver = self._world, self._driver
+        inputs = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
+        if call.training:
+            call = replace(call, graphs=Graphs(world.device.torch, inputs))
+            world.together("making room for activations", lambda: self.open_calls.make_room(call, driver.deployment))
+            self._telemetry.begin_step()
+        outcome = self._run_timed(call, outputs) if call.stream and not call.training else self._run(call, outputs)
+        parts = outputs.deliver(world, outcome.summaries, range(world.size) if target is None else [target])
+        if call.training:
+            self.open_calls.attach(name, outcome.execution.call, driver.deployment, inputs, parts, refusal)
+        return parts, outcome.summaries
+
+    @contextlib.contextmanager
+    def _open(self, request: Request) -> Iterator[tuple[Call, list[float]]]:
+        """Agree on the call, carry out any order, and record what is new. Yields each microbatch's share too."""
+        world, driver, function, training = self._world, self._driver, request.function, request.training
+        parts, shares, kinds = list[Microbatch](), list[float](), list[Microbatch]()
+        self.stepped = False
+
+        def note() -> Opening:
+            self._anatomy.check_unchanged()
+            with torch.set_grad_enabled(training):
+                parts.extend(
+                    [request.whole]
+                    if request.whole
+                    else microbatches.split(request.batch, driver.blueprint.microbatches)
+                )
+            if training and not request.backward_later and max(len(parts), world.size) > 1:
+                microbatches.refuse_graphs(request.batch)
+            shares.extend(microbatches.weigh(parts, request.loss_weight))
+            kinds.extend(parts if isinstance(request.batch, Microbatches) else parts[:1])
+            modes = driver.situations.modes()
+            known = list(map(driver.deployment.numbers.get, driver.situations.of(function, training, kinds, modes)))
+            # Layers must not move from under a graph or a cache.
+            settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
+            order = world.agent.take_order(driver.number if settled else -1)
+            return Opening(self._digest(request), hash(modes), request.scale(), known, order, len(request.captures))
+
+        with contextlib.ExitStack() as stack:
+            try:
+                openings = stack.enter_context(world.call(request.name, Opening, note, driver.number))
+            except Exception:
+                world.agent.put_order_back()
+                self._digests.forget()
+                raise
+            stack.enter_context(torch.inference_mode(False))
+            if any(own.batch is None for own in openings):
+                self._digests.forget()
+            if request.whole and request.captures and len({own.captures for own in openings}) == 1:
+                request.whole.follow(request.captures)
+            if request.whole or request.backward_later:  # the script's own would see another graph on each rank
+                stack.enter_context(private.no_saved_tensor_hooks())
+            if openings[0].order is not None:
+                driver.obey(openings[0].order)
+            opening.compare(openings, request.name, driver.position.step)
+            if (
+                function is driver.planner.function
+                and training == driver.planner.training
+                and not request.backward_later
+            ):
+                driver.fit(request.batch, parts)
+            programs = driver.adapter.programs(function, training, kinds, opening.common_recordings(openings))
+            programs *= len(parts) // len(programs)
+            with torch.set_grad_enabled(training):
+                yield Call(function, training, parts, programs, self._stream(request)), shares
+
+    def _digest(self, request: Request) -> int | None:
+        if self._world.size == 1:
+            return 0
+        if request.whole and any(type(leaf) is Shadow for leaf in request.whole.leaves):
+            return None
+        return self._digests(request.batch, computed=request.backward_later or request.whole is not None)
+
+    def _stream(self, request: Request) -> tuple[int, ...]:
+        step, calls, seed = self._driver.position
+        if request.whole:
+            return ()
+        return seed, step, calls if request.backward_later else 0 if request.training else calls + 1
+
+    def _run(self, call: Call, collector: Collector, timed: Collection[int] = ()) -> Outcome:
+        """A call that is refused leaves no gradient where there was none."""
+        driver, runner = self._driver, self._driver.runner
+        fresh = self._weights.without_gradients() if call.adds_gradients else []
+        earlier = call.adds_gradients and len(fresh) < sum(1 for _ in self._weights.local_parameters())
+
+        def attempt(call: Call) -> Outcome:
+            collector.reset()
+            if call.graphs is not None:
+                call.graphs.flights.clear()
+            return runner.run(driver.deployment, call, collector, timed, driver.trace)
+
+        def start_over() -> bool:
+            if possible := not any(self._world.exchange("looking for earlier gradients", bool, earlier)):
+                for state in self._weights.local_parameters():
+                    state.tensor.grad = None
+            return possible
+
+        try:
+            outcome = driver.adapter.persist(call, attempt, start_over if call.adds_gradients else lambda: True)
+            if runner.noted != Findings():
+                noted, runner.noted = runner.noted, Findings()
+                driver.adapter.take_note(outcome.execution.call, noted)
+        except (SplitError, PlacementError, UsageError):
+            for state in fresh:
+                state.tensor.grad = None
+            raise
+        self._advance(outcome)
+        return outcome
+
+    def _run_timed(self, call: Call, collector: Collector) -> Outcome:
+        """The coordinator hears of the calls that the plan was made for."""
+        if call.training != self._driver.planner.training:
+            return self._run(call, collector)
+        count = len(self._driver.deployment.share(len(call.microbatches)))
+        outcome = self._run(call, collector, (count // 2,) if self._telemetry.begin_step() else ())
+        self._report(outcome)
+        return outcome
+
+    def _resume(self, deployment: Deployment, call: Call) -> None:
+        """The backward pass of an open call."""
+        outcome = self._driver.runner.run(deployment, call, Collector(), (), self._driver.trace)
+        self._advance(outcome)
+        self._report(outcome)
+
+    def _advance(self, outcome: Outcome) -> None:
+        driver, execution = self._driver, outcome.execution
+        step, calls, seed = driver.position
+        if execution.call.adds_gradients:
+            driver.position = Position(step + 1, 0, seed)
+        elif execution.call.stream:
+            driver.position = Position(step, calls + 1, seed)
+        if driver.trace is not None and execution.spans is not None:
+            trace, driver.trace = driver.trace, None
+            if not trace.add(step, execution.timetable, execution.first, execution.spans):
+                driver.trace = trace
+
+    def _report(self, outcome: Outcome) -> None:
+        driver, parts = self._driver, outcome.execution.call.microbatches
+        laps = [lap for own in outcome.execution.laps.values() for lap in own]
+        samples, count = sum(part.size for part in parts), len(driver.deployment.share(len(parts)))
+        self._telemetry.end_step(
+            driver.position.step or driver.position.calls, samples, count, laps, driver.plan.number
+        )

@@ -1,0 +1,207 @@
+"""Calls whose backward pass comes later, when the script's own reaches their outputs.
+
+    the script's graph    inputs ──> Resume ──> outputs ──> loss        the same on every rank
+                                       │
+    this rank's stages            leaves ──> ... ──> roots              one graph for each microbatch
+
+`Resume.backward` runs the backward actions. It alone holds the stages' graphs, so dropping the outputs frees them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from swaprt import private
+from swaprt.errors import OutOfStepError, SplitError, UsageError
+from swaprt.runtime.deployment import Deployment
+from swaprt.runtime.executor import Call
+from swaprt.runtime.flights import Graphs
+from swaprt.runtime.microbatches import Microbatch
+from swaprt.runtime.results import Delivery
+from swaprt.runtime.timetable import Passes
+from swaprt.weights.store import Holders, Weights
+from swaprt.weights.sums import sum_over_ranks
+
+ALIKE = 0.02  # ranks whose gradients' norms differ by more have not computed the same loss
+
+
+@dataclass(eq=False)
+class OpenCall:
+    number: int
+    name: str
+    call: Call  # without its batch, which may refer to the outputs
+    graphs: Graphs
+    deployment: Deployment
+    holders: Holders
+    counts: list[int]  # by microbatch: its outputs that need gradients
+    size: float  # of its activations on this rank
+    refusal: str  # why it can have no backward pass
+
+
+class Resuming(NamedTuple):
+    """What a rank says as backward reaches a call."""
+
+    number: int
+    given: list[bool]  # the outputs that have gradients
+    retained: bool
+    trains: bool
+    norm: float
+
+
+class Resume(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: Callable[..., Sequence[Tensor | None]], outputs: list[Tensor], *_: Tensor) -> Any:
+        ctx.resume = backward
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        return None, None, None, *ctx.resume(gradients)
+
+
+class OpenCalls:
+    def __init__(self, number: int, run: Callable[[Deployment, Call], None], weights: Weights, may_swap: bool) -> None:
+        self._pipeline, self._run, self._weights, self._may_swap = number, run, weights, may_swap
+        self._world, self._numbers = weights.world, itertools.count()
+        self.open: weakref.WeakSet[OpenCall] = weakref.WeakSet()  # ranks may collect a dropped one at different times
+
+    def _size(self, call: Call, deployment: Deployment) -> tuple[float, float]:
+        """Of what it saves, and of its temporaries. Attention grows with the square of a length."""
+        saved = temporary = 0.0
+        for number in deployment.share(len(call.microbatches)):
+            footprint = call.programs[number].footprint
+            growth = call.microbatches[number].elements() / footprint.elements
+            saved += footprint.saved * max(growth, growth**2)
+            temporary = max(temporary, footprint.temporary * growth)
+        return saved, temporary
+
+    def make_room(self, call: Call, deployment: Deployment) -> None:
+        """If the open calls could outgrow the budget with this one, swap what is beyond it."""
+        (saved, temporary), footprint = self._size(call, deployment), call.programs[0].footprint
+        saved += sum(other.size for other in self.open)
+        if self._may_swap and saved + temporary > footprint.room:
+            limit = max(0, int(footprint.room - temporary - 2 * footprint.largest))
+            self._weights.memory.limit_activations(limit, footprint.largest // 2, int(saved) - limit)
+
+    def attach(
+        self,
+        name: str,
+        call: Call,
+        deployment: Deployment,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Delivery],
+        refusal: str,
+    ) -> None:
+        """Have the script's backward pass go on from the `outputs`, through the stages, to the `inputs`."""
+        assert call.graphs is not None
+        places = [(output.tensors, index) for output in outputs for index in output.needy]
+        hollow = [Microbatch([], None, microbatch.size) for microbatch in call.microbatches]
+        resumed = replace(call, function=_never, microbatches=hollow, resumed=True)
+        counts, size = [len(output.needy) for output in outputs], self._size(call, deployment)[0]
+        own = OpenCall(
+            next(self._numbers), name, resumed, call.graphs, deployment, self._weights.holders, counts, size, refusal
+        )
+        if places:
+            self.open.add(own)
+            plain = [tensors[index] for tensors, index in places]
+            attached = Resume.apply(lambda gradients: self._backward(own, gradients), plain, _anchor(), *inputs)
+            for (tensors, index), tensor in zip(places, attached, strict=True):
+                tensors[index] = tensor
+
+    def close(self) -> None:
+        for own in self.open:
+            own.refusal = "its Pipeline has been closed since"
+            own.graphs.flights.clear()
+
+    def _backward(self, own: OpenCall, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        graphs, name = own.graphs, f"backward() through {own.name}"
+        graphs.retained, graphs.trains = private.retaining_graph(), private.accumulating()
+
+        def note() -> Resuming:
+            self._check(own)
+            norms = [_norm(gradient) for gradient in gradients if gradient is not None]
+            given = [gradient is not None for gradient in gradients]
+            return Resuming(own.number, given, graphs.retained, graphs.trains, math.hypot(*map(float, norms)))
+
+        with self._world.call(name, Resuming, note, self._pipeline) as notes:
+            _compare(notes, own.name)
+            self._seed(own, gradients)
+            own.refusal = "backward has been through it before. Pass retain_graph=True to the first backward()"
+            self.open.discard(own)
+            with private.no_saved_tensor_hooks():
+                self._run(own.deployment, own.call)
+            if graphs.retained:
+                own.refusal = ""
+                self.open.add(own)
+            return sum_over_ranks(self._world, list(graphs.leaves.values()))
+
+    def _check(self, own: OpenCall) -> None:
+        if torch.is_grad_enabled():
+            raise SplitError(
+                f"create_graph=True asks for a second derivative through {own.name}, and that cannot cross a cut. "
+                "Take the first one inside the loss function of pipe.step, which keeps those layers on one rank."
+            )
+        if own.holders is not self._weights.holders and not all(
+            map(frozenset.__le__, own.holders, self._weights.holders)
+        ):
+            own.refusal = "layers have moved since. Call backward() before pipe.reassign"
+        if own.refusal:
+            raise UsageError(f"There can be no backward pass through this call of {own.name}: {own.refusal}.")
+        if any(private.will_run_node(node) for flight in own.graphs.flights.values() for node in flight.nodes):
+            raise SplitError(
+                f"The loss uses a tensor that a hook or an attribute has taken from inside {own.name}, and only rank "
+                f"{self._world.rank} has it. Return it from the model, or from fn in pipe.forward(batch, fn)."
+            )
+
+    def _seed(self, own: OpenCall, gradients: Sequence[Tensor | None]) -> None:
+        deployment, programs = own.deployment, list(dict.fromkeys(own.call.programs))
+        share, starts = deployment.share(len(own.counts)), list(itertools.accumulate(own.counts, initial=0))
+        last = len(deployment.timetable(programs, len(share), Passes.BACKWARD).ranks) - 1
+        for microbatch, number in enumerate(share):
+            if (flight := own.graphs.flights.get((last, microbatch))) is not None:
+                flight.seeds = gradients[starts[number] : starts[number + 1]]
+
+
+def reaches_a_call(roots: Sequence[Any]) -> bool:
+    """Whether a backward pass from these tensors or edges will."""
+    pending = [node for root in roots if (node := root.grad_fn if isinstance(root, Tensor) else root.node) is not None]
+    seen = set(pending)
+    while pending:
+        if hasattr(node := pending.pop(), "resume"):
+            return True
+        earlier = {other for other, _ in node.next_functions if other is not None} - seen
+        seen |= earlier
+        pending += earlier
+    return False
+
+
+def _anchor() -> Tensor:
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _never(*_: object) -> None:
+    """Backward calls no function."""
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    dense = gradient.to_dense()
+    return torch.linalg.vector_norm(dense, dtype=torch.promote_types(dense.dtype, torch.float32))
+
+
+def _compare(notes: Sequence[Resuming], name: str) -> None:
+    for rank, note in enumerate(notes):
+        norms = note.norm, notes[0].norm
+        if note[:-1] != notes[0][:-1] or (all(map(math.isfinite, norms)) and not math.isclose(*norms, rel_tol=ALIKE)):
+            raise OutOfStepError(
+                f"Ranks 0 and {rank} differ in their backward passes through {name}. Every rank must compute the same "
+                "loss from the same outputs, with the same labels."
+            )

@@ -1,0 +1,40 @@
+"""Keeps a rank that makes a pipeline call from waiting for ever on ranks that are in a collective of the script's own.
+
+    if job.is_main:
+        model.save_pretrained(folder)    raises, since it hears that the others wait in the barrier
+    dist.barrier()
+
+So a collective of all ranks first meets the others where pipeline calls do.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+
+import torch.distributed as dist
+
+from swaprt import private
+from swaprt.comm.world import World
+from swaprt.signatures import Function
+
+_NAMES = "barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather"  # those on objects call these
+
+
+@functools.cache
+def watch(world: World) -> None:
+    """For the rest of the process, since ranks may close their pipelines on either side of a barrier."""
+
+    def around(
+        signature: inspect.Signature, name: str, collective: Function, *args: object, **kwargs: object
+    ) -> object:
+        group = signature.bind_partial(*args, **kwargs).arguments.get("group")
+        of_all = group is None or (isinstance(group, dist.ProcessGroup) and group.size() == world.size)
+        if of_all and not world.in_call and threading.current_thread() is threading.main_thread():
+            world.wait_for_all(f"torch.distributed.{name}()")
+        return collective(*args, **kwargs)
+
+    for name in _NAMES:
+        function = getattr(dist, name)
+        private.intercept_decorated(function, functools.partial(around, inspect.signature(function), name))

@@ -1,0 +1,83 @@
+"""Methods of the model: converting it, generating with it, and a library's way of saving it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from swaprt.errors import UsageError
+from swaprt.habits.splits import Split, call_on, shares_in
+from swaprt.hooks.handle import Handle
+from swaprt.model.absent import is_away
+from swaprt.model.snapshot import ABSENT
+from swaprt.signatures import Function
+from swaprt.weights.conventions import Saver
+
+
+def convert(
+    original: Function, module: nn.Module, change: Callable[[Tensor], Tensor], *args: object, **kwargs: object
+) -> object:
+    """`module.to(...)` and the like, which may not do anything."""
+    if not (shares := shares_in(module)):
+        return original(module, change, *args, **kwargs)
+    for split, states in shares:
+        device = split.weights.world.device.torch
+        for dtype, axes in {(state.tensor.dtype, state.tensor.dim()) for state in states}:
+            probe = torch.empty((1,) * axes, dtype=dtype, device=device)
+            if ((changed := change(probe)).dtype, changed.device) != (dtype, probe.device):
+                raise UsageError(
+                    f"This would turn a split model's {dtype} on {device} into {changed.dtype} on {changed.device}. "
+                    "Convert it before you build the Pipeline, and leave the devices to swaprt."
+                )
+    placed = {id(inner) for share in shares for inner in share.split.weights.anatomy.modules}
+    if id(module) not in placed:  # it holds a split model, and more
+        return original(module, change, *args, **kwargs)
+    return module
+
+
+def wrap(module: nn.Module, name: str, around: Function) -> Handle:
+    """Send one module's method to `around(method, *args, **kwargs)`."""
+    slots, method = vars(module), getattr(module, name)
+    previous = slots.get(name, ABSENT)
+    slots[name] = functools.update_wrapper(functools.partial(around, method), method)
+    return Handle(lambda: slots.pop(name, None) if previous is ABSENT else slots.update({name: previous}))
+
+
+def generate(split: Split, method: Function, *args: object, **kwargs: object) -> object:
+    """Every rank runs the model's own loop."""
+    world = split.weights.world
+    if world.in_call:
+        return method(*args, **kwargs)
+    with world.call("model.generate()", None, lambda: None, split.number):
+        pass  # the loop's own calls follow
+    with world.leaving_together("model.generate()"):
+        return method(*args, **kwargs)
+
+
+def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwargs: object) -> object:
+    """Rank 0 borrows the weights and writes. If the script brings its own, this is no matter for the others."""
+    if kwargs.get("state_dict") is not None or not (shares := shares_in(module)):
+        return method(*args, **kwargs)
+    (split, states), folder = shares[0], args[0] if args else kwargs.get(saver.folder)
+    weights, needed, results = split.weights, saver.needed(), [None]
+    if needed is not None:
+        names = {id(tensor) for name, tensor in module.state_dict(keep_vars=True).items() if name in needed}
+        states = [state for state in states if id(state.tensor) in names]
+
+    def write() -> None:
+        if needed is not None:
+            entries = module.state_dict(keep_vars=True).items()
+            kwargs["state_dict"] = {name: t.detach() for name, t in entries if isinstance(t, Tensor) and not is_away(t)}
+        results[0] = method(*args, **kwargs)
+
+    def note() -> str:
+        return f"{os.fspath(folder)!r} for " if isinstance(folder, str | os.PathLike) else ""
+
+    with call_on(shares, f"model.{saver.method}()", note), weights.lent_to([0], states):
+        with weights.world.transport.unhurried():
+            weights.world.from_main("saving the model", None, write)
+    return results[0]

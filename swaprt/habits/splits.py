@@ -1,0 +1,80 @@
+"""The models that are split now, for the functions of torch that must know which of them a tensor belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from swaprt import private
+from swaprt.driver.calls import Calls
+from swaprt.model.anatomy import State
+from swaprt.weights.store import Weights
+
+
+class Split:
+    """The model keeps it alive, so that a script need not keep its `Pipeline`."""
+
+    def __init__(self, number: int, weights: Weights, calls: Calls) -> None:
+        self.number, self.weights, self.calls = number, weights, calls
+
+    def spread(self, states: Iterable[State]) -> list[State]:
+        """Those that some rank lacks."""
+        return [state for state in states if len(self.weights.holders[state.index]) < self.weights.world.size]
+
+    def runs_anywhere(self, module: nn.Module) -> bool:
+        """Whether each rank has all that a call of this module needs."""
+        anatomy, attributes = self.weights.anatomy, self.weights.attributes
+        holders, size = self.weights.holders, self.weights.world.size
+        if any(len(holders[index]) < size for inner in module.modules() for index in anatomy.own_states(inner)):
+            return False
+        owners = {
+            anatomy.distinct[path] for (path, _), ranks in attributes.holders.items() if ranks != attributes.everyone
+        }
+        return owners.isdisjoint(module.modules())
+
+
+class Share(NamedTuple):
+    split: Split
+    states: list[State]
+
+
+living: weakref.WeakValueDictionary[int, Split] = weakref.WeakValueDictionary()  # by the pipeline's number
+
+
+def between_calls() -> list[Split]:
+    """None during a pipeline call, in which swaprt itself, or a stage, is at work."""
+    return [split for _, split in sorted(living.items()) if not split.weights.world.in_call]
+
+
+def shares_of(tensors: Callable[[], Iterable[Tensor]]) -> list[Share]:
+    """The split models' states among these tensors, where some rank lacks any of a model's."""
+    if not (splits := between_calls()):
+        return []
+    given = set(map(id, tensors()))
+    shares = [Share(split, [s for s in split.weights.anatomy.states if id(s.tensor) in given]) for split in splits]
+    return [
+        share for share in shares if share.split.spread(share.states) and not private.is_fake(share.states[0].tensor)
+    ]
+
+
+def shares_in(module: nn.Module) -> list[Share]:
+    return shares_of(lambda: [*module.parameters(), *module.buffers()])
+
+
+@contextlib.contextmanager
+def call_on(shares: list[Share], name: str, note: Callable[[], str] = str) -> Iterator[None]:
+    """Every rank must get here, with the same weights and the same `note`."""
+    weights = shares[0].split.weights
+
+    def described() -> str:
+        for share in shares:
+            share.split.weights.anatomy.check_unchanged()
+        names = [state.name for share in shares for state in share.states]
+        return f"{note()}{len(names)} tensors from {names[0]} on"
+
+    with weights.world.call_alike(name, described, shares[0].split.number):
+        yield

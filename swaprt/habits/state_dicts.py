@@ -1,0 +1,99 @@
+"""`state_dict` and `load_state_dict` of modules and optimizers. Each gets torch's own method first."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from swaprt import tree
+from swaprt.errors import UsageError
+from swaprt.habits.splits import Share, call_on, shares_in, shares_of
+from swaprt.model import absent
+from swaprt.signatures import Function
+from swaprt.swap.pager import Proxy, cell_of
+
+StateDict = dict[str, Any]
+
+
+def of_module(original: Function, module: nn.Module, *args: object, **options: object) -> StateDict:
+    """This rank's weights are in it as they are, and the others as copies on the CPU."""
+    if options.get("keep_vars") or not (shares := shares_in(module)):
+        return original(module, *args, **options)
+    with call_on(shares, "model.state_dict()"), contextlib.ExitStack() as stack:
+        for split, states in shares:
+            stack.enter_context(split.weights.lent_to(range(split.weights.world.size), states))
+        if len(args) > 2 or not any(cell_of(state.tensor) for share in shares for state in share.states):
+            return original(module, *args, **options)
+        prefix = args[1] if len(args) > 1 else options.get("prefix", "")
+        result = original(module, *args, **options | {"keep_vars": True})
+        for key, value in result.items():  # a view of a weight that is swapped would keep it in memory
+            if isinstance(value, Tensor) and key.startswith(prefix):
+                result[key] = value.detach().to("cpu", copy=True) if cell_of(value) else value.detach()
+        return result
+
+
+def into_module(
+    original: Function, module: nn.Module, state_dict: StateDict, strict: bool = True, assign: bool = False
+) -> object:
+    if not (shares := shares_in(module)):
+        return original(module, state_dict, strict, assign)
+    if assign:
+        raise UsageError("assign=True would replace the parameters that the Pipeline has placed. Leave it out.")
+    results = []
+    with call_on(shares, "model.load_state_dict()", lambda: f"{len(state_dict)} keys for "), absent.loading():
+        world = shares[0].split.weights.world
+        world.together("loading a state dict", lambda: results.append(original(module, state_dict, strict, assign)))
+    return results[0]
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _shares(optimizer: Optimizer) -> list[Share]:
+    return shares_of(lambda: _parameters(optimizer))
+
+
+def _fetched(entry: object) -> Any:
+    return tree.map_tensors(lambda tensor: tensor.to("cpu", copy=True) if type(tensor) is Proxy else tensor, entry)
+
+
+def of_optimizer(original: Function, optimizer: Optimizer) -> StateDict:
+    if not (shares := _shares(optimizer)):
+        return original(optimizer)
+    with call_on(shares, "optimizer.state_dict()"):
+        own = optimizer.state
+        entries = {parameter: _fetched(entry) for parameter, entry in own.items()}
+        for split, states in shares:
+            everyone = range(split.weights.world.size)
+            arrived = split.weights.send_to(everyone, states, lambda state: _fetched(own.get(state.tensor)))
+            entries |= {state.tensor: entry for state, entry in arrived.items()}
+        optimizer.state = {p: entries[p] for p in _parameters(optimizer) if entries.get(p) is not None}  # type: ignore[assignment]
+        try:
+            return original(optimizer)
+        finally:
+            optimizer.state = own
+
+
+def into_optimizer(original: Function, optimizer: Optimizer, state_dict: StateDict) -> None:
+    if not (shares := _shares(optimizer)):
+        return original(optimizer, state_dict)
+
+    def keep_local(_: Optimizer, given: StateDict) -> StateDict:
+        saved = [number for group in given["param_groups"] for number in group["params"]]
+        away = {number for number, p in zip(saved, _parameters(optimizer), strict=False) if absent.is_away(p)}
+        return given | {"state": {number: entry for number, entry in given["state"].items() if number not in away}}
+
+    def load() -> None:
+        with optimizer.register_load_state_dict_pre_hook(keep_local):
+            original(optimizer, state_dict)
+        for split, states in shares:
+            for state in states:
+                if split.weights.holds(state.index):
+                    split.weights.memory.admit(state)
+
+    with call_on(shares, "optimizer.load_state_dict()"):
+        shares[0].split.weights.world.together("loading a state dict", load)

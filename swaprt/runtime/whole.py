@@ -1,0 +1,136 @@
+"""A call that the script makes on the split model itself, or on a part of it: one microbatch, on its own objects.
+
+To the executor it is a function like any other. It returns a report, from which each rank builds the call's result
+and repeats what the call has done to its arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from swaprt import private, tree
+from swaprt.device import Device
+from swaprt.model import ledger, randomness
+from swaprt.model.anatomy import Anatomy
+from swaprt.model.freezing import Frozen
+from swaprt.model.randomness import RandomState
+from swaprt.model.snapshot import Key, value_of
+from swaprt.objects import named_by
+from swaprt.runtime.microbatches import Microbatch, flatten_batch
+from swaprt.runtime.results import Outputs, Roots
+from swaprt.signatures import Args, Kwargs
+from swaprt.split import effects, interception
+from swaprt.split.arguments import Arguments, Tag
+from swaprt.split.effects import Effects, Listener, Reporter, Teller
+from swaprt.split.replay import Run
+
+
+@dataclass
+class WholeBatch(Microbatch):
+    arguments: Arguments
+
+    @classmethod
+    def of(cls, args: Args, kwargs: Kwargs) -> WholeBatch:
+        leaves, structure = flatten_batch((args, kwargs))
+        size = next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()), 1)
+        return cls(leaves, structure, size, Arguments(args, kwargs))
+
+    def follow(self, captures: Sequence[object]) -> None:
+        args, kwargs, _ = self.arguments.root
+        self.arguments = Arguments(args, kwargs, captures)
+
+    def build(self, change: Callable[[Tensor], Tensor] | None = None) -> Arguments:
+        self.arguments.begin_stage(change)
+        return self.arguments
+
+    def undoable(self) -> bool:
+        return self.arguments.undoable()
+
+
+def captures_in(module: nn.Module) -> list[object]:
+    """The lists and dicts that forward hooks name, and the attributes of simple objects that hooks belong to."""
+    hooks = [
+        hook for inner in module.modules() for table in private.forward_hook_tables(inner) for hook in table.values()
+    ]
+    found = [thing for hook in hooks for thing in named_by(hook) if isinstance(thing, list | dict)]
+    for owner in (getattr(hook, "__self__", hook) for hook in hooks):
+        if not ledger.is_leaf(owner) and (attributes := getattr(owner, "__dict__", None)) is not None:
+            if all(ledger.is_leaf(v) or isinstance(v, list | dict | RemovableHandle) for v in attributes.values()):
+                found.append(attributes)
+    return list({id(thing): thing for thing in found}.values())
+
+
+class Report(NamedTuple):
+    result: Frozen
+    changes: Sequence[Frozen]  # to the arguments
+    writes: Sequence[tuple[Tag, Frozen]]  # to the input tensors
+    terms: Sequence[tuple[Key, Frozen]]  # that layers leave for the loss, such as a router's
+
+
+def call_module(anatomy: Anatomy, name: str, model: nn.Module, arguments: Arguments) -> tuple[bytes, list[Tensor]]:
+    """Returns a `Report`, and the tensors that it delivers."""
+    run = cast(Run, interception.current.run)
+    teller = Teller(anatomy, run.route.device, arguments, run.tape)
+    run.effects = Effects(teller, run.told)
+    args, kwargs, _ = arguments.root
+    result = anatomy.named[name](*args, **kwargs)
+    with private.no_torch_function(), private.no_dispatch_modes():
+        given = [value for value in tree.flatten((args, kwargs))[0] if not isinstance(value, Tensor)]
+        reporter = Reporter(teller, {*run.effects.handed, *map(id, given)}, run.number_of, run.count)
+        report = Report(
+            reporter.freeze(result),
+            [reporter.tell(change) for change in arguments.changes()],
+            [(tag, reporter.deliver(tensor)) for tag, tensor in _written(arguments, run).items()],
+            [(key, reporter.deliver(tensor)) for key, tensor in _terms(anatomy.distinct, run).items()],
+        )
+    return effects.to_bytes(tuple(report)), reporter.delivered
+
+
+def _written(arguments: Arguments, run: Run) -> dict[Tag, Tensor]:
+    return {
+        tag: tensor
+        for tag, (tensor, version) in arguments.stand_ins.items()
+        if private.version(tensor) != version or run.value_of(tensor) is not None
+    }
+
+
+def _terms(modules: Mapping[str, nn.Module], run: Run) -> dict[Key, Tensor]:
+    values = {key: value_of(modules, key) for key in sorted(run.accesses.last_set)}
+    tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
+    return {key: tensor for key, tensor in tensors.items() if tensor.numel() == 1 and tensor.requires_grad}
+
+
+class WholeOutput(Outputs):
+    """With the state in which the call has left the random generators."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(set(), [1])
+        self._device, self._python = device, randomness.python_random()
+
+    def finish(self, microbatch: int, result: object) -> Roots:
+        state = randomness.capture(self._device)
+        drew = randomness.python_random() != self._python
+        return super().finish(microbatch, (result, tree.pack(state if drew else state[:1])))
+
+
+def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any) -> object:
+    """The result of the call, from what a `WholeOutput` has delivered."""
+    (told, delivered), random = output
+    report = Report(*effects.from_bytes(told))
+    listener = Listener(anatomy, device.torch, arguments, delivered)
+    for change in report.changes:
+        listener.apply(arguments.root, change)
+    for tag, frozen in report.writes:
+        target = arguments.find(tag)
+        with torch.inference_mode() if target.is_inference() else torch.set_grad_enabled(torch.is_grad_enabled()):
+            target.copy_(listener.thaw(frozen))
+    for (module, name), frozen in report.terms:
+        setattr(anatomy.distinct[module], name, listener.thaw(frozen))
+    randomness.restore(device, RandomState(*tree.unpack(random)))
+    return listener.thaw(report.result)

@@ -1,0 +1,190 @@
+"""The arguments of a call that the script makes on the split model itself, which that call may change.
+
+Each stage starts from the objects as the script gave them, and at the end every rank gets the same changes. Changes
+speak of a tensor by a tag. A rank that has the tensor under that tag uses it, and any other makes a `Shadow`.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private, tree
+from swaprt.model import ledger
+from swaprt.model.contents import SCALARS, is_opaque
+from swaprt.model.ledger import Change, Ledger
+from swaprt.signatures import Args, Kwargs
+from swaprt.split.shadows import Shadow, make_shadow
+
+Tag = tuple[int, int]  # a layer's site, or one of the two below, and a number
+GIVEN, VALUE = -1, -2
+CAPTURES = 2  # their place in the root
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Such a tensor, often a cache's length, is up to date on all ranks."""
+    return tensor.numel() <= 1 and type(tensor) is Tensor and not tensor.requires_grad and not tensor.is_meta
+
+
+@dataclass(eq=False)
+class Given:
+    """A tensor among the arguments. Holding on to it would keep the old cache beside the new one."""
+
+    tag: Tag
+    reference: weakref.ref[Tensor]
+    version: int
+    outline: tuple[torch.Size, torch.dtype, torch.device]
+    copy: Tensor | None  # if it is small
+    is_input: bool  # it is in no cache or other such object
+
+    def intact(self) -> Tensor | None:
+        tensor = self.reference()
+        if tensor is None or self.copy is not None or private.version(tensor) == self.version:
+            return tensor
+        return None
+
+
+class Arguments:
+    def __init__(self, args: Args, kwargs: Kwargs, captures: Sequence[object] = ()) -> None:
+        """`captures` are the containers into which the script's hooks put what they see."""
+        self.root: list[Any] = [list(args), dict(kwargs), list(captures)]
+        self._things: dict[Tag, object] = {}
+        self._tags: dict[int, tuple[Tag, Callable[[], object]]] = {}  # by id
+        self._given: dict[Tag, Given] = {}
+        self._held = tree.tensors(self.root[:CAPTURES])
+        self._touched = False
+        self.stand_ins: dict[Tag, tuple[Tensor, int]] = {}  # what this stage has for each input, and its version
+        with private.no_torch_function():
+            book, inputs = Ledger(self.root), set(map(id, self._held))
+            self._wholes = book.wholes()
+            self._start = book.places()
+            # A dict that was built from a set has another order on each rank, and ranks' captures may differ.
+            things = [
+                (path[0][1], repr(path), path) for path, value in self._start.items() if type(value) not in SCALARS
+            ]
+            for number, (place, _, path) in enumerate(sorted(things)):
+                if place == CAPTURES and isinstance(value := self._start[path], Tensor):
+                    self._held.append(value)
+                self._start[path] = self._enter(self._start[path], number, inputs)
+
+    def _enter(self, value: object, number: int, inputs: set[int]) -> object:
+        if (tag := self.tag_of(value)) is not None:
+            return self._given.get(tag, value)
+        tag = GIVEN, number
+        if not isinstance(value, Tensor):
+            self.name(tag, value)
+            return value
+        self._tags[id(value)] = tag, weakref.ref(value)
+        outline, kept = (value.shape, value.dtype, value.device), value.clone() if is_small(value) else None
+        self._given[tag] = Given(tag, weakref.ref(value), private.version(value), outline, kept, id(value) in inputs)
+        return self._given[tag]
+
+    # Tags
+
+    def name(self, tag: Tag, thing: object) -> None:
+        self._things[tag] = thing
+        self._tags[id(thing)] = tag, lambda: thing
+
+    def tag_of(self, thing: object) -> Tag | None:
+        tag, reference = self._tags.get(id(thing), (None, None))
+        return tag if reference is not None and reference() is thing else None
+
+    def find(self, tag: Tag) -> Any:
+        """None if this rank does not have it."""
+        return self._given[tag].reference() if tag in self._given else self._things.get(tag)
+
+    def is_as_given(self, tensor: Tensor) -> bool:
+        given = self._given.get(self.tag_of(tensor) or (0, 0))
+        return given is not None and (tensor is not given.reference() or private.version(tensor) == given.version)
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for given in self._given.values() if (tensor := given.reference()) is not None)
+
+    def holds_cache(self) -> bool:
+        return any(not given.is_input or type(given.reference()) is Shadow for given in self._given.values())
+
+    # Stages
+
+    def begin_stage(self, place: Callable[[Tensor], Tensor] | None) -> None:
+        """`place` gives the tensor that the stage is to compute on in place of an input."""
+        with private.no_torch_function():
+            if self._touched:
+                self._go_back(Given.intact)
+            self._touched, self.stand_ins = True, {}
+        made: dict[Tag, Tensor] = {}
+        for path, given in self._start.items():
+            if type(given) is Given and type(tensor := given.intact()) is not Shadow and tensor is not None:
+                if given.tag not in made:
+                    made[given.tag] = self._stand_in(given, tensor, place)
+                if made[given.tag] is not tensor:
+                    ledger.put(self.root, path, made[given.tag])
+
+    def _stand_in(self, given: Given, tensor: Tensor, place: Callable[[Tensor], Tensor] | None) -> Tensor:
+        made = private.outside_inference(tensor)
+        if made is not tensor and not given.is_input:  # it takes the other's place for good
+            given.reference, given.version = weakref.ref(made), private.version(made)
+        if place is not None and (given.is_input or tensor.requires_grad):
+            made = place(made)
+        self._tags[id(made)] = given.tag, weakref.ref(made)
+        if given.is_input:
+            self.stand_ins[given.tag] = made, private.version(made)
+        return made
+
+    def restore(self) -> None:
+        """Put each object back as it was given. What the stages have made keeps its tag."""
+        with private.no_torch_function():
+            self._go_back(lambda given: given.reference())
+        self._touched = False
+
+    def undoable(self) -> bool:
+        with private.no_torch_function():
+            return all(given.intact() is not None for given in self._given.values())
+
+    def _go_back(self, choose: Callable[[Given], Tensor | None]) -> None:
+        tensors = {}
+        for tag, given in self._given.items():
+            if (tensor := choose(given)) is None:
+                tensor = make_shadow("an earlier stage", *given.outline, False)
+            elif given.copy is not None and not torch.equal(tensor, given.copy):
+                private.outside_inference(tensor).copy_(given.copy)
+            tensors[tag], self._tags[id(tensor)] = tensor, (tag, weakref.ref(tensor))
+        start = {path: tensors[value.tag] if type(value) is Given else value for path, value in self._start.items()}
+        while changes := ledger.differences(Ledger(self.root).places(), start):
+            for change in changes:
+                ledger.put(self.root, change.path, change.value)
+        for contents in self._wholes.values():
+            contents.restore()
+
+    def changes(self) -> list[Change]:
+        """Since the arguments were given."""
+        now, start = Ledger(self.root).places(), dict(self._start)
+        for path, given in self._start.items():
+            if (
+                type(given) is Given
+                and isinstance(tensor := now.get(path), Tensor)
+                and self.tag_of(tensor) == given.tag
+            ):
+                if given.is_input or given.copy is None or torch.equal(tensor, given.copy):
+                    start[path] = tensor
+        changed = [path for path, contents in self._wholes.items() if path in now and contents.changed()]
+        return ledger.differences(start, now) + [Change(path, now[path], True) for path in changed]
+
+    def copied(self, of_input: Callable[[Tensor], Tensor], of_cached: Callable[[Tensor], Tensor]) -> Arguments:
+        """For a recording, which must not change the script's objects. The hooks will, until the next stage begins."""
+        self.restore()
+        self._touched = True
+        memo: dict[int, object] = {id(value): value for value in self._things.values() if is_opaque(value)}
+        for given in self._given.values():
+            if (tensor := given.reference()) is not None:
+                whole = type(tensor) is not Shadow and (
+                    given.is_input or given.copy is not None or tensor.requires_grad
+                )
+                memo[id(tensor)] = of_input(tensor) if whole else of_cached(tensor)
+        args, kwargs = copy.deepcopy(self.root[:CAPTURES], memo)
+        return Arguments(args, kwargs, self.root[CAPTURES])

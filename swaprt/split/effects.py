@@ -1,0 +1,243 @@
+"""What layers do to the objects that they are handed, told to the ranks that skip those layers.
+
+    rank 0   runs layer 3      cache.layers[3].keys = <tensor>     tells "layers[3].keys: tag (7, 0), shape ..."
+    rank 1   replays layer 3   cache.layers[3].keys = <shadow>     so that get_seq_length() is right
+
+Plain values are told as they are, tensors of one element by value, and other tensors by tag and shape. So no cache
+travels. The last stage tells what the call returns, and what it has done to its arguments, in the same words.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from swaprt import private, tree
+from swaprt.errors import SplitError
+from swaprt.model import ledger
+from swaprt.model.absent import Ghost
+from swaprt.model.anatomy import Anatomy
+from swaprt.model.contents import SCALARS
+from swaprt.model.freezing import KIND, Codec, Foreign, Frozen
+from swaprt.model.ledger import Change, Ledger, Path
+from swaprt.model.snapshot import ABSENT
+from swaprt.signatures import Args, Kwargs
+from swaprt.split.arguments import CAPTURES, GIVEN, VALUE, Arguments, Tag, is_small
+from swaprt.split.shadows import Shadow, make_shadow
+from swaprt.split.tape import TapeEntry
+
+_CPU = torch.device("cpu")
+
+
+class Unavailable:
+    """In place of something that a call has made and that cannot travel, such as a function."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise SplitError(f"The model has made {self._what}, which cannot travel between ranks. Return tensors.")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __iter__ = __getitem__ = _refuse
+
+
+class Teller(Codec):
+    def __init__(
+        self, anatomy: Anatomy, device: torch.device, arguments: Arguments, tape: Sequence[TapeEntry] = ()
+    ) -> None:
+        super().__init__(anatomy, device)
+        self.arguments, self.tape = arguments, tape
+        self.tags = iter(list[Tag]())  # for the tensors that have none yet
+
+    def freeze(self, value: Any, around: tuple[int, ...] = ()) -> Frozen:
+        if type(value) in SCALARS or isinstance(value, Tensor):
+            return super().freeze(value, around)
+        if (tag := self.arguments.tag_of(value)) is not None:
+            return {KIND: "given", "tag": tag}
+        if isinstance(value, type) and value is not ABSENT:
+            return {KIND: "class", "name": tree.class_name(value)}
+        items, structure = tree.flatten(value, stop=lambda inner: inner is not value)
+        if structure is None or type(value) in (list, tuple, dict) or id(value) in around:
+            return super().freeze(value, around)
+        return {KIND: "tree", "structure": tree.pack(structure), "items": self.freeze(items, (*around, id(value)))}
+
+    def thaw(self, frozen: Frozen, own: Any = ABSENT) -> Any:
+        kind = frozen.get(KIND) if type(frozen) is dict else None
+        if kind == "given":
+            return self.arguments.find(frozen["tag"])
+        if kind == "class":
+            return tree.find_class(frozen["name"])
+        if kind == "tree":
+            return tree.unflatten(self.thaw(frozen["items"]), tree.unpack(frozen["structure"]))
+        try:
+            return super().thaw(frozen, own)
+        except Foreign as what:
+            return Unavailable(str(what))
+
+    def freeze_tensor(self, tensor: Tensor) -> Frozen:
+        tag, arguments = self.arguments.tag_of(tensor), self.arguments
+        if tag is None:
+            tag = next(self.tags)
+            arguments.name(tag, tensor)
+        maker = self.tape[tag[0]][0] if 0 <= tag[0] < len(self.tape) else "the model"
+        layer, traced = (tensor.layer, tensor.traced) if type(tensor) is Shadow else (maker, tensor.requires_grad)
+        contents = tensor.flatten().tolist() if is_small(tensor) and not arguments.is_as_given(tensor) else None
+        about = tag, layer, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.is_cpu, traced, contents
+        return {KIND: "kept", "about": tree.pack_quickly(about)}
+
+    def thaw_tensor(self, frozen: Frozen) -> Tensor:
+        tag, layer, shape, dtype, on_host, traced, contents = tree.unpack(frozen["about"])
+        tensor, device = self.arguments.find(tag), _CPU if on_host else self._device
+        if contents is not None and tensor is None:
+            tensor = torch.tensor(contents, dtype=tree.DTYPES[dtype], device=device).view(shape).clone()
+        elif contents:
+            private.outside_inference(tensor).fill_(contents[0])
+        elif tensor is None:
+            tensor = make_shadow(layer, shape, tree.DTYPES[dtype], device, traced)
+        if tag[0] != GIVEN:
+            self.arguments.name(tag, tensor)
+        return tensor
+
+    def tell(self, change: Change) -> Frozen:
+        path = tuple((kind, self.freeze(key)) for kind, key in change.path)
+        refilled = change.in_place and not isinstance(change.value, Tensor)
+        return path, Codec.freeze(self, change.value) if refilled else self.freeze(change.value), refilled
+
+    def apply(self, root: object, told: Frozen) -> None:
+        path: Path = tuple((kind, self.thaw(key)) for kind, key in told[0])
+        if told[2]:
+            self.thaw(told[1], ledger.find(root, path))
+        else:
+            ledger.put(root, path, self.thaw(told[1]))
+
+
+def to_bytes(frozen: Frozen) -> bytes:
+    return tree.pack(tree.flatten(frozen))
+
+
+def from_bytes(data: bytes) -> Frozen:
+    return tree.unflatten(*tree.unpack(data))
+
+
+def changeable(args: Args, kwargs: Kwargs) -> Iterator[tuple[int | str, object]]:
+    """Those of a layer's arguments that it could change."""
+    for key, value in (dict[int | str, object](enumerate(args)) | kwargs).items():
+        if not ledger.is_leaf(value) and not (type(value) is tuple and all(map(ledger.is_leaf, value))):
+            yield key, value
+
+
+class Effects:
+    """Of one stage. `told` is by site, and passes from stage to stage with the tape."""
+
+    def __init__(self, teller: Teller, told: dict[int, bytes]) -> None:
+        self._teller, self._told = teller, told
+        self._ledgers: dict[int, Ledger] = {}
+        self._captures = teller.arguments.root[CAPTURES]
+        self.handed: dict[int, object] = {}  # to any layer, by id
+
+    def around(self, site: int, args: Args, kwargs: Kwargs, call: Callable[[], object]) -> object:
+        with private.no_torch_function():
+            ledgers: dict[object, Ledger] = {key: self._ledger(value) for key, value in changeable(args, kwargs)}
+            if self._captures:
+                ledgers[None] = self._ledger(self._captures)
+        result, teller, told = call(), self._teller, []
+        teller.tags = ((site, number) for number in itertools.count())
+        with private.no_torch_function(), private.no_dispatch_modes():
+            for key, own in ledgers.items():
+                for change in own.update():
+                    if change.in_place and isinstance(change.value, Tensor) and not is_small(change.value):
+                        teller.arguments.name(next(teller.tags), change.value)  # other ranks' copies are out of date
+                    told.append((key, teller.tell(change)))
+        if told:
+            self._told[site] = to_bytes(told)
+        return result
+
+    def _ledger(self, value: object) -> Ledger:
+        if id(value) in self._ledgers:
+            self._ledgers[id(value)].update()  # what glue does, each stage does itself
+        else:
+            self._ledgers[id(value)], self.handed[id(value)] = Ledger(value), value
+        return self._ledgers[id(value)]
+
+    def replay(self, site: int, args: Args, kwargs: Kwargs) -> None:
+        if site in self._told:
+            with private.no_torch_function(), private.no_dispatch_modes():
+                for key, told in from_bytes(self._told[site]):
+                    root = self._captures if key is None else kwargs[key] if isinstance(key, str) else args[key]
+                    self.handed[id(root)] = root
+                    self._teller.apply(root, told)
+
+    def keep(self, number: int, tensor: Tensor) -> None:
+        """A value that is in reach at a cut may be in a cache, if the layer that filled that was opened."""
+        if self._teller.arguments.tag_of(tensor) is None:
+            self._teller.arguments.name((VALUE, number), tensor)
+
+
+class Reporter(Teller):
+    """Tells how a call has ended. Tensors that are in no cache are `delivered` to all ranks."""
+
+    def __init__(
+        self, teller: Teller, caches: Collection[int], number_of: Callable[[Tensor], int | None], site: int
+    ) -> None:
+        """`number_of` gives a value's number. `site` is one that no layer has."""
+        super().__init__(teller._anatomy, teller._device, teller.arguments, teller.tape)
+        self._caches, self._number_of = caches, number_of
+        self.tags, self.in_cache = ((site, number) for number in itertools.count()), False
+        self.delivered: list[Tensor] = []
+        self._captured = False
+
+    def tell(self, change: Change) -> Frozen:
+        self._captured = change.path[0][1] == CAPTURES
+        return super().tell(change)
+
+    def freeze(self, value: Any, around: tuple[int, ...] = ()) -> Frozen:
+        outer = self.in_cache
+        self.in_cache |= id(value) in self._caches and tree.flatten(value)[1] is None
+        frozen = super().freeze(value, around)
+        self.in_cache = outer
+        return frozen
+
+    def freeze_tensor(self, tensor: Tensor) -> Frozen:
+        number = self._number_of(tensor)
+        tag = self.arguments.tag_of(tensor)
+        if number is not None and self.in_cache and tag is None and not is_small(tensor):
+            if type(tensor) is Ghost:
+                tensor = make_shadow(tensor.site, tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad)
+                if (own := self.arguments.find((VALUE, number))) is not None:
+                    tensor = own
+            self.arguments.name((VALUE, number), tensor)
+        elif type(tensor) is not Shadow and (
+            tag is None or self._captured or (number is not None and not self.in_cache)
+        ):
+            return self.deliver(tensor)
+        return super().freeze_tensor(tensor)
+
+    def deliver(self, tensor: Tensor) -> Frozen:
+        self.delivered.append(tensor)
+        return {KIND: "delivered", "index": len(self.delivered) - 1}
+
+
+class Listener(Teller):
+    """Reads what a `Reporter` has told."""
+
+    def __init__(
+        self, anatomy: Anatomy, device: torch.device, arguments: Arguments, delivered: Sequence[Tensor]
+    ) -> None:
+        super().__init__(anatomy, device, arguments)
+        self._delivered = delivered
+
+    def thaw_tensor(self, frozen: Frozen) -> Tensor:
+        if frozen[KIND] == "delivered":
+            return self._delivered[frozen["index"]]
+        tensor = super().thaw_tensor(frozen)
+        in_a_stage = tensor.requires_grad and (self.arguments.tag_of(tensor) or (0, 0))[0] != GIVEN
+        return tensor.detach() if in_a_stage else tensor

@@ -1,0 +1,70 @@
+"""What a rank has in place of a tensor that another rank's layer keeps in a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swaprt import private, tree
+from swaprt.errors import SplitError
+from swaprt.profiler.standins import written_by
+from swaprt.signatures import Args, Kwargs
+from swaprt.split.interception import current
+
+_META = torch.device("meta")
+
+
+class Shadow(Tensor):
+    """It has only a shape. So has what is computed from it alone, as when a beam search reorders its cache."""
+
+    layer: str
+    traced: bool  # the real one was computed with gradients
+    __torch_function__ = private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: private.Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        shadows = [tensor for tensor in tree.tensors((args, kwargs)) if type(tensor) is Shadow]
+        first, written = shadows[0], written_by(func, args, kwargs)
+        in_a_site = current.run is not None and current.run.inside
+        if in_a_site or any(type(tensor) is not Shadow for tensor in written):
+            raise first.not_here()
+        if written:
+            return written[0]
+        device = kwargs.get("device") or first.device
+        args, kwargs = tree.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device=_META), (args, kwargs))
+        try:
+            result = func(*args, **(kwargs | {"device": _META} if "device" in kwargs else kwargs))
+        except (RuntimeError, NotImplementedError) as error:
+            raise first.not_here() from error
+        traced = any(shadow.traced for shadow in shadows)
+        return tree.map_tensors(lambda t: make_shadow(first.layer, t.shape, t.dtype, device, traced), result)
+
+    def not_here(self) -> SplitError:
+        return SplitError(
+            f"This needs what {self.layer} has stored in a cache, and that is on another rank. Place the layers that "
+            "share a cache on one rank, do not read it in the script, and start a new one after layers have moved."
+        )
+
+    def tolist(self) -> Any:
+        raise self.not_here()
+
+    def __deepcopy__(self, memo: object) -> Shadow:
+        return make_shadow(self.layer, self.shape, self.dtype, self.device, self.traced)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise self.not_here()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<cached by {self.layer} on another rank, shape {tuple(self.shape)}>"
+
+
+def make_shadow(layer: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, traced: bool) -> Shadow:
+    shadow = private.make_storageless(Shadow, shape, dtype=dtype, device=device)
+    shadow.layer, shadow.traced = layer, traced
+    return shadow
