@@ -57,6 +57,7 @@ class Workers:
         shared = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // seats.count))),
             "CUDA_MODULE_LOADING": os.environ.get("CUDA_MODULE_LOADING", "EAGER"),
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # or each rank would order a set differently
             "WORLD_SIZE": seats.world_size,
             "ROLE_WORLD_SIZE": seats.world_size,
             "LOCAL_WORLD_SIZE": seats.count,

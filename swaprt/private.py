@@ -7,7 +7,7 @@ import datetime
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -447,6 +447,11 @@ def initializers(module: nn.Module, ancestors: list[nn.Module]) -> list[Callable
 
 def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks]
+
+
+def forward_hooks(modules: Iterable[nn.Module]) -> list[Function]:
+    hooked = [module for module in modules if module._forward_hooks or module._forward_pre_hooks]
+    return [hook for module in hooked for table in forward_hook_tables(module) for hook in table.values()]
 
 
 def hook_counts(modules: list[nn.Module]) -> int:

@@ -1,7 +1,5 @@
 """Models from transformers, PEFT and diffusers give the numbers of one process, wherever they are cut."""
 
-import tempfile
-
 import pytest
 import torch
 from ranks import on_ranks
@@ -80,7 +78,7 @@ def test_the_models_own_checkpointing(job, reentrant):
 
 
 @on_ranks(2)
-def test_outputs_and_habits(job):
+def test_outputs(job):
     build, loss_fn, make_batch = ZOO["gpt2"]
     with Twins(build, loss_fn, make_batch()) as twins:
         twins.train(make_batch())
@@ -95,16 +93,6 @@ def test_outputs_and_habits(job):
                 torch.testing.assert_close(getattr(output, key), getattr(expected, key), atol=1e-5, rtol=1e-4)
         model.train(), twins.plain.train()
         twins.train(batch)
-        with pytest.raises(swaprt.SwaprtError, match=r"call pipe\(\.\.\.\)"):
-            model.generate(batch["input_ids"], max_new_tokens=2)
-
-
-@on_ranks(2)
-def test_save_pretrained_names_its_replacement(job):
-    build, loss_fn, make_batch = ZOO["gpt2"]
-    with Twins(build, loss_fn, make_batch()) as twins, tempfile.TemporaryDirectory() as folder:
-        with pytest.raises(swaprt.SwaprtError, match=r"pipe\.export"):
-            twins.model.save_pretrained(folder)
 
 
 def distilgpt2():

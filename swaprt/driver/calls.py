@@ -100,7 +100,7 @@ class Calls:
             refusal = "it was given a cache that was filled with gradients on. Fill that under torch.no_grad()"
         inputs = [tensor for tensor in inputs if tensor.requires_grad]
         request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
-        request.captures = whole.captures_in(self._anatomy.named[path])
+        request.captures = whole.captures_in(self._anatomy.named[path].modules() if path else self._anatomy.modules)
         with contextlib.ExitStack() as stack:
             try:
                 call, _ = stack.enter_context(self._open(request))

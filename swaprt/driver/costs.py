@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -33,12 +34,10 @@ class Costs:
 
     def problem(self, record: Record, microbatches: int, training: bool, written: Collection[int]) -> Problem:
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
-        state_bytes = {
-            id(parameter): traits.state_bytes(number, parameter)
-            for optimizer, traits in zip(settings.optimizers, self.traits, strict=True)
-            for number, group in enumerate(optimizer.param_groups)
-            for parameter in group["params"]
-        }
+        state_bytes = Counter[int]()
+        for optimizer, traits in zip(settings.optimizers, self.traits, strict=True):
+            for number, group in enumerate(optimizer.param_groups):
+                state_bytes.update({id(p): traits.state_bytes(number, p) for p in group["params"]})
         whole = [o for o, traits in zip(settings.optimizers, self.traits, strict=True) if not traits.streamable]
         fixed = {id(parameter) for o in whole for group in o.param_groups for parameter in group["params"]}
         compiled, weights = self.anatomy.compiled_states(), []

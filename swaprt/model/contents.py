@@ -31,7 +31,11 @@ def is_opaque(value: object) -> bool:
 
 
 def slot_names(value: object) -> list[str]:
-    own = (name for cls in type(value).__mro__ if "__slots__" in vars(cls) for name in vars(cls).items())
+    return slots_of(type(value))
+
+
+def slots_of(kind: type) -> list[str]:
+    own = (name for cls in kind.__mro__ if "__slots__" in vars(cls) for name in vars(cls).items())
     return [name for name, member in own if isinstance(member, types.MemberDescriptorType)]
 
 

@@ -5,21 +5,24 @@ A place is known by its path, so that another rank can make the same change to i
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from swaprt import private, tree
-from swaprt.model.contents import GENERATORS, LONG, SCALARS, Contents, is_opaque, same, slot_names
+from swaprt.model.contents import GENERATORS, LONG, SCALARS, Contents, is_opaque, same, slots_of
 from swaprt.model.snapshot import ABSENT
 
 DEPTH = 12
 ITEM, ATTRIBUTE = 0, 1
+_LEAVES = SCALARS | {Tensor, torch.dtype, torch.device}
 Path = tuple[tuple[int, Hashable], ...]
 Places = Mapping[Path, object]  # outer ones first
 
@@ -32,24 +35,21 @@ class Change(NamedTuple):
 
 def is_leaf(value: object) -> bool:
     """Whether there are no places in it."""
-    if type(value) in SCALARS or isinstance(value, Tensor):
+    if type(value) in _LEAVES or isinstance(value, Tensor):
         return True
     return is_opaque(value) or (tree.is_plain(value) and not isinstance(value, np.ndarray))
 
 
-class Ledger:
-    """Use it with torch functions off. A decoder asks it twice for each layer and token, so that must be quick."""
+class Nest:
+    """The places that a nest has now. It can read them again quickly, and holds on to none of their tensors."""
 
-    def __init__(self, root: object) -> None:
-        self.root = root
-        self._scan()
-
-    def _scan(self) -> None:
-        self._paths: list[Path] = []
+    def __init__(self, root: object, skipped: Collection[int] = ()) -> None:
+        """It does not look into the objects whose ids are `skipped`."""
+        self.paths: list[Path] = []
+        self.wholes: dict[Path, Contents] = {}  # sets, arrays and the like, which have no paths within them
         self._views: list[Collection[object]] = []  # they follow their containers
         self._key_views: list[Collection[object]] = []
-        self._whole: dict[Path, Contents] = {}  # sets, arrays and the like, which have no paths within them
-        pending, seen = deque[tuple[Path, Any]]([((), self.root)]), set[int]()
+        pending, seen = deque[tuple[Path, Any]]([((), root)]), set(skipped)
         while pending:
             path, holder = pending.popleft()
             if id(holder) in seen or len(path) > DEPTH:
@@ -60,51 +60,82 @@ class Ledger:
                 self._views.append(dict.values(table) if is_dict else table)
                 self._key_views += [dict.keys(table)] if is_dict else []
                 for key, value in dict.items(table) if is_dict else enumerate(table):
-                    self._paths.append((*path, (kind, key)))
-                    if not is_leaf(value):
-                        pending.append((self._paths[-1], value))
+                    self.paths.append((*path, (kind, key)))
+                    if type(value) not in _LEAVES and not is_leaf(value):
+                        pending.append((self.paths[-1], value))
         self._outline = self._read_outline()
-        self._take(list(itertools.chain.from_iterable(self._views)))
 
     def _tables(self, path: Path, holder: Any) -> list[tuple[int, Any]]:
         has_items = isinstance(holder, dict | list | tuple)
-        irregular = isinstance(holder, (set, deque, np.ndarray, *GENERATORS)) or (not has_items and slot_names(holder))
-        if irregular or (has_items and len(holder) > 4 * LONG):
-            self._whole[path] = Contents(2)
-            self._whole[path].keep(holder)
+        if _is_irregular(type(holder)) or (has_items and len(holder) > 4 * LONG):  # type: ignore[arg-type]
+            self.wholes[path] = Contents(2)
+            self.wholes[path].keep(holder)
             return []
         return [(ITEM, holder)] * has_items + ([(ATTRIBUTE, vars(holder))] if hasattr(holder, "__dict__") else [])
 
     def _read_outline(self) -> tuple[list[int], list[object]]:
         return list(map(len, self._views)), list(itertools.chain.from_iterable(self._key_views))
 
-    def _take(self, values: list[Any]) -> None:
-        self._values = values
-        self._versions = {id(value): private.version(value) for value in values if isinstance(value, Tensor)}
+    def values(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self._views))
 
     def places(self) -> dict[Path, object]:
-        return dict(zip(self._paths, self._values, strict=True))
+        return dict(zip(self.paths, self.values(), strict=True))
 
-    def wholes(self) -> Mapping[Path, Contents]:
-        return self._whole
+    def differing(self, one: Sequence[object], other: Sequence[object]) -> list[int] | None:
+        """The positions at which two readings differ, or None if places have come or gone."""
+        if self._read_outline() != self._outline:
+            return None
+        return list(itertools.compress(itertools.count(), map(operator.is_not, one, other)))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_irregular(cls: type) -> bool:
+    if issubclass(cls, dict | list | tuple):
+        return False
+    return issubclass(cls, (set, deque, np.ndarray, *GENERATORS)) or bool(slots_of(cls))
+
+
+class Ledger:
+    """Use it with torch functions off. A decoder asks it twice for each layer and token, so that must be quick."""
+
+    def __init__(self, root: object, skipped: Collection[int] = ()) -> None:
+        self.root, self._skipped = root, skipped
+        self._scan()
+
+    def _scan(self) -> None:
+        self._nest = Nest(self.root, self._skipped)
+        self._values = self._nest.values()
+        self._tensors: dict[int, Tensor] = {}  # by position
+        self._versions: dict[int, int] = {}
+        self._count(index for index, value in enumerate(self._values) if type(value) not in SCALARS)
+
+    def _count(self, positions: Iterable[int]) -> None:
+        for index in positions:
+            if isinstance(value := self._values[index], Tensor) and not value.is_inference():
+                self._tensors[index], self._versions[index] = value, private.version(value)
+            elif index in self._tensors:
+                del self._tensors[index], self._versions[index]
 
     def update(self) -> list[Change]:
         """What has changed since the ledger was made, or last updated."""
-        old, versions = self._values, self._versions
-        new = list(itertools.chain.from_iterable(self._views))
-        differing = list(itertools.compress(itertools.count(), map(operator.is_not, old, new)))
-        touched = [path for path, contents in self._whole.items() if contents.changed()]
-        flat = all(is_leaf(old[index]) and is_leaf(new[index]) for index in differing)
-        if flat and not touched and self._read_outline() == self._outline:
-            self._take(new)
-            changes = [Change(self._paths[index], new[index]) for index in differing]
+        nest, old, new = self._nest, self._values, self._nest.values()
+        written, versions = [], private.versions(list(self._tensors.values()))
+        if versions != list(self._versions.values()):
+            written = [
+                index for index, now in zip(self._tensors, versions, strict=True) if now != self._versions[index]
+            ]
+        differing, touched = nest.differing(old, new), [path for path, own in nest.wholes.items() if own.changed()]
+        if differing is not None and not touched and all(is_leaf(old[i]) and is_leaf(new[i]) for i in differing):
+            self._values = new
+            self._count(differing + written)
+            changes = [Change(nest.paths[index], new[index]) for index in differing]
         else:
-            before = self.places()
             self._scan()
-            changes = differences(before, self.places())
-            changes += [Change(path, find(self.root, path), True) for path in touched if path in self._whole]
-        if written := {key for key, version in self._versions.items() if versions.get(key, version) != version}:
-            changes += [Change(path, value, True) for path, value in self.places().items() if id(value) in written]
+            changes = differences(dict(zip(nest.paths, old, strict=True)), self._nest.places())
+            changes += [Change(path, find(self.root, path), True) for path in touched if path in self._nest.wholes]
+        if ids := {id(old[index]) for index in written}:
+            changes += [Change(path, value, True) for path, value in self._nest.places().items() if id(value) in ids]
         return changes
 
 

@@ -167,6 +167,13 @@ class Execution:
         except Exception as error:
             self._fail(error)
 
+    def object_if(self, check: Callable[[], None]) -> None:
+        """For a check that has waited until the end of a call of one microbatch."""
+        try:
+            check()
+        except SplitError as error:
+            self.objection = 0, error
+
     def _insist(self, transfer: Callable[[], None]) -> None:
         """Peers count on a transfer even if the call has failed, and failing makes room for it."""
         try:

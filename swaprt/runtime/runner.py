@@ -158,6 +158,7 @@ class Runner:
         merging = Merging(weights, findings.written if plan.replicas > 1 else ())
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
         strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
+        at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
             patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)
             execution.on_error = lambda error: stack.enter_context(_exiting_after(patience, error))
@@ -168,7 +169,7 @@ class Runner:
             with (
                 torch.set_grad_enabled(call.training),
                 randomness.preserved(world.device, findings.python_random),
-                self.watch.during_call(programs, noted, strict, plan.replicas > 1),
+                self.watch.during_call(programs, noted, strict, plan.replicas > 1, at_leisure),
                 contextlib.nullcontext() if call.resumed else glue.during_call(),
                 weights.memory.during_call(timetable.actions, programs[0].units, uses, stashes, swaps),
             ):
@@ -176,6 +177,8 @@ class Runner:
                     sums.begin()
                 with weight_grads.routing(list(direct.values())):
                     execution.run(sums)
+                if at_leisure:
+                    execution.object_if(self.watch.check_state)
             if sums is not None:
                 sums.wait()
             merging.finish()

@@ -100,9 +100,14 @@ class Watch:
 
     @contextlib.contextmanager
     def during_call(
-        self, programs: Sequence[Program], noted: Findings, strict: bool, replicated: bool
+        self, programs: Sequence[Program], noted: Findings, strict: bool, replicated: bool, at_leisure: bool
     ) -> Iterator[None]:
-        """Unless it is `strict`, microbatches run whole and one after the other, and no change can do harm."""
+        """Unless it is `strict`, microbatches run whole and one after the other, and no change can do harm.
+
+        If it is `at_leisure`, no backward pass and no other microbatch follows, so the slowest check can wait until
+        this rank has sent all. The caller then calls `check_state`.
+        """
+        self._at_leisure = at_leisure
         self._findings, self.noted, self.strict = programs[0].record.findings, noted, strict
         self._wire, self._replicated, self._undoable = self._arm(), replicated, True
         expected = set(self._wire.expected if strict else ())
@@ -125,7 +130,8 @@ class Watch:
             yield
         self._edges.clear()
         self._note_backward()
-        self._note(in_backward=False)
+        if not at_leisure:
+            self._note(in_backward=False)
 
     @staticmethod
     def _capture_random() -> tuple[object, Any, Any]:
@@ -170,9 +176,10 @@ class Watch:
         growth = Growth(self._modules, carrying.common) if self._replicated and carrying.common else None
         references = [(state, state.tensor, private.holders_of(state.tensor)) for state in self._unsaved]
 
-        def check_state() -> None:
+        def check_state(now: bool) -> None:
             self._undoable &= versions == list(map(private.version, tensors))
-            self._check_state()
+            if now:
+                self.check_state()
             self._check_random()
             self._check_accesses(run)
 
@@ -180,9 +187,9 @@ class Watch:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
-                check_state()  # a surprise may well be its cause
+                check_state(True)  # a surprise may well be its cause
             raise
-        check_state()
+        check_state(not self._at_leisure)
         if growth is not None:
             self.built |= (keys := growth.other_changes())
             if keys := keys.difference(carrying.lazy if first else ()):
@@ -201,8 +208,8 @@ class Watch:
             if strays := run.program.stateful.intersection(e[0] for e in run.tape[run.replayed :]).difference(units):
                 raise Surprise(f"{min(strays)}, which has state, was used in a further stage", Findings())
 
-    def _check_state(self) -> None:
-        keys, written = self._wire.surprises(), self._writes.written()
+    def check_state(self) -> None:
+        keys, written = self._wire.surprises(thorough=self._at_leisure), self._writes.written()
         if keys or written:
             names = [*map(spell, keys), *(self._anatomy.states[index].name for index in written)]
             found = findings_of(self._wire, keys, self.states, False) | Findings(written=frozenset(written))

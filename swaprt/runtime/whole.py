@@ -6,7 +6,7 @@ and repeats what the call has done to its arguments.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -53,11 +53,9 @@ class WholeBatch(Microbatch):
         return self.arguments.undoable()
 
 
-def captures_in(module: nn.Module) -> list[object]:
+def captures_in(modules: Iterable[nn.Module]) -> list[object]:
     """The lists and dicts that forward hooks name, and the attributes of simple objects that hooks belong to."""
-    hooks = [
-        hook for inner in module.modules() for table in private.forward_hook_tables(inner) for hook in table.values()
-    ]
+    hooks = private.forward_hooks(modules)
     found = [thing for hook in hooks for thing in named_by(hook) if isinstance(thing, list | dict)]
     for owner in (getattr(hook, "__self__", hook) for hook in hooks):
         if not ledger.is_leaf(owner) and (attributes := getattr(owner, "__dict__", None)) is not None:
@@ -68,7 +66,7 @@ def captures_in(module: nn.Module) -> list[object]:
 
 class Report(NamedTuple):
     result: Frozen
-    changes: Sequence[Frozen]  # to the arguments
+    changes: bytes  # to the arguments, each as it is `Told`
     writes: Sequence[tuple[Tag, Frozen]]  # to the input tensors
     terms: Sequence[tuple[Key, Frozen]]  # that layers leave for the loss, such as a router's
 
@@ -85,7 +83,7 @@ def call_module(anatomy: Anatomy, name: str, model: nn.Module, arguments: Argume
         reporter = Reporter(teller, {*run.effects.handed, *map(id, given)}, run.number_of, run.count)
         report = Report(
             reporter.freeze(result),
-            [reporter.tell(change) for change in arguments.changes()],
+            tree.pack_quickly([reporter.tell(change) for change in arguments.changes()]),
             [(tag, reporter.deliver(tensor)) for tag, tensor in _written(arguments, run).items()],
             [(key, reporter.deliver(tensor)) for key, tensor in _terms(anatomy.distinct, run).items()],
         )
@@ -124,7 +122,7 @@ def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any
     (told, delivered), random = output
     report = Report(*effects.from_bytes(told))
     listener = Listener(anatomy, device.torch, arguments, delivered)
-    for change in report.changes:
+    for change in tree.unpack(report.changes):
         listener.apply(arguments.root, change)
     for tag, frozen in report.writes:
         target = arguments.find(tag)

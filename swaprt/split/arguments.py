@@ -7,6 +7,7 @@ speak of a tensor by a tag. A rank that has the tensor under that tag uses it, a
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,13 +19,19 @@ from torch import Tensor
 from swaprt import private, tree
 from swaprt.model import ledger
 from swaprt.model.contents import SCALARS, is_opaque
-from swaprt.model.ledger import Change, Ledger
+from swaprt.model.ledger import Change, Ledger, Nest, Path
 from swaprt.signatures import Args, Kwargs
 from swaprt.split.shadows import Shadow, make_shadow
 
 Tag = tuple[int, int]  # a layer's site, or one of the two below, and a number
 GIVEN, VALUE = -1, -2
 CAPTURES = 2  # their place in the root
+_PLAIN = SCALARS | {torch.dtype, torch.device}
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _name(path: Path) -> str:
+    return repr(path)
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -59,19 +66,18 @@ class Arguments:
         self._given: dict[Tag, Given] = {}
         self._held = tree.tensors(self.root[:CAPTURES])
         self._touched = False
+        self.ledgers: dict[int, Ledger] = {}  # of what layers are handed, by id
         self.stand_ins: dict[Tag, tuple[Tensor, int]] = {}  # what this stage has for each input, and its version
         with private.no_torch_function():
-            book, inputs = Ledger(self.root), set(map(id, self._held))
-            self._wholes = book.wholes()
-            self._start = book.places()
+            self._nest, inputs = Nest(self.root), set(map(id, self._held))
+            paths, self._start = self._nest.paths, self._nest.values()  # with a `Given` for each tensor
             # A dict that was built from a set has another order on each rank, and ranks' captures may differ.
-            things = [
-                (path[0][1], repr(path), path) for path, value in self._start.items() if type(value) not in SCALARS
-            ]
-            for number, (place, _, path) in enumerate(sorted(things)):
-                if place == CAPTURES and isinstance(value := self._start[path], Tensor):
-                    self._held.append(value)
-                self._start[path] = self._enter(self._start[path], number, inputs)
+            things = [index for index, value in enumerate(self._start) if type(value) not in _PLAIN]
+            for number, index in enumerate(sorted(things, key=lambda index: _name(paths[index]))):
+                if paths[index][0][1] == CAPTURES and isinstance(self._start[index], Tensor):
+                    self._held.append(self._start[index])
+                self._start[index] = self._enter(self._start[index], number, inputs)
+            self._tensor_places = [(index, self._start[index]) for index in things if type(self._start[index]) is Given]
 
     def _enter(self, value: object, number: int, inputs: set[int]) -> object:
         if (tag := self.tag_of(value)) is not None:
@@ -117,13 +123,14 @@ class Arguments:
             if self._touched:
                 self._go_back(Given.intact)
             self._touched, self.stand_ins = True, {}
+            intact = {tag: given.intact() for tag, given in self._given.items()}
         made: dict[Tag, Tensor] = {}
-        for path, given in self._start.items():
-            if type(given) is Given and type(tensor := given.intact()) is not Shadow and tensor is not None:
+        for index, given in self._tensor_places:
+            if type(tensor := intact[given.tag]) is not Shadow and tensor is not None:
                 if given.tag not in made:
                     made[given.tag] = self._stand_in(given, tensor, place)
                 if made[given.tag] is not tensor:
-                    ledger.put(self.root, path, made[given.tag])
+                    ledger.put(self.root, self._nest.paths[index], made[given.tag])
 
     def _stand_in(self, given: Given, tensor: Tensor, place: Callable[[Tensor], Tensor] | None) -> Tensor:
         made = private.outside_inference(tensor)
@@ -154,26 +161,38 @@ class Arguments:
             elif given.copy is not None and not torch.equal(tensor, given.copy):
                 private.outside_inference(tensor).copy_(given.copy)
             tensors[tag], self._tags[id(tensor)] = tensor, (tag, weakref.ref(tensor))
-        start = {path: tensors[value.tag] if type(value) is Given else value for path, value in self._start.items()}
-        while changes := ledger.differences(Ledger(self.root).places(), start):
-            for change in changes:
-                ledger.put(self.root, change.path, change.value)
-        for contents in self._wholes.values():
+        start = list(self._start)
+        for index, given in self._tensor_places:
+            start[index] = tensors[given.tag]
+        if (differing := self._nest.differing(self._nest.values(), start)) is not None:
+            for index in differing:
+                ledger.put(self.root, self._nest.paths[index], start[index])
+        else:
+            places = dict(zip(self._nest.paths, start, strict=True))
+            while changes := ledger.differences(Nest(self.root).places(), places):
+                for change in changes:
+                    ledger.put(self.root, change.path, change.value)
+        for contents in self._nest.wholes.values():
             contents.restore()
 
     def changes(self) -> list[Change]:
         """Since the arguments were given."""
-        now, start = Ledger(self.root).places(), dict(self._start)
-        for path, given in self._start.items():
-            if (
-                type(given) is Given
-                and isinstance(tensor := now.get(path), Tensor)
-                and self.tag_of(tensor) == given.tag
-            ):
+        now, start = self._places(), dict(zip(self._nest.paths, self._start, strict=True))
+        for index, given in self._tensor_places:
+            path = self._nest.paths[index]
+            if isinstance(tensor := now.get(path), Tensor) and self.tag_of(tensor) == given.tag:
                 if given.is_input or given.copy is None or torch.equal(tensor, given.copy):
                     start[path] = tensor
-        changed = [path for path, contents in self._wholes.items() if path in now and contents.changed()]
+        changed = [path for path, contents in self._nest.wholes.items() if path in now and contents.changed()]
         return ledger.differences(start, now) + [Change(path, now[path], True) for path in changed]
+
+    def _places(self) -> dict[Path, object]:
+        values = self._nest.values()
+        differing = self._nest.differing(values, self._start)
+        flat = differing is not None and all(ledger.is_leaf(values[index]) for index in differing)
+        if flat and all(ledger.is_leaf(self._start[index]) for index in differing or ()):  # swaprt's own objects are
+            return self._nest.places()
+        return Nest(self.root).places()
 
     def copied(self, of_input: Callable[[Tensor], Tensor], of_cached: Callable[[Tensor], Tensor]) -> Arguments:
         """For a recording, which must not change the script's objects. The hooks will, until the next stage begins."""

@@ -31,6 +31,7 @@ from swaprt.split.shadows import Shadow, make_shadow
 from swaprt.split.tape import TapeEntry
 
 _CPU = torch.device("cpu")
+Told = bytes | tuple[Path, Frozen]  # a change
 
 
 class Unavailable:
@@ -67,13 +68,23 @@ class Teller(Codec):
             return {KIND: "class", "name": tree.class_name(value)}
         items, structure = tree.flatten(value, stop=lambda inner: inner is not value)
         if structure is None or type(value) in (list, tuple, dict) or id(value) in around:
-            return super().freeze(value, around)
+            return self._tagged_if_opaque(value, super().freeze(value, around))
         return {KIND: "tree", "structure": tree.pack(structure), "items": self.freeze(items, (*around, id(value)))}
+
+    def _tagged_if_opaque(self, value: object, frozen: Frozen) -> Frozen:
+        """The rank that has made it keeps it."""
+        if type(frozen) is not dict or frozen[KIND] != "opaque":
+            return frozen
+        self.arguments.name(tag := next(self.tags), value)
+        return {KIND: "given", "tag": tag, "name": frozen["name"]}
 
     def thaw(self, frozen: Frozen, own: Any = ABSENT) -> Any:
         kind = frozen.get(KIND) if type(frozen) is dict else None
         if kind == "given":
-            return self.arguments.find(frozen["tag"])
+            if (found := self.arguments.find(frozen["tag"])) is None:
+                found = Unavailable(f"a {frozen.get('name', 'Python object')}")
+                self.arguments.name(frozen["tag"], found)
+            return found
         if kind == "class":
             return tree.find_class(frozen["name"])
         if kind == "tree":
@@ -92,10 +103,10 @@ class Teller(Codec):
         layer, traced = (tensor.layer, tensor.traced) if type(tensor) is Shadow else (maker, tensor.requires_grad)
         contents = tensor.flatten().tolist() if is_small(tensor) and not arguments.is_as_given(tensor) else None
         about = tag, layer, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.is_cpu, traced, contents
-        return {KIND: "kept", "about": tree.pack_quickly(about)}
+        return {KIND: "kept", "about": about}
 
     def thaw_tensor(self, frozen: Frozen) -> Tensor:
-        tag, layer, shape, dtype, on_host, traced, contents = tree.unpack(frozen["about"])
+        tag, layer, shape, dtype, on_host, traced, contents = frozen["about"]
         tensor, device = self.arguments.find(tag), _CPU if on_host else self._device
         if contents is not None and tensor is None:
             tensor = torch.tensor(contents, dtype=tree.DTYPES[dtype], device=device).view(shape).clone()
@@ -107,17 +118,23 @@ class Teller(Codec):
             self.arguments.name(tag, tensor)
         return tensor
 
-    def tell(self, change: Change) -> Frozen:
+    def tell(self, change: Change) -> Told:
+        if isinstance(change.value, Tensor) and all(type(key) in SCALARS for _, key in change.path):
+            return change.path, self.freeze_tensor(change.value)  # most are such, and it needs no more packing
         path = tuple((kind, self.freeze(key)) for kind, key in change.path)
         refilled = change.in_place and not isinstance(change.value, Tensor)
-        return path, Codec.freeze(self, change.value) if refilled else self.freeze(change.value), refilled
+        return to_bytes((path, Codec.freeze(self, change.value) if refilled else self.freeze(change.value), refilled))
 
-    def apply(self, root: object, told: Frozen) -> None:
-        path: Path = tuple((kind, self.thaw(key)) for kind, key in told[0])
-        if told[2]:
-            self.thaw(told[1], ledger.find(root, path))
+    def apply(self, root: object, told: Told) -> None:
+        if not isinstance(told, bytes):
+            ledger.put(root, told[0], self.thaw_tensor(told[1]))
+            return
+        steps, frozen, refilled = from_bytes(told)
+        path: Path = tuple((kind, self.thaw(key)) for kind, key in steps)
+        if refilled:
+            self.thaw(frozen, ledger.find(root, path))
         else:
-            ledger.put(root, path, self.thaw(told[1]))
+            ledger.put(root, path, self.thaw(frozen))
 
 
 def to_bytes(frozen: Frozen) -> bytes:
@@ -140,7 +157,7 @@ class Effects:
 
     def __init__(self, teller: Teller, told: dict[int, bytes]) -> None:
         self._teller, self._told = teller, told
-        self._ledgers: dict[int, Ledger] = {}
+        self._ledgers = teller.arguments.ledgers
         self._captures = teller.arguments.root[CAPTURES]
         self.handed: dict[int, object] = {}  # to any layer, by id
 
@@ -158,20 +175,21 @@ class Effects:
                         teller.arguments.name(next(teller.tags), change.value)  # other ranks' copies are out of date
                     told.append((key, teller.tell(change)))
         if told:
-            self._told[site] = to_bytes(told)
+            self._told[site] = tree.pack_quickly(told)
         return result
 
     def _ledger(self, value: object) -> Ledger:
+        self.handed[id(value)] = value
         if id(value) in self._ledgers:
             self._ledgers[id(value)].update()  # what glue does, each stage does itself
         else:
-            self._ledgers[id(value)], self.handed[id(value)] = Ledger(value), value
+            self._ledgers[id(value)] = Ledger(value)
         return self._ledgers[id(value)]
 
     def replay(self, site: int, args: Args, kwargs: Kwargs) -> None:
         if site in self._told:
             with private.no_torch_function(), private.no_dispatch_modes():
-                for key, told in from_bytes(self._told[site]):
+                for key, told in tree.unpack(self._told[site]):
                     root = self._captures if key is None else kwargs[key] if isinstance(key, str) else args[key]
                     self.handed[id(root)] = root
                     self._teller.apply(root, told)
@@ -195,7 +213,7 @@ class Reporter(Teller):
         self.delivered: list[Tensor] = []
         self._captured = False
 
-    def tell(self, change: Change) -> Frozen:
+    def tell(self, change: Change) -> Told:
         self._captured = change.path[0][1] == CAPTURES
         return super().tell(change)
 

@@ -416,9 +416,26 @@ def test_dropped_outputs_free_their_graphs(job):
             for count in range(1000):
                 made.clear()
                 calls[count % 20 == 0](ids)
-                assert count < 2 or (made and not any(reference() for reference in made))
+                own = [reference for reference in made if isinstance(reference, weakref.ref)]
+                assert count < 2 or (own and not any(reference() for reference in own))
                 if count in (99, 999):
                     sizes.append(psutil.Process().memory_info().rss)
         finally:
             gc.enable()
     assert sizes[1] - sizes[0] < 16 << 20  # a call saves about 4 MiB on each rank
+
+
+@on_ranks(2)
+def test_ranks_may_order_a_dict_differently(job):
+    class Masked(Net):
+        def forward(self, x, masks):
+            return super().forward(x * masks["in"]) * masks["out"], masks["in"]
+
+    def loss_fn(model, batch):
+        return model(batch["x"], batch["masks"])[0].mean()
+
+    masks = {"in": torch.rand(6, WIDTH), "out": torch.rand(6, 1)}
+    batch = {"x": pairs(6)[0], "masks": dict(sorted(masks.items(), reverse=job.is_main))}
+    with Twins(Masked, loss_fn, batch) as twins:
+        twins.both(lambda model: model(**batch))
+        twins.train(batch)

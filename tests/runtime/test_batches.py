@@ -6,8 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from nets import WIDTH, Lm, Net, chain, mse, next_token, pairs, tokens
+from nets import WIDTH, Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
@@ -157,114 +156,11 @@ def test_optimizers_that_cannot_work_are_refused(job):
         net = Net()
         with pytest.raises(UsageError, match=f"{kind.__name__} looks at all parameters"):
             swaprt.Pipeline(net, mse, example=pairs(), optimizer=kind(net.parameters()))
+    head = nn.Linear(WIDTH, 1)
     with pytest.raises(UsageError, match="not part of the model"):
-        swaprt.Pipeline(Net(), mse, example=pairs(), optimizer=torch.optim.SGD(Net().parameters()))
-
-
-@on_ranks(2, precision=["bfloat16", "autocast_inside", "autocast_outside"])
-def test_reduced_precision(job, precision):
-    def loss_fn(model, batch):
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision != "bfloat16"):
-            return next_token(model, batch)
-
-    def build():
-        return Lm(tied=True).to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
-
-    outside = precision == "autocast_outside"
-    with Twins(build, next_token if outside else loss_fn, tokens(), tolerance=0.03) as twins:
-        for placement in ({"head": 1, "embed": 0}, {"blocks.*": 0}):
-            twins.pipe.reassign(placement)
-            with torch.autocast("cpu", torch.bfloat16, enabled=outside, cache_enabled=False):
-                twins.backward(tokens())
-            twins.update()
-
-
-@on_ranks(2, 3)
-def test_all_ranks_skip_a_step_that_overflows(job):
-    def loss_fn(model, batch):
-        with torch.autocast("cpu", torch.float16):
-            return mse(model, batch)
-
-    def build():
-        net = Net()
-        net.last.requires_grad_(False)  # the last rank has no gradients of its own
-        net.first.bias.register_hook(lambda gradient: gradient * poison[0])
-        return net
-
-    poison, scalers = [1.0], [torch.amp.GradScaler("cpu", 256.0, growth_interval=2) for _ in range(2)]
-    placement = {"first": 0, "blocks.[01]": 0, "blocks.[23]": job.world_size - 2, "last": job.world_size - 1}
-    with Twins(build, loss_fn, pairs(), tolerance=0.01, scaler=scalers[0], placement=placement) as twins:
-        scales = []
-        for poison[0] in (1.0, float("inf"), 1.0, 1.0):
-            batch = pairs()
-            twins.close(
-                twins.pipe.step(batch), twins.plain_loss(batch, float(scalers[1].scale(torch.ones(())))), "loss"
-            )
-            for scaler, optimizer in zip(scalers, twins.optimizers + twins.plain_optimizers, strict=True):
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-            scales.append(scalers[0].get_scale())
-        assert scales == [256.0, 128.0, 128.0, 256.0]
-        twins.check_state_dict()
-
-
-def normed(net, x):
-    return chain(net, net.batch_norm(x))
-
-
-@on_ranks(2, 3)
-def test_evaluation_and_prediction_between_steps(job):
-    with Twins(lambda: Net(normed, batch_norm=lambda: nn.BatchNorm1d(WIDTH, eps=0.1)), mse, pairs()) as twins:
-        pipe, plain = twins.pipe, twins.plain
-        for size in (11, 1):
-            twins.train(pairs())
-            batch = pairs(9)
-            assert_close(pipe.evaluate(batch), twins.plain_loss(batch))  # in train mode, so the statistics move
-            twins.model.eval(), plain.eval()
-            x, y = pairs(size)
-            expected = plain(x).detach()
-            assert_close(pipe.evaluate((x, y)), F.mse_loss(expected, y))
-            with torch.inference_mode():
-                assert_close(pipe(x), expected)
-            best = pipe.predict((x, y), lambda model, b: {"best": model(b[0]).argmax(1), "rows": b[0].tolist()}, dst=1)
-            assert best is None if job.rank != 1 else best["rows"] == x.tolist()
-            assert job.rank != 1 or torch.equal(best["best"], expected.argmax(1))
-            twins.model.train(), plain.train()
-        twins.check_state_dict()
-
-
-@on_ranks(2, 3)
-def test_inference_alone_is_pipelined_and_keeps_no_activations(job):
-    net, x = Net().eval(), pairs(9)[0]
-    expected, seen = net(x).detach(), []
-    for block in net.blocks:
-        block.register_forward_hook(lambda _, __, out: seen.append((len(out), out.grad_fn)))
-    placement = {f"blocks.{index}": index * job.world_size // 4 for index in range(4)}
-    with swaprt.Pipeline(net, example=x, microbatches=3, placement=placement) as pipe:
-        seen.clear()
-        assert_close(pipe(x), expected)
-        assert seen == [(3, None)] * 3 * sum(pipe.placement[f"blocks.{i}"] == job.rank for i in range(4))
-        with pytest.raises(UsageError, match="needs a loss function"):
-            pipe.step(x)
-
-
-@on_ranks(2)
-def test_one_process_habits_say_what_to_call(job):
-    with Twins(Net, mse, pairs()) as twins:
-        twins.backward(pairs())
-        habits = {
-            r"pipe\(\.\.\.\)": lambda: twins.model(pairs()[0]),
-            r"pipe\.clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(twins.model.parameters(), 1.0),
-            r"pipe\.state_dict": twins.model.state_dict,
-            r"pipe\.save": twins.optimizers[0].state_dict,
-        }
-        for remedy, habit in habits.items():
-            with pytest.raises(swaprt.SwaprtError, match=remedy):
-                habit()
-        for model in (twins.model, twins.plain):
-            nn.utils.clip_grad_value_(model.parameters(), 0.01)
-        twins.update()
+        swaprt.Pipeline(
+            Net(), lambda m, b: head(m(b[0])).mean(), example=pairs(), optimizer=torch.optim.SGD(head.parameters())
+        )
 
 
 @on_ranks(2)

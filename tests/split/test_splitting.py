@@ -115,7 +115,7 @@ def test_absent_values_and_weights_raise_by_name(job):
             for use in (lambda: kept[-1] + 1, lambda: float(kept[-1][0, 0])):
                 with pytest.raises(RemoteValueError, match="The result of first"):
                     use()
-            for use in (lambda: net.first(pairs()[0]), net.first.weight.sum, lambda: net.first.weight.data):
+            for use in (lambda: pairs()[0] @ net.first.weight, net.first.weight.sum, lambda: net.first.weight.data):
                 with pytest.raises(RemoteValueError, match=r"first\.weight lives on rank 0"):
                     use()
 
