@@ -92,6 +92,24 @@ def doctor(nproc: int | None, as_json: bool) -> None:
 
 
 @cli.command()
+@click.argument("checkpoint")
+@click.argument("folder")
+def export(checkpoint: str, folder: str) -> None:
+    """Write the weights of CHECKPOINT to FOLDER as plain safetensors. It needs no ranks and no model code."""
+    from swaprt import arguments
+    from swaprt.checkpoint.export import export_checkpoint
+
+    missing = export_checkpoint(arguments.path("CHECKPOINT", checkpoint), arguments.path("FOLDER", folder))
+    click.echo(f"Wrote {folder}.")
+    if missing:
+        click.echo(
+            f"The checkpoint was saved with frozen=False, so the export lacks {len(missing)} weights. Load it onto its "
+            "base with load_state_dict(..., strict=False).",
+            err=True,
+        )
+
+
+@cli.command()
 @_job
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch, one object a line.")
 @click.option("--watch", is_flag=True, help="Keep the view up to date until Ctrl-C.")

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 from swaprt.control import registry
+from swaprt.control.client import connect
 from swaprt.control.coordinator import Coordinator
+from swaprt.errors import ControlError
 from swaprt_launcher.hosts import Hosts
 from swaprt_launcher.options import Options
 from swaprt_launcher.workers import Failure, Workers
@@ -36,7 +38,7 @@ class _Launcher:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.signals: list[int] = []
-        self.stall = ""
+        self.stall, self.told = "", False
         self.workers: Workers | None = None
         self.coordinator: Coordinator | None = None
 
@@ -86,6 +88,16 @@ class _Launcher:
         if known is None or known.key != address.key:  # hosts may share a file system
             stack.callback(registry.Registration(address).close)
 
+    def _still_training(self) -> bool:
+        """A step, and a save in the script's handler, may take far longer than the grace."""
+        with contextlib.suppress(ControlError), connect(self.options.name) as client:
+            if client.status()["placement"] and not self.stall:
+                if not self.told:
+                    self.told = True
+                    _say("waiting for the script to stop. Press Ctrl-C again to end it at once.")
+                return True
+        return False
+
     def _supervise(self, workers: Workers, hosts: Hosts) -> tuple[Failure | None, Failure | None]:
         """How this host's workers failed, and what ended the job, if anything did."""
         own = None
@@ -101,7 +113,12 @@ class _Launcher:
                     break
                 time.sleep(POLL_SECONDS)
         except _Interrupted:
-            workers.stop(signal.SIGINT if self.signals[0] == signal.SIGINT else signal.SIGTERM, self.options.grace)
+            if self.signals[0] == signal.SIGINT:
+                workers.stop(signal.SIGINT, self.options.grace, self._still_training)
+            else:
+                workers.stop(signal.SIGTERM, self.options.grace)
+            if (report := workers.first_report()) is not None:
+                _say(f"while stopping, {report.text}")
             hosts.tell(Failure(f"host {hosts.node} got {signal.Signals(self.signals[0]).name}.", 128 + self.signals[0]))
             time.sleep(0.3 * (self.options.nnodes > 1))
             raise

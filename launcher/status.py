@@ -19,6 +19,8 @@ REFRESH_SECONDS = 0.5
 
 def render(status: dict[str, Any], layers: bool) -> str:
     head = f"Job {status['job']}: step {status['step']}"
+    if status.get("loss") is not None:
+        head += f", loss {float(status['loss']):.4g}"
     if status["step_seconds"]:
         head += f", {format_seconds(status['step_seconds'])} a step, {status['samples_per_second']:.1f} samples/s"
     head += (

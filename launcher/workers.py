@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,14 +115,24 @@ class Workers:
         waited = time.monotonic() - self._first_seen
         return first if self.finished() or waited > (SETTLE_SECONDS if first.secondhand else 0.5) else None
 
-    def _failure_of(self, rank: int) -> Failure | None:
-        status = self._processes[rank].poll()
+    def first_report(self) -> Failure | None:
+        """Of an exception, as opposed to an exit status."""
+        reports = [report for rank in self._processes if (report := self._report_of(rank)) is not None]
+        return min(reports, key=lambda failure: (failure.secondhand, failure.time), default=None)
+
+    def _report_of(self, rank: int) -> Failure | None:
         with contextlib.suppress(FileNotFoundError):
             report = json.loads((self._folder / f"{rank}.json").read_text())
             text = report["text"].rstrip()
             return Failure(
                 f"rank {rank} failed:\n{text}" if "\n" in text else text, 1, report["time"], report["secondhand"]
             )
+        return None
+
+    def _failure_of(self, rank: int) -> Failure | None:
+        status = self._processes[rank].poll()
+        if (report := self._report_of(rank)) is not None:
+            return report
         if not status:
             return None
         if status > 0:
@@ -137,12 +148,16 @@ class Workers:
                 else:
                     process.send_signal(number)
 
-    def stop(self, number: int, grace: float) -> None:
-        """Signal the workers, give them `grace` seconds, then kill them and whatever they started."""
+    def stop(self, number: int, grace: float, busy: Callable[[], bool] = lambda: False) -> None:
+        """Signal the workers, give them `grace` seconds or as long as they are `busy`, then kill all they started."""
         self.send(number)
         self.send(signal.SIGCONT)
         deadline = time.monotonic() + grace
-        while not self.finished() and time.monotonic() < deadline:
+        while not self.finished():
+            if time.monotonic() > deadline:
+                if not busy():
+                    break
+                deadline = time.monotonic() + max(grace, 1.0)
             time.sleep(0.02)
         self.send(signal.SIGKILL, whole_groups=True)
         self._context.close(signal.SIGKILL)

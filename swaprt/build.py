@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from swaprt import host, tree
+from swaprt import host, progress, tree
+from swaprt.checkpoint.reading import as_weights, is_checkpoint
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.comm.world import World
 from swaprt.driver import hardware
@@ -28,7 +29,7 @@ from swaprt.driver.situations import Situations
 from swaprt.errors import OutOfStepError, UsageError
 from swaprt.guards import Guards
 from swaprt.integrations.accelerate import refuse_device_map
-from swaprt.integrations.transformers_files import conventions_of
+from swaprt.integrations.files import conventions_of
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.findings import Findings
@@ -40,6 +41,7 @@ from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
 from swaprt.sizes import format_bytes
 from swaprt.swap.memory import Memory
 from swaprt.weights.attributes import pick_up
+from swaprt.weights.files import list_tensors, locate
 from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
@@ -80,6 +82,20 @@ class Parts:
 
 
 def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
+    with progress.showing(world.rank == 0 and preview is None) as say:
+        parts = _build(world, model, example, settings, cleanup, say)
+    cleanup.enter_context(world.interrupts.deferring())
+    return parts
+
+
+def _build(
+    world: World,
+    model: nn.Module,
+    example: object,
+    settings: Settings,
+    cleanup: contextlib.ExitStack,
+    say: Callable[[str], None],
+) -> Parts:
     number, size = next(world.pipeline_numbers), len(preview.hosts) if preview else world.size
     anatomy: Anatomy
     pins: dict[str, int]
@@ -102,15 +118,24 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         pins = resolve(settings.placement, anatomy, size // settings.replicas)
         if size > settings.replicas:
             _refuse_shared_memory(anatomy)
-        source = Source(anatomy, None if preview else settings.weights, draw_seed(), conventions_of(model))
+        source = Source(anatomy, draw_seed(), conventions_of(model))
         memory = Memory(world, anatomy, settings.swap_dir)
         if not preview:
+            source.conventions.start()
+            if settings.weights is not None:
+                path = locate(settings.weights)
+                found = as_weights(path, anatomy) if is_checkpoint(path) else list_tensors(path, source.files)
+                source.use(settings.weights, path, found)
             source.fill_buffers()
+            for metric in anatomy.metrics:
+                metric.to(world.device.torch)
             _warn_of_copies(world, anatomy)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         shared: tuple[object, ...] = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
         shared += (settings.loss_fn is None, settings.weights is None, bool(settings.scaler), len(settings.optimizers))
-        return zlib.crc32(repr((shapes, sorted(pins.items()), shared)).encode())
+        return zlib.crc32(
+            repr((shapes, sorted(pins.items()), shared, sorted(map(repr, settings.reduce.items())))).encode()
+        )
 
     inherited = pick_up(world, model)
     with world.call("Pipeline()", int, check, number) as digests:
@@ -125,10 +150,12 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         cleanup.callback(memory.close)
         weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
+        say("measuring the devices")
         costs = _costs(world, anatomy, settings, example)
         memory.streamable = [
             o for o, traits in zip(settings.optimizers, costs.traits, strict=True) if traits.streamable
         ]
+        say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
         with over_budget_as_out_of_memory():
             blueprint = first_plan(planner, example, pins, Findings(watched=frozenset(inherited)))
@@ -136,8 +163,9 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
             preview.show(blueprint.plan)
         situations = cleanup.enter_context(contextlib.closing(Situations(anatomy, world.device.torch)))
         cleanup.callback(world.agent.tell, "closed", number)
+        say("placing the weights")
         driver = Driver(planner, weights, situations, blueprint)
-        source.files.close()
+        source.forget_files()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
         calls = Calls(driver, weights)
         cleanup.enter_context(Guards(driver, weights, calls))
@@ -147,7 +175,10 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         _split_modules.update(anatomy.modules)
         cleanup.callback(_split_modules.difference_update, anatomy.modules)
         if len(costs.ranks) > 1 or driver.plan.swaps:
+            say("timing the layers")
             driver.calibrate()
+        say("checking the loss")
+        calls.warned = driver.loss_depends_on_the_cut()
         if world.size > 1:
             world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
     return Parts(driver, weights, calls)
@@ -208,4 +239,4 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) 
     bandwidth = 0.0 if settings.swap_dir is False else 1.2e10 if machines.rates.overlapped else 1e9
     spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
     overlap = 0.95 if machines.rates.overlapped else 0.8 * world.from_main("counting cores", bool, lambda: spare)
-    return Costs(anatomy, settings, machines, ranks, traits, batch_bytes, bandwidth, overlap)
+    return Costs(anatomy, settings, machines, ranks, traits, batch_bytes, bandwidth, overlap, preview is not None)

@@ -21,7 +21,7 @@ from swaprt.errors import UsageError
 from swaprt.habits import collectives, gradients, methods, splits, state_dicts
 from swaprt.habits.splits import Split
 from swaprt.hooks.handle import Handle
-from swaprt.integrations.transformers_files import saver_of
+from swaprt.integrations.files import saver_of
 from swaprt.profiler.optimizers import Traits
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import in_shares

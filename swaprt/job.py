@@ -8,21 +8,24 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from swaprt import gpus
 from swaprt.arguments import wrong
+from swaprt.comm import sharing
 from swaprt.comm.world import World
 from swaprt.control import registry
 from swaprt.control.agent import Agent
 from swaprt.control.messages import JOINING, Heartbeat
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Job:
         """Whether `flag` is true on any rank. Signals reach ranks at different steps, so agree on them with this."""
         with self._world.call("job.any()", bool, lambda: _truth(flag)) as flags:
             return builtins.any(flags)
+
+    def share(self, iterable: Iterable[T] | None) -> Iterable[T]:
+        """Only rank 0 iterates, and every rank gets its items. The result keeps `len`, and can be iterated again."""
+        return sharing.share(self._world, iterable)
 
 
 def _truth(flag: object) -> bool:

@@ -21,7 +21,7 @@ from swaprt import arguments, host, tree
 from swaprt.build import Parts, build, call_model
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
-from swaprt.checkpoint.loading import check, exists, install, missing_averages
+from swaprt.checkpoint.loading import check, exists, install, install_weights, missing_averages
 from swaprt.checkpoint.saving import Run, Saving
 from swaprt.checkpoint.shards import on_host
 from swaprt.control.client import check_trace, write_trace
@@ -29,6 +29,8 @@ from swaprt.control.messages import Move
 from swaprt.driver.driver import Driver
 from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, UsageError
+from swaprt.integrations.files import conventions_of
+from swaprt.integrations.torchmetrics import keep_local
 from swaprt.job import init
 from swaprt.plan.groups import check_rank
 from swaprt.plan.plan import Plan
@@ -37,6 +39,7 @@ from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.trace import Trace
 from swaprt.signatures import BatchFunction
 from swaprt.sizes import parse_bytes
+from swaprt.tracebacks import UsersFramesOnly
 from swaprt.weights.average import Average, MovingAverage
 from swaprt.weights.clipping import clip_by_norm
 from swaprt.weights.store import Weights
@@ -48,6 +51,7 @@ HIGHEST_NORM = 1000
 class Pipeline:
     """Splits `model` across the job's ranks. Every rank builds it, and makes the same calls on it."""
 
+    @UsersFramesOnly()
     def __init__(
         self,
         model: nn.Module,
@@ -65,6 +69,7 @@ class Pipeline:
         rebalance: bool = True,
         replicas: int = 1,
         weights: str | os.PathLike[str] | None = None,
+        reduce: Mapping[Any, str] | None = None,
     ) -> None:
         self._world = init()._world
         optimizers = [optimizer] if optimizer is not None else []
@@ -81,6 +86,8 @@ class Pipeline:
             replicas=replicas,
             swap_dir=swap_dir,
             weights=weights,
+            reduce={} if reduce is None else reduce,
+            adopt=keep_local,
         )
         with contextlib.ExitStack() as cleanup:
             self._open: Parts | None = build(self._world, model, example, settings, cleanup)
@@ -103,7 +110,9 @@ class Pipeline:
     def _weights(self) -> Weights:
         return self._parts.weights
 
-    def _call(self, name: str, note: Callable[[], bytes | None] = bytes) -> AbstractContextManager[list[bytes]]:
+    def _call(
+        self, name: str, note: Callable[[], bytes | None] = bytes, options: str = ""
+    ) -> AbstractContextManager[list[bytes]]:
         """The ranks' notes come back as they are, to be compared."""
         anatomy = self._weights.anatomy
 
@@ -111,7 +120,7 @@ class Pipeline:
             anatomy.check_unchanged()
             return note() or b""
 
-        return self._world.call(f"pipe.{name}()", bytes, checked_note, self._driver.number)
+        return self._world.call(f"pipe.{name}({options})", bytes, checked_note, self._driver.number)
 
     def _call_alike(self, name: str, note: Callable[[], str]) -> AbstractContextManager[None]:
         def checked_note() -> str:
@@ -121,10 +130,10 @@ class Pipeline:
         return self._world.call_alike(f"pipe.{name}()", checked_note, self._driver.number)
 
     @contextlib.contextmanager
-    def _call_on(self, name: str, folder: str | os.PathLike[str]) -> Iterator[Path]:
+    def _call_on(self, name: str, folder: str | os.PathLike[str], options: str) -> Iterator[Path]:
         """Hosts may mount a folder in different places, so only the ranks of one host are compared."""
         hosts = self._world.hosts
-        with self._call(name, lambda: os.fsencode(arguments.path("folder", folder).resolve())) as paths:
+        with self._call(name, lambda: os.fsencode(arguments.path("folder", folder).resolve()), options) as paths:
             for rank, path in enumerate(paths):
                 if path != paths[first := hosts.index(hosts[rank])]:
                     raise OutOfStepError(
@@ -137,15 +146,16 @@ class Pipeline:
         """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
         remedy = "Pass the whole batch as one argument, as in pipe.step((x, y))."
         factor = functools.partial(arguments.number, "scale", scale, -LARGEST_SCALE, LARGEST_SCALE, remedy)
-        return self._parts.calls.loss("pipe.step()", batch, True, factor)
+        return self._parts.calls.loss("pipe.step()", None, batch, True, factor)
 
     def check(self, batch: Any) -> float:
         """Raise unless the loss and every gradient equal the unsplit model's. Returns the largest relative error."""
         return self._parts.calls.check(batch)
 
-    def evaluate(self, batch: Any) -> Any:
-        """The loss, without gradients."""
-        return self._parts.calls.loss("pipe.evaluate()", batch, False)
+    def evaluate(self, batch: Any, fn: BatchFunction | None = None) -> Any:
+        """The loss, or what `fn` returns in its place, without gradients."""
+        arguments.functions(fn=fn)
+        return self._parts.calls.loss("pipe.evaluate()", fn, batch, False)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """The model's own output for the whole batch, on every rank."""
@@ -259,16 +269,19 @@ class Pipeline:
                 for key, value in state.items()
             )
 
-    def save(self, folder: str | os.PathLike[str], extra: Any = None, *, background: bool = False) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], extra: Any = None, *, background: bool = False, frozen: bool = True
+    ) -> None:
         """Write a checkpoint, which replaces the one in `folder` only once it is whole.
 
         With `background`, this returns when the state is copied, and `wait` says how the writing went.
+        Without `frozen`, it leaves out the weights that were never trained.
         """
-        background = arguments.flag("background", background)
+        background, frozen = arguments.flag("background", background), arguments.flag("frozen", frozen)
         self.wait()
         with host.no_collections():
-            with self._call_on("save", folder) as path:
-                run = Run(self._driver.position, self._driver.blueprint.microbatches, extra)
+            with self._call_on("save", folder, "" if frozen else "frozen=False") as path:
+                run = Run(self._driver.position, self._driver.blueprint.microbatches, extra, frozen)
                 self._saving = Saving(self._weights, self._settings.scaler, run, path, background)
             if not background:
                 self.wait()
@@ -280,28 +293,42 @@ class Pipeline:
             with self._world.call("pipe.save()", None, lambda: None, self._driver.number):
                 saving.finish()
 
-    def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> Any:
-        """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none."""
-        missing_ok = arguments.flag("missing_ok", missing_ok)
+    def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, optimizer: bool = True) -> Any:
+        """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none.
+
+        Without `optimizer`, it reads the weights alone.
+        """
+        missing_ok, whole = arguments.flag("missing_ok", missing_ok), arguments.flag("optimizer", optimizer)
         self.wait()
-        with self._call_on("load", folder) as path, host.no_collections():
+        with self._call_on("load", folder, "" if whole else "optimizer=False") as path, host.no_collections():
             if missing_ok and not exists(self._world, path):
                 return None
             driver, settings = self._driver, self._settings
-            checkpoint = check(self._weights, path, trains=settings.loss_fn is not None)
+            checkpoint = check(self._weights, path, settings.loss_fn is not None, whole)
+            if not whole:
+                install_weights(checkpoint, self._weights)
+                return checkpoint.value(checkpoint.manifest.extra)
             manifest = checkpoint.manifest
             if settings.microbatches == "auto" and manifest.microbatches != driver.blueprint.microbatches:
                 driver.resize(driver.blueprint.example, manifest.microbatches)
             for _ in range(missing_averages(checkpoint, self._weights) if settings.training else 0):
                 driver.add_average()
-            extra = install(checkpoint, self._weights, settings.scaler)
+            install(checkpoint, self._weights, settings.scaler)
             driver.position = Position(manifest.step, manifest.calls, manifest.seed)
-            return extra
+            return checkpoint.value(manifest.extra)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`."""
-        with self._call_on("export", folder) as path:
-            export(self._weights, path)
+    def export(self, folder: str | os.PathLike[str], *, module: nn.Module | None = None, merge: bool = False) -> None:
+        """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`.
+
+        `module` is a part of the model to write as a model of its own. With `merge`, its adapters are added in.
+        """
+        anatomy, merge = self._weights.anatomy, arguments.flag("merge", merge)
+        if module is not None and id(module) not in anatomy.names:
+            raise arguments.wrong("module", module, "Give a part of the pipeline's model, such as model.student.")
+        conventions = conventions_of(anatomy.model if module is None else module)
+        options = [f"module={anatomy.names[id(conventions.model)]}"] * (module is not None) + ["merge=True"] * merge
+        with self._call_on("export", folder, ", ".join(options)) as path:
+            export(self._weights, conventions.merged() if merge else conventions, path)
 
     def close(self) -> None:
         """Remove every hook and free all buffers. The weights stay on their ranks."""

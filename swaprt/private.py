@@ -7,7 +7,7 @@ import datetime
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -319,6 +319,31 @@ def fake_mode() -> Any:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     mode._allow_unsafe_data_ptr_access = False  # or a hand-written kernel would be launched on a null pointer
     return mode
+
+
+def fake_like(
+    mode: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Many times faster than a factory function under `mode`."""
+    with _meta_kernels(mode):
+        return torch._subclasses.FakeTensor(
+            mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device
+        )
+
+
+def fake_view(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor:
+    """The same for an operator that returns one view of its first argument."""
+    base = args[0]
+    with _meta_kernels(base.fake_mode):
+        return torch._subclasses.FakeTensor(base.fake_mode, operator(*args, **kwargs), base.fake_device)
+
+
+def _meta_kernels(mode: Any) -> contextlib.AbstractContextManager[object]:
+    return torch._subclasses.fake_tensor.in_kernel_invocation_manager(mode)
+
+
+def fake_device(tensor: Any) -> torch.device:
+    return tensor.fake_device
 
 
 def is_fake_attribute(name: str) -> bool:

@@ -11,7 +11,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +60,16 @@ class Part:
     tensors: dict[str, Stored]
     states: dict[str, Any]  # by name: {"value", "gradient", "optimizers"}
     attributes: dict[str, Any]  # each is a module's name, one of its attributes, and the value. See `layer_state`.
+    left_out: dict[str, Stored] = field(default_factory=dict, kw_only=True)  # by name: weights that are in no file
+
+
+@dataclass
+class Export:
+    """What it takes to export the weights without the model."""
+
+    file: str
+    keys: dict[str, str]  # the names of the states, by their keys in that file
+    texts: dict[str, str]  # by the names of the files that go beside it
 
 
 @dataclass
@@ -72,6 +82,8 @@ class Manifest(Part):
     scaler: Any
     random: Any
     extra: object
+    trained: list[str] = field(default_factory=list)  # the weights that have ever been trained
+    export: Export | None = None
 
 
 def encode(value: object, keep: Callable[[str, Tensor], None], key: str) -> Any:

@@ -24,6 +24,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from swaprt.checkpoint import format, shards
+from swaprt.checkpoint.export import recipe_for_export
 from swaprt.checkpoint.format import Manifest, Part, Position, SavedOptimizer
 from swaprt.errors import CheckpointError, SwaprtError
 from swaprt.model import randomness
@@ -42,6 +43,7 @@ class Run(NamedTuple):
     position: Position
     microbatches: int
     extra: object
+    frozen: bool  # whether it holds the weights that were never trained
 
 
 def outside_parameters(weights: Weights, optimizer: Optimizer) -> list[Tensor]:
@@ -69,6 +71,8 @@ class Saving:
         self._error: Exception | None = None
         self._written, self._deadline = threading.Event(), time.monotonic() + ABANDON_SECONDS
         self._keys = weights.attributes.lasting()
+        own = list(filter(weights.speaks_for, weights.anatomy.states))
+        self._left_out = set() if run.frozen else weights.origins.unchanged(own, weights.contents)
         self._world.together("collecting a checkpoint", lambda: self._collect(weights, scaler, run, background))
         self._data = folder / self._world.from_main("making its folder", str, lambda: self._prepare(run.position.step))
         self._thread = threading.Thread(target=self._run, args=[background], name="swaprt-save")
@@ -86,6 +90,10 @@ class Saving:
             raise CheckpointError("An average is applied. Call pipe.save outside that `with`, or pipe.export in it.")
         self._part = Part({}, {}, {}, {})
         for state in filter(weights.speaks_for, weights.anatomy.states):
+            if state in self._left_out:
+                self._part.left_out[state.name] = format.describe("", shards.on_host(weights.contents(state.tensor)))
+                self._world.state.progress += 1
+                continue
             own = train_state.read(state, weights.optimizers)._asdict()
             self._part.states[state.name] = {
                 field: self._encode(value, state.name + _SUFFIXES[field]) for field, value in own.items()
@@ -101,6 +109,8 @@ class Saving:
                 self._encode(scaler and scaler.state_dict(), "scaler"),
                 self._encode(randomness.capture(self._world.device), "random state"),
                 self._encode(run.extra, "the argument extra"),
+                sorted(weights.origins.trained),
+                recipe_for_export(weights),
             )
         if copy:
             self._tensors = [(key, shards.on_host(tensor)) for key, tensor in self._tensors]
@@ -175,9 +185,10 @@ class Saving:
                 getattr(whole, field).update(entries)
             note.unlink()
         format.sync(self._folder)
-        format.write_manifest(
-            self._folder, Manifest(*[*vars(whole).values(), *self._header]), self._data / "manifest.part"
+        manifest = Manifest(
+            whole.files, whole.tensors, whole.states, whole.attributes, *self._header, left_out=whole.left_out
         )
+        format.write_manifest(self._folder, manifest, self._data / "manifest.part")
         (self._data / format.UNFINISHED).unlink()
         self._remove_unused(whole.files)
 

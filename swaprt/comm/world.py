@@ -23,6 +23,7 @@ from torch import Tensor
 
 from swaprt import gpus, tree
 from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
+from swaprt.comm.interrupts import ASKED, NONE, RAISED, Interrupts
 from swaprt.comm.transport import Transport
 from swaprt.control import registry
 from swaprt.control.agent import Agent
@@ -47,6 +48,7 @@ class Statement(NamedTuple):
     failure: Failure | None
     note: bytes
     numbers: Sequence[float] | int  # or how many will follow on the device
+    interrupt: int = NONE
 
 
 def usual_links(size: int) -> int:
@@ -63,6 +65,7 @@ class World:
     def __init__(self, rank: int, size: int, device: torch.device, joined: Callable[[], None] = lambda: None) -> None:
         self.rank, self.size, self.device = rank, size, open_device(device)
         self.state = Heartbeat(rank)
+        self.interrupts = Interrupts(self.state)
         self._someone_leaves = False
         self.transport = Transport(rank, size, self.device, self.state)
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
@@ -109,15 +112,20 @@ class World:
         return max(0, self.device.free_bytes() // self.seats.count(self.seats[self.rank]) - unopened)
 
     @contextlib.contextmanager
-    def call(self, name: str, kind: TypeForm[T], note: Callable[[], T], pipeline: int = -1) -> Iterator[list[T]]:
-        """Begin what the script asked for. It yields all ranks' notes, once they are known to do the same."""
+    def call(
+        self, name: str, kind: TypeForm[T], note: Callable[[], T], pipeline: int = -1, may_stop: bool = False
+    ) -> Iterator[list[T]]:
+        """Begin what the script asked for. It yields all ranks' notes, once they are known to do the same.
+
+        If it `may_stop`, this is where all ranks raise a Ctrl-C.
+        """
         if self.broken is not None:
             raise SwaprtError(
                 f"This rank broke off in the middle of a transfer, and the job must restart: {self.broken!r}"
             )
         outer, self.state.activity = self.state.activity, name
         try:
-            yield _notes(self._meet(f"called {name}", note, pipeline), kind)
+            yield _notes(self._meet(f"called {name}", note, pipeline, may_stop=may_stop), kind)
         finally:
             self.state.activity, self._issued = outer, self.device.mark()
             self.state.progress += 1
@@ -165,9 +173,14 @@ class World:
 
     def _hear(self, own: Statement) -> list[Statement]:
         heard: list[Statement] = []
+        own = own._replace(interrupt=self.interrupts.stage)
         for said, count in self.transport.exchange(tree.pack_quickly(own)):
             heard += [msgspec.convert(tree.unpack(said), Statement)] * count
-        return heard
+        if len({other.interrupt == RAISED for other in heard}) == 1:
+            return heard
+        if own.interrupt != RAISED:  # another rank has raised it in the script's code, and is in its handler now
+            self.interrupts.fire()
+        return self._hear(own)
 
     def together(self, doing: str, work: Callable[[], None]) -> None:
         """If `work` raises on any rank, all raise."""
@@ -201,7 +214,12 @@ class World:
         return _notes(heard, kind), vectors
 
     def _meet(
-        self, label: str, work: Callable[[], object], pipeline: int = -1, numbers: Sequence[float] | int = 0
+        self,
+        label: str,
+        work: Callable[[], object],
+        pipeline: int = -1,
+        numbers: Sequence[float] | int = 0,
+        may_stop: bool = False,
     ) -> list[Statement]:
         note, error = b"", None
         try:
@@ -223,6 +241,8 @@ class World:
                     f"Rank 0 {first.label} while rank {rank} {theirs}. Every rank must make the same pipeline calls "
                     "in the same order, so do not put one under `if job.is_main`."
                 )
+        if may_stop and any(other.interrupt == ASKED for other in heard):
+            self.interrupts.fire()
         raise_together(error, [statement.failure for statement in heard])
         return heard
 

@@ -7,6 +7,7 @@ not changed afterwards, so that `status` answers meanwhile.
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -267,6 +268,9 @@ class Coordinator:
             }
         lead = pulses[0].beat if 0 in pulses else Heartbeat(0)
         status["step_seconds"] = lead.step_seconds
+        status["loss"] = (
+            lead.loss if lead.loss is None or math.isfinite(lead.loss) else str(lead.loss)
+        )  # JSON has no NaN
         status["samples_per_second"] = lead.batch_size / lead.step_seconds if lead.step_seconds else 0.0
         status["ranks"] = [
             {

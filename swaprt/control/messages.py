@@ -75,6 +75,7 @@ class Heartbeat:
     progress: int = 0  # grows with every action
     step: int = 0
     step_seconds: float = 0.0  # from the start of one step to the next
+    loss: float | None = None
     batch_size: int = 0
     busy: float = 0.0
     memory: int = 0

@@ -6,11 +6,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Seconds, Times, Weight
 from swaprt.split.record import Record
 
-MICROBATCHES = 3
-ROUNDS, SECONDS = 3, 10.0  # at most this many timed rounds, and none starts once they have taken this long
+ROUNDS, SECONDS = 3, 3.0  # at most this many timed rounds, and none starts once they have taken this long
+SLOW = 1.5  # seconds. The layers of a round that takes longer are slow enough to be timed at the first go.
 STEADY = 0.02  # rounds that differ by less need no other
 HICCUPS = 1.15  # the most by which rare slow passes are expected to lengthen a step
 PASSING = 1.8  # a rank that is slower than usual by less than this factor is taken to be so only for now
@@ -22,9 +23,16 @@ Sample = Mapping[str, Seconds]  # one microbatch on one rank
 Round = Sequence[Sequence[Sample]]  # by rank, then by microbatch
 
 
+def microbatches(plan: Plan) -> int:
+    """In a round, for each replica. The first pays for new memory."""
+    return 2 if sum(stage.seconds for stage in plan.stages) > SLOW / 3 else 3
+
+
 def enough(seconds: Sequence[float]) -> bool:
-    """Whether rounds of these lengths will do. The first is not timed: it pays for new memory and choosing kernels."""
+    """Whether rounds of these lengths will do. If there are several, the first only warms up."""
     timed = seconds[1:]
+    if len(seconds) == 1:
+        return seconds[0] > SLOW
     return len(timed) >= ROUNDS or sum(timed) > SECONDS or (len(timed) > 1 and max(timed) < (1 + STEADY) * min(timed))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,25 +13,29 @@ from torch import Tensor
 
 from swaprt import private, tree
 from swaprt.checkpoint.format import Position
-from swaprt.driver import opening
+from swaprt.driver import cuts, opening
 from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
 from swaprt.driver.open_calls import OpenCalls
 from swaprt.driver.opening import Opening
 from swaprt.errors import PlacementError, SplitError, UsageError
+from swaprt.model import randomness
 from swaprt.model.findings import Findings
+from swaprt.model.side_state import SideState
 from swaprt.runtime import microbatches, whole
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
 from swaprt.runtime.flights import Graphs
 from swaprt.runtime.joining import join
+from swaprt.runtime.losses import Losses, warn_of_counts
 from swaprt.runtime.microbatches import Microbatch, Microbatches
-from swaprt.runtime.results import Collector, Delivery, Losses, Outputs, Summary
+from swaprt.runtime.results import Collector, Delivery, Outputs, Summary
 from swaprt.runtime.runner import Outcome
 from swaprt.runtime.telemetry import Telemetry
 from swaprt.runtime.whole import WholeBatch, WholeOutput
 from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split.shadows import Shadow
+from swaprt.tracebacks import UsersFramesOnly
 from swaprt.weights.store import Weights
 
 
@@ -57,30 +61,47 @@ class Calls:
         self._digests, self._telemetry = microbatches.Digests(self._world.device), Telemetry(self._world)
         self.open_calls = OpenCalls(driver.number, self._resume, weights, self._settings.swap_dir is not False)
         self.stepped = False  # the last call was a step, which has run its own backward
-        self._warned = False
+        self.warned = False  # that the loss depends on the cut
+        self._counts: set[Hashable] = set()  # entries that have been warned of
 
     def _loss_fn(self, name: str) -> BatchFunction:
         if self._settings.loss_fn is None:
             raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
         return self._settings.loss_fn
 
-    def loss(self, name: str, batch: object, training: bool, scale: Callable[[], float] = lambda: 1.0) -> Any:
-        settings = self._settings
-        request = Request(name, self._loss_fn(name), batch, training, settings.loss_weight, scale)
+    @UsersFramesOnly()
+    def loss(
+        self,
+        name: str,
+        function: BatchFunction | None,
+        batch: object,
+        training: bool,
+        scale: Callable[[], float] = lambda: 1.0,
+    ) -> Any:
+        settings, world = self._settings, self._world
+        request = Request(name, function or self._loss_fn(name), batch, training, settings.loss_weight, scale)
         with self._open(request) as (call, shares):
-            if settings.loss_weight is None and not self._warned:
-                self._warned = microbatches.warn_of_uneven_labels(batch, call.microbatches)
-            losses = Losses(self._world.device, shares, scale(), settings.scaler, training)
+            if settings.averages_rows and not self.warned and microbatches.has_uneven_labels(batch, call.microbatches):
+                self.warned = True
+                microbatches.warn_of_uneven_labels()
+            losses = Losses(world.device, shares, settings.reduce, training, scale(), settings.scaler)
             outcome = self._run_timed(call, losses)
             self.stepped = training
-            return losses.combine(outcome.summaries, outcome.loss_sums)
+            ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries, range(world.size))]
+            result = losses.combine(outcome.summaries, outcome.loss_sums, ruled)
+            warn_of_counts(outcome.summaries, self._counts)
+            if training:
+                self._telemetry.note_loss(result if isinstance(result, Tensor) else result["loss"])
+            return result
 
+    @UsersFramesOnly()
     def check(self, batch: object) -> float:
         name, driver = "pipe.check()", self._driver
         with self._open(Request(name, self._loss_fn(name), batch, True, self._settings.loss_weight)) as (call, shares):
             checker = Checker(driver.runner, self._weights, shares)
             return driver.adapter.persist(call, lambda call: checker.run(driver.deployment, call))
 
+    @UsersFramesOnly()
     def outputs(self, name: str, function: BatchFunction, batch: object, target: int | None, gradients: bool) -> Any:
         with self._open(Request(name, function, batch, gradients, backward_later=gradients)) as (call, _):
             sizes = [microbatch.size for microbatch in call.microbatches]
@@ -90,6 +111,7 @@ class Calls:
             growing = self._driver.adapter.batch_axes(call) if any(own.ambiguous for own in summaries) else ()
             return join([part.value() for part in parts], sizes, growing) if parts else None
 
+    @UsersFramesOnly()
     def module(self, path: str, args: Args, kwargs: Kwargs) -> object:
         """What the module with this name would return in one process."""
         name, batch = f"{'model.' * bool(path)}{path or 'model'}(...)", WholeBatch.of(args, kwargs)
@@ -136,7 +158,7 @@ class Calls:
         """Agree on the call, carry out any order, and record what is new. Yields each microbatch's share too."""
         world, driver, function, training = self._world, self._driver, request.function, request.training
         parts, shares, kinds = list[Microbatch](), list[float](), list[Microbatch]()
-        self.stepped = False
+        self.stepped, side = False, SideState() if request.whole else driver.planner.side_state(function)
 
         def note() -> Opening:
             self._anatomy.check_unchanged()
@@ -155,12 +177,14 @@ class Calls:
             # Layers must not move from under a graph or a cache.
             settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
             order = world.agent.take_order(driver.number if settled else -1)
-            return Opening(self._digest(request), hash(modes), request.scale(), known, order, len(request.captures))
+            seed = 0 if training or request.whole else randomness.draw_seed()
+            counts = len(request.captures), len(side.tables)
+            return Opening(self._digest(request), hash(modes), request.scale(), known, order, *counts, seed)
 
         with contextlib.ExitStack() as stack:
             try:
-                openings = stack.enter_context(world.call(request.name, Opening, note, driver.number))
-            except Exception:
+                openings = stack.enter_context(world.call(request.name, Opening, note, driver.number, may_stop=True))
+            except BaseException:
                 world.agent.put_order_back()
                 self._digests.forget()
                 raise
@@ -174,16 +198,17 @@ class Calls:
             if openings[0].order is not None:
                 driver.obey(openings[0].order)
             opening.compare(openings, request.name, driver.position.step)
-            if (
-                function is driver.planner.function
-                and training == driver.planner.training
-                and not request.backward_later
-            ):
-                driver.fit(request.batch, parts)
+            if len({own.meters for own in openings}) > 1:  # only some ranks have them, so they are their own business
+                side = SideState()
+            planned = function is driver.planner.function and training == driver.planner.training
+            if planned and not request.backward_later and (finer := driver.fit(request.batch, parts)) is not parts:
+                parts, shares = finer, microbatches.weigh(finer, request.loss_weight)
+            stack.enter_context(cuts.blaming_the_cut(self._weights, function, side, request.batch, parts))
             programs = driver.adapter.programs(function, training, kinds, opening.common_recordings(openings))
             programs *= len(parts) // len(programs)
+            call = Call(function, training, parts, programs, self._stream(request, openings[0].seed))
             with torch.set_grad_enabled(training):
-                yield Call(function, training, parts, programs, self._stream(request)), shares
+                yield replace(call, rules=self._settings.reduce, side=side, step=driver.position.step), shares
 
     def _digest(self, request: Request) -> int | None:
         if self._world.size == 1:
@@ -192,11 +217,11 @@ class Calls:
             return None
         return self._digests(request.batch, computed=request.backward_later or request.whole is not None)
 
-    def _stream(self, request: Request) -> tuple[int, ...]:
+    def _stream(self, request: Request, drawn: int) -> tuple[int, ...]:
         step, calls, seed = self._driver.position
         if request.whole:
             return ()
-        return seed, step, calls if request.backward_later else 0 if request.training else calls + 1
+        return (seed, step, calls if request.backward_later else 0) if request.training else (drawn,)
 
     def _run(self, call: Call, collector: Collector, timed: Collection[int] = ()) -> Outcome:
         """A call that is refused leaves no gradient where there was none."""
@@ -246,6 +271,8 @@ class Calls:
     def _advance(self, outcome: Outcome) -> None:
         driver, execution = self._driver, outcome.execution
         step, calls, seed = driver.position
+        if outcome.drew:  # as in one process, the next such call draws other numbers
+            torch.empty(1, device="cpu").random_()
         if execution.call.adds_gradients:
             driver.position = Position(step + 1, 0, seed)
         elif execution.call.stream:

@@ -19,7 +19,7 @@ from swaprt.driver.trial import without_trace
 from swaprt.errors import MismatchError
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
-from swaprt.runtime.results import Losses
+from swaprt.runtime.losses import Losses
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.watch import WatchedRun
 from swaprt.split import interception
@@ -78,10 +78,10 @@ class Checker:
 
     def _run_split(self, deployment: Deployment) -> tuple[float, Sketches, dict[int, Tensor]]:
         world, weights, call = self._world, self._weights, self._call
-        losses = Losses(world.device, self._shares, 1.0, None, training=True)
+        losses = Losses(world.device, self._shares, call.rules, training=True)
         layers = {name for program in call.programs for name in program.record.layers}
         with sketching(self._anatomy, layers, lambda: cast(WatchedRun, interception.current.run).microbatch) as own:
-            with without_trace(self._runner, weights, deployment, hooks=True):
+            with without_trace(self._runner, weights, deployment, call, hooks=True):
                 outcome = self._runner.run(deployment, call, losses)
                 held = [state for state in weights.local_parameters() if state.tensor.grad is not None]
                 gradients = {state.index: _on_host(cast(Tensor, state.tensor.grad)) for state in held}

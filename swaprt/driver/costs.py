@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from swaprt.driver.hardware import Hardware
 from swaprt.driver.settings import Settings
@@ -12,6 +12,7 @@ from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.problem import Call, Load, Problem, Rank, Rates, Weight
 from swaprt.profiler.optimizers import Traits
+from swaprt.sizes import format_bytes
 from swaprt.split.record import Record, Visit
 from swaprt.swap.activations import SMALLEST
 
@@ -30,6 +31,7 @@ class Costs:
     batch_bytes: int
     swap_bandwidth: float
     swap_overlap: float
+    planning_only: bool
     allocation_seconds: float = 0.0
 
     def problem(self, record: Record, microbatches: int, training: bool, written: Collection[int]) -> Problem:
@@ -64,9 +66,10 @@ class Costs:
         for call in calls:
             call.recomputable, call.stateful, call.alone = (call.unit in own for own in (recomputable, stateful, alone))
             call.deferrable *= not record.overwrites
+        taken = 0 if settings.memory_budget or self.planning_only else record.outside_bytes  # from what was free
         return Problem(
             calls=calls,
-            ranks=self.ranks,
+            ranks=[replace(rank, budget=rank.budget + taken) for rank in self.ranks],
             microbatches=-(-microbatches // settings.replicas),
             short=-microbatches % settings.replicas,
             weights=weights,
@@ -79,7 +82,10 @@ class Costs:
             near=self.hardware.near,
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,
-            everywhere=self.batch_bytes + sum(weights[index].size for index in record.everywhere),
+            hints=_outside_hint(record.outside_bytes, sum(weight.size for weight in weights)),
+            everywhere=self.batch_bytes
+            + record.outside_bytes
+            + sum(weights[index].size for index in record.everywhere),
             recording=record.real_bytes,
             swap_bandwidth=self.swap_bandwidth,
             swap_overlap=self.swap_overlap,
@@ -117,6 +123,14 @@ class Costs:
             incoming_saved=visit.incoming_saved,
             no_cut=visit.no_cut,
         )
+
+
+def _outside_hint(outside: int, own: int) -> list[str]:
+    hint = (
+        f"The loss uses {format_bytes(outside)} of weights that are not the model's, such as a teacher. Every rank "
+        "holds them whole. To have them split too, give Pipeline one module that holds both, such as an nn.ModuleDict."
+    )
+    return [hint] if outside >= max(own / 10, 1 << 16) else []
 
 
 def choose_microbatches(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,13 @@ from swaprt import tree
 from swaprt.checkpoint.format import Position
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.control.messages import Move, Order
-from swaprt.driver import calibration
+from swaprt.driver import calibration, cuts
 from swaprt.driver.adapting import Adapter
 from swaprt.driver.deploy import deploy
 from swaprt.driver.planner import Planner
 from swaprt.driver.situations import Situations
 from swaprt.driver.trial import time_layers
-from swaprt.errors import ControlError, LinkError, PlacementError, UsageError
+from swaprt.errors import ControlError, LinkError, OverBudgetError, PlacementError, UsageError
 from swaprt.model import randomness
 from swaprt.plan.groups import inherited
 from swaprt.plan.plan import Plan
@@ -48,6 +49,8 @@ class Driver:
         self.runner = Runner(self._world, self._anatomy, weights)
         self.adapter = Adapter(weakref.proxy(self), planner, situations)
         self.trace: Trace | None = None
+        self._too_large = math.inf  # elements of a microbatch for which no plan was found
+        self._proven: dict[tuple[int, int], int] = {}  # by plan and count: elements of one that fits
         example = microbatches.split(first.example, first.microbatches)[0]
         first = first.with_recording(situations.file(first.record, planner.function, planner.training, example))
         self.deployment, _ = deploy(first, None, planner.costs, weights)
@@ -74,6 +77,22 @@ class Driver:
             self.planner.announce(blueprint)
         return moved
 
+    def _call_on_the_example(self) -> Call:
+        planner, parts = self.planner, microbatches.split(self.blueprint.example, self.blueprint.microbatches)
+        programs = [self.deployment.program(self.blueprint.recordings[-1].number)] * len(parts)
+        stream, side = (self.position.seed, 0, 0), planner.side_state(planner.function)
+        return Call(planner.function, planner.training, parts, programs, stream, rules=self._settings.reduce, side=side)
+
+    def loss_depends_on_the_cut(self) -> bool:
+        """Uneven labels get a warning of their own."""
+        example, settings, call = self.blueprint.example, self._settings, self._call_on_the_example()
+        if settings.loss_fn is None or isinstance(example, Microbatches) or len(call.microbatches) < 2:
+            return False
+        uneven = settings.averages_rows and microbatches.has_uneven_labels(example, call.microbatches)
+        if any(self._world.exchange("looking at the labels", bool, uneven)):
+            return False
+        return cuts.loss_depends_on_the_cut(self.runner, self._weights, self.deployment, settings, call)
+
     def calibrate(self) -> None:
         """Plan again with measured times, and move if that gains."""
         planner, costs = self.planner, self.planner.costs
@@ -81,14 +100,8 @@ class Driver:
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
             costs.swap_bandwidth, times = min(filter(None, found)), Times()
         else:
-            first, count = (
-                microbatches.split(self.blueprint.example, self.blueprint.microbatches)[0],
-                calibration.MICROBATCHES * self.plan.replicas,
-            )
-            program = self.deployment.program(self.blueprint.recordings[0].number)
-            call = Call(
-                planner.function, planner.training, [first] * count, [program] * count, (self.position.seed, 0, 0)
-            )
+            call, count = self._call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
+            call = replace(call, microbatches=call.microbatches[:1] * count, programs=call.programs[:1] * count)
             has_loss = self._settings.loss_fn is not None
             rounds = self.adapter.persist(
                 call, lambda call: time_layers(self.runner, self._weights, self.deployment, call, has_loss)
@@ -166,15 +179,63 @@ class Driver:
         if (error := _refusal(carry_out)) is not None:
             agent.refuse(order, error)
 
-    def fit(self, batch: object, parts: Sequence[Microbatch]) -> None:
-        """Plan again if these microbatches could outgrow the plan. Attention grows with the square of a length."""
+    def fit(self, batch: object, parts: list[Microbatch]) -> list[Microbatch]:
+        """The microbatches to run. If these fit under no plan, and their number is not the user's, finer ones may."""
         largest = max(parts, key=Microbatch.elements)
-        growth = largest.elements() / self.blueprint.elements
-        for rank in self.plan.ranks if growth > 1.02 else ():
-            if rank.swapping or (rank.peak_bytes - rank.resident_bytes) * growth**2 > rank.budget - rank.resident_bytes:
-                example = Microbatches([largest.build()]) if isinstance(batch, Microbatches) else batch
-                self.resize(example, self.blueprint.microbatches)
-                return
+        try:
+            if largest.elements() < self._too_large or not self._may_cut(batch, parts):
+                if self._could_outgrow(largest):
+                    example = Microbatches([largest.build()]) if isinstance(batch, Microbatches) else batch
+                    self.resize(example, self.blueprint.microbatches)
+                return parts
+        except OverBudgetError:
+            if not self._may_cut(batch, parts):
+                raise
+        return self._cut_finer(batch, parts)
+
+    def _may_cut(self, batch: object, parts: list[Microbatch]) -> bool:
+        automatic = self._settings.microbatches == "auto" and not isinstance(batch, Microbatches)
+        return automatic and parts[0].size > 1
+
+    def _could_outgrow(self, microbatch: Microbatch) -> bool:
+        """Attention grows with the square of a length."""
+        growth = microbatch.elements() / self.blueprint.elements
+        return growth > 1.02 and any(
+            rank.swapping or (rank.peak_bytes - rank.resident_bytes) * growth**2 > rank.budget - rank.resident_bytes
+            for rank in self.plan.ranks
+        )
+
+    def _cut_finer(self, batch: object, coarse: list[Microbatch]) -> list[Microbatch]:
+        parts = coarse
+        while True:
+            parts = microbatches.split(batch, 2 * len(parts))
+            try:
+                self._plan_for_finer(batch, parts)
+                break
+            except OverBudgetError:
+                if parts[0].size == 1:
+                    raise
+        if self._too_large == math.inf and self._world.rank == 0:
+            print(
+                f"swaprt: the batch at step {self.position.step} does not fit as {len(coarse)} microbatches, so it is "
+                f"cut into {len(parts)}. Other long batches will be cut finer too.",
+                file=sys.stderr,
+                flush=True,
+            )
+        self._too_large = min(self._too_large, coarse[0].elements())
+        return parts
+
+    def _plan_for_finer(self, batch: object, parts: list[Microbatch]) -> None:
+        """Other batches keep their number of microbatches, and their plan too if it will do for this one."""
+        old, size = self.blueprint, (len(parts), parts[0].elements())
+        if size[1] <= self._proven.get((old.plan.number, size[0]), 0):
+            return
+        with over_budget_as_out_of_memory():
+            new = self.planner.resized(old, batch, len(parts))
+        if new.plan.swaps or old.plan.swaps or new.plan.policy != old.plan.policy:
+            new.plan.microbatches = old.plan.microbatches
+            self.swap_in(replace(new, microbatches=old.microbatches))
+        self._proven[self.plan.number, size[0]] = size[1]
 
 
 def _refusal(work: Callable[[], object]) -> Exception | None:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from swaprt import private
 from swaprt.errors import OutOfStepError, SplitError, UsageError
+from swaprt.model.side_state import SideState
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
 from swaprt.runtime.flights import Graphs
@@ -105,7 +106,7 @@ class OpenCalls:
         assert call.graphs is not None
         places = [(output.tensors, index) for output in outputs for index in output.needy]
         hollow = [Microbatch([], None, microbatch.size) for microbatch in call.microbatches]
-        resumed = replace(call, function=_never, microbatches=hollow, resumed=True)
+        resumed = replace(call, function=_never, microbatches=hollow, resumed=True, side=SideState())
         counts, size = [len(output.needy) for output in outputs], self._size(call, deployment)[0]
         own = OpenCall(
             next(self._numbers), name, resumed, call.graphs, deployment, self._weights.holders, counts, size, refusal

@@ -16,6 +16,8 @@ class Opening(NamedTuple):
     recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
     order: Order | None  # only rank 0 gets any
     captures: int  # containers that the script's hooks fill
+    meters: int  # tables in the function's `SideState`
+    seed: int  # from the script's random state, for a call without gradients
 
 
 def compare(openings: Sequence[Opening], name: str, step: int) -> None:
@@ -24,9 +26,9 @@ def compare(openings: Sequence[Opening], name: str, step: int) -> None:
         if comparable and opening.batch != openings[0].batch:
             raise OutOfStepError(
                 f"Ranks 0 and {rank} got different batches in {name}, at step {step}. Every rank must "
-                "iterate over the same, whole batches. Remove any DistributedSampler, and call swaprt.init() "
-                "before anything that draws random numbers. What only some ranks draw, such as noise for their "
-                "gradients, needs a torch.Generator of its own."
+                "iterate over the same, whole batches. Loop over job.share(loader), so that rank 0 loads them for all. "
+                "Or remove any DistributedSampler, and call swaprt.init() before anything that draws random numbers. "
+                "What only some ranks draw, such as noise for their gradients, needs a torch.Generator of its own."
             )
         if opening.scale != openings[0].scale:
             raise OutOfStepError(

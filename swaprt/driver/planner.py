@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import TypeVar
 
 from swaprt.control.messages import Adoption, PlanRequest
-from swaprt.driver import recording
+from swaprt.driver import cuts, recording
 from swaprt.driver.costs import Costs
 from swaprt.driver.settings import aliases, all_names
 from swaprt.errors import PlacementError, UsageError
 from swaprt.model.anatomy import why_sealed
 from swaprt.model.findings import Findings
+from swaprt.model.side_state import SideState, side_state_of
 from swaprt.plan.groups import inherited
 from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
@@ -35,6 +36,12 @@ class Planner:
         self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
         self.settings, self.training = costs.settings, costs.settings.training
 
+    def side_state(self, function: BatchFunction) -> SideState:
+        side = side_state_of(function, self.anatomy, averages=self.settings.replicas == 1)
+        for owner in side.owners:
+            self.settings.adopt(owner)
+        return side
+
     def record(
         self,
         function: BatchFunction,
@@ -47,7 +54,16 @@ class Planner:
     ) -> Record:
         replicated = self.settings.replicas > 1
         made = recording.record(
-            self._weights, function, microbatch, training, opened, findings, pinned, replicated, seed
+            self._weights,
+            function,
+            microbatch,
+            training,
+            opened,
+            findings,
+            pinned,
+            replicated,
+            self.side_state(function),
+            seed,
         )
         if replicated and made.carrying.unreplicable:
             raise UsageError(unreplicable(made.carrying.unreplicable))
@@ -56,8 +72,9 @@ class Planner:
     def workload(
         self, example: object, microbatches: int, opened: Collection[str], pinned: frozenset[str], findings: Findings
     ) -> Workload:
-        first = split(example, microbatches)[0]
-        record = self.record(self.function, first, self.training, opened, findings, pinned)
+        first = (parts := split(example, microbatches))[0]
+        with cuts.blaming_the_cut(self._weights, self.function, self.side_state(self.function), example, parts):
+            record = self.record(self.function, first, self.training, opened, findings, pinned)
         return Workload(example, microbatches, first.elements(), record, record.findings, pinned)
 
     def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:

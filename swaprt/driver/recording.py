@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swaprt.errors import UsageError
 from swaprt.model.findings import Findings
+from swaprt.model.side_state import SideState
 from swaprt.profiler.standins import contents
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.signatures import BatchFunction
@@ -27,6 +28,7 @@ def record(
     findings: Findings,
     pinned: Collection[str],
     replicated: bool,
+    side: SideState,
     seed: int = 0,
 ) -> Record:
     """Every rank calls this."""
@@ -50,7 +52,18 @@ def record(
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(training):
                 return Discovery(
-                    anatomy, device, function, batch, fetch, advance, set(opened), findings, pinned, replicated, seed
+                    anatomy,
+                    device,
+                    function,
+                    batch,
+                    fetch,
+                    advance,
+                    set(opened),
+                    findings,
+                    pinned,
+                    replicated,
+                    side,
+                    seed,
                 ).record()
         finally:
             loans.end()
@@ -58,4 +71,7 @@ def record(
     made = world.gather("recording the model", Record | None, loans.serve if world.rank else discover)[0]
     if made is None or not made.visits:
         raise UsageError("The model has no layers or parameters, so there is nothing to place.")
+    if training:  # each change of which weights train comes through here
+        weights.origins.forget(state.name for state in anatomy.parameters if state.tensor.requires_grad)
+    weights.origins.forget(anatomy.states[index].name for index in made.findings.written)
     return made

@@ -20,7 +20,7 @@ from swaprt.model.snapshot import BUFFER, Snapshot, untouched
 from swaprt.profiler.streaming import Streamed
 from swaprt.runtime.executor import Call
 from swaprt.runtime.external_parameters import ExternalParameters
-from swaprt.runtime.results import Losses
+from swaprt.runtime.losses import Losses
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.weights.lending import Loans
 from swaprt.weights.store import Weights
@@ -110,7 +110,7 @@ def run_unsplit(
         stack.enter_context(untouched(anatomy, world.device.torch, backward_hooks=True))
         world.gather("borrowing buffers", None, borrowing(install))
         weights.attributes.copy_to([rank], keys)  # only now, since they may refer to the weights
-        with external.untouched():
+        with external.untouched(), call.side.untouched():
             step = functools.partial(_step, weights, external, call, shares, streamed, layers)
             found = world.gather("running the unsplit model", Reference | None, borrowing(step))[rank]
     assert found is not None
@@ -126,7 +126,7 @@ def _step(
     layers: Mapping[str, object],
 ) -> Reference:
     world, anatomy, number = weights.world, weights.anatomy, 0
-    losses = Losses(world.device, shares, 1.0, None, training=True)
+    losses = Losses(world.device, shares, call.rules, training=True)
 
     def with_weights(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
         streamed.bring(list(module.parameters()))  # for a kernel that is no operator

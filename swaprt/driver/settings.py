@@ -19,6 +19,7 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
+from swaprt.runtime.losses import Rules, check_rules
 from swaprt.signatures import BatchFunction
 
 MOST_MICROBATCHES = 4096  # planning takes time for each
@@ -38,6 +39,8 @@ class Settings:
     replicas: int
     swap_dir: object
     weights: str | os.PathLike[str] | None
+    reduce: Rules
+    adopt: Callable[[object], None]  # gets each metric that calls keep the same on all ranks
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
     def __post_init__(self) -> None:
@@ -45,10 +48,15 @@ class Settings:
         if self.loss_fn is None and self.training and isinstance(self.schedule, str) and self.schedule == "auto":
             self.schedule = "gpipe"  # the script's own backward() comes after all of forward
 
+    @property
+    def averages_rows(self) -> bool:
+        return self.loss_weight is None and self.reduce.get("loss") != "sum"
+
     def check(self, model: nn.Module, world_size: int) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"Pipeline needs a torch.nn.Module as its model, and got a {type(model).__name__}.")
         arguments.functions(loss_fn=self.loss_fn, loss_weight=self.loss_weight)
+        check_rules(self.reduce)
         if self.weights is not None:
             arguments.path("weights", self.weights)
         if self.swap_dir is not None and self.swap_dir is not False:

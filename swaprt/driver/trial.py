@@ -15,7 +15,8 @@ from swaprt.plan.problem import Seconds
 from swaprt.runtime import stopwatch
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
-from swaprt.runtime.results import Collector, Losses
+from swaprt.runtime.losses import Losses
+from swaprt.runtime.results import Collector
 from swaprt.runtime.runner import Runner
 from swaprt.weights.store import Weights
 
@@ -34,19 +35,19 @@ def time_layers(
     lengths: list[float] = []
     while not calibration.enough(lengths):
         start = time.perf_counter()
-        collector = Losses(world.device, [1 / count] * count, 1.0, None, True) if has_loss else Collector()
-        with without_trace(runner, weights, deployment, hooks=False):
+        collector = Losses(world.device, [1 / count] * count, call.rules, True) if has_loss else Collector()
+        with without_trace(runner, weights, deployment, call, hooks=False):
             laps = runner.run(deployment, replace(call, counted=frozenset()), collector, range(count)).execution.laps
         world.device.synchronize()
         own = Timing(time.perf_counter() - start, [stopwatch.total(laps[number]) for number in sorted(laps)])
         timings = world.exchange("timing the layers", Timing, own)
         lengths.append(timings[0].seconds)
         rounds.append([timing.samples for timing in timings[: len(deployment.plan.ranks)]])
-    return rounds[1:]
+    return rounds[1:] or rounds
 
 
 @contextlib.contextmanager
-def without_trace(runner: Runner, weights: Weights, deployment: Deployment, hooks: bool) -> Iterator[None]:
+def without_trace(runner: Runner, weights: Weights, deployment: Deployment, call: Call, hooks: bool) -> Iterator[None]:
     """Inside, there are no gradients at first, and backward `hooks` may be off. No layer may move."""
     anatomy, attributes, device = weights.anatomy, weights.attributes, weights.world.device
     state = Snapshot(anatomy.distinct, math.inf, runner.watch.expected(deployment.blueprint.findings | runner.noted))
@@ -55,7 +56,7 @@ def without_trace(runner: Runner, weights: Weights, deployment: Deployment, hook
         gradients.append((parameter, None if parameter.grad is None else parameter.grad.cpu()))  # they leave room
         parameter.grad = None
     try:
-        with untouched(anatomy, device.torch, hooks), runner.external.untouched():
+        with untouched(anatomy, device.torch, hooks), runner.external.untouched(), call.side.untouched():
             yield
     finally:
         state.restore()

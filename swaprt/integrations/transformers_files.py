@@ -1,43 +1,32 @@
-"""How transformers and PEFT store a model."""
+"""How transformers stores a model."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from swaprt import private
+from swaprt.checkpoint.shards import on_host
 from swaprt.errors import CheckpointError
-from swaprt.weights.conventions import Conventions, Saver
+from swaprt.weights.conventions import Conventions, Portion, Values, as_it_is
 from swaprt.weights.files import Stored
-
-
-def conventions_of(model: nn.Module) -> Conventions:
-    for library, name, kind in (("peft", "PeftModel", Adapted), ("transformers", "PreTrainedModel", Pretrained)):
-        if library in sys.modules and any(base.__name__ == name for base in type(model).__mro__):
-            return kind(model)
-    return Conventions(model)
-
-
-def saver_of(module: nn.Module) -> Saver | None:
-    """diffusers and the hub's mixin have such a method too."""
-    if not hasattr(type(module), "save_pretrained"):
-        return None
-    conventions = conventions_of(module)
-    return Saver("save_pretrained", "save_directory", lambda: set(conventions.needed_to_describe()) or None)
 
 
 class Pretrained(Conventions):
     model: Any
 
-    def converted(self, found: Mapping[str, Stored]) -> Mapping[str, Stored]:
+    def converted(self, found: Mapping[str, Stored], folder: Path) -> Mapping[str, Stored]:
+        return self.under(self.entries(), found)
+
+    def under(self, keys: Collection[str], found: Mapping[str, Stored]) -> Mapping[str, Stored]:
+        """For a model with these `keys`."""
         try:
             from transformers import core_model_loading as loading
             from transformers.conversion_mapping import get_model_conversion_mapping
@@ -46,7 +35,7 @@ class Pretrained(Conventions):
         transforms = get_model_conversion_mapping(self.model)
         renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
-        own = {private.without_wrappers(key): True for key in self.model.state_dict(keep_vars=True)}
+        own = dict.fromkeys(keys, True)
         result, groups = {}, defaultdict(list)
         for key in sorted(found, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, self.model.base_model_prefix, own)
@@ -85,8 +74,38 @@ class Pretrained(Conventions):
                 except (OSError, ValueError) as error:
                     raise CheckpointError(f"Cannot read generation_config.json: {error} Mend or remove it.") from None
 
-    def exported_key(self, key: str) -> str:
-        return private.without_wrappers(key)
+    def may_be_new(self, name: str) -> bool:
+        """A head, on a file with only the base model."""
+        return self.model.base_model is not self.model and not name.startswith(f"{self.model.base_model_prefix}.")
+
+    def entries(self) -> dict[str, Tensor]:
+        return {private.without_wrappers(key): tensor for key, tensor in super().entries().items()}
+
+    def portions(self) -> list[Portion]:
+        return self.as_on_disk({key: as_it_is(key, tensor) for key, tensor in self.entries().items()})
+
+    def as_on_disk(self, portions: Mapping[str, Portion]) -> list[Portion]:
+        """`portions` are by the name of a weight in them. Those that a file has fused are neighbours in the model."""
+        try:
+            from transformers.core_model_loading import revert_weight_conversion
+        except ImportError:
+            return list(portions.values())
+
+        def together(parts: list[Portion]) -> Portion:
+            def make(values: Values) -> Mapping[str, Tensor]:
+                own = {key: tensor for part in parts for key, tensor in part.make(values).items()}
+                on_disk = revert_weight_conversion(self.model, own)
+                return own if on_disk is own else {key: on_host(tensor) for key, tensor in on_disk.items()}
+
+            return Portion([tensor for part in parts for tensor in part.tensors], make)
+
+        nothing: dict[str, Tensor] = {}
+        if revert_weight_conversion(self.model, nothing) is nothing:
+            return list(portions.values())
+        groups = defaultdict(list)
+        for key, portion in portions.items():
+            groups[key.rsplit(".", 2)[0]].append(portion)
+        return list(map(together, groups.values()))
 
     def describe(self, folder: Path, tensors: dict[str, Tensor]) -> list[str]:
         config = copy.deepcopy(self.model.config)
@@ -94,28 +113,4 @@ class Pretrained(Conventions):
         config.save_pretrained(folder)
         if getattr(self.model, "generation_config", None) is not None:
             self.model.generation_config.save_pretrained(folder)
-        return []
-
-
-class Adapted(Conventions):
-    """With a `config.json` beside them, `from_pretrained` would try the prefixed weights, and start at random."""
-
-    model: Any
-
-    def needed_to_describe(self) -> Collection[str]:
-        if any(config.is_prompt_learning for config in self.model.peft_config.values()):
-            return ()  # saving these runs the prompt's encoder
-        ends = [getattr(self.model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
-        embeddings = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
-        named = [*self.model.named_parameters(remove_duplicate=False), *self.model.named_buffers()]
-        return [
-            name
-            for name, tensor in named
-            if tensor.requires_grad or id(tensor) in embeddings or self.model.peft_config.keys() & name.split(".")
-        ]
-
-    def describe(self, folder: Path, tensors: dict[str, Tensor]) -> list[str]:
-        if tensors:
-            self.model.save_pretrained(folder, state_dict=tensors)
-            (folder / "README.md").unlink(missing_ok=True)  # it must not replace the user's
-        return ["config.json"]
+        return ["adapter_config.json"]  # `from_pretrained` would put that adapter on top

@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from swaprt import private
 from swaprt.errors import UsageError
 from swaprt.hooks import calls
+from swaprt.model.meters import metrics_of
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _CONTAINERS = (*_LISTS, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -49,8 +50,10 @@ def join(prefix: str, name: str) -> str:
 class Anatomy:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.named = dict(model.named_modules(remove_duplicate=False))
-        self.modules = list(model.modules())
+        self.metrics = metrics_of(model)  # they are no part of it, and every rank has them whole
+        aside = {module for metric in self.metrics for module in metric.modules()}
+        self.named = {name: own for name, own in model.named_modules(remove_duplicate=False) if own not in aside}
+        self.modules = [module for module in model.modules() if module not in aside]
         self.names = {id(module): name for name, module in reversed(self.named.items())}
         self.distinct = {self.names[id(module)]: module for module in self.modules}
         found: dict[int, State] = {}
@@ -118,6 +121,8 @@ class Anatomy:
 
         def visit(prefix: str, parent: nn.Module) -> None:
             for key, module in parent.named_children():
+                if id(module) not in self.names:
+                    continue
                 name, is_block = join(prefix, key), isinstance(parent, _LISTS)
                 is_container = isinstance(module, _CONTAINERS) and not (is_block and isinstance(module, nn.Sequential))
                 through = name in opened or is_container or (not is_block and _holds_blocks(module))

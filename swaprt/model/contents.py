@@ -6,6 +6,7 @@ import functools
 import random
 import types
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -122,9 +123,9 @@ class KeptTensor:
 class Contents:
     """Use it with torch functions off. Tensors of less than `copied` bytes are copied."""
 
-    def __init__(self, copied: float = 0, tensors: bool = True) -> None:
+    def __init__(self, copied: float = 0, tensors: bool = True, skipped: Iterable[int] = ()) -> None:
         self._copied, self._looks_into_tensors = copied, tensors
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, object] = dict.fromkeys(skipped)
         self.containers: list[tuple[Any, list[Any]]] = []
         self.tensors: list[KeptTensor] = []
         self.others: list[tuple[Any, Any]] = []  # arrays, generators and objects with slots, each with its state

@@ -114,6 +114,16 @@ def _note(rank: int, swapping: Swapping) -> str:
     )
 
 
+def _hints(problem: Problem) -> list[str]:
+    if problem.divisible or not problem.training or problem.microbatches >= len(problem.ranks):
+        return problem.hints
+    return [
+        *problem.hints,
+        "The batch has fewer rows than there are ranks, so they mostly take turns. To overlap them, give each step "
+        "several such batches, as in pipe.step(swaprt.Microbatches([first, second, ...])).",
+    ]
+
+
 def describe(
     problem: Problem, placement: Placement, price: Price, swapping: dict[int, Swapping], reasons: list[str]
 ) -> Plan:
@@ -147,5 +157,5 @@ def describe(
         bubble=max(0.0, 1 - sum(timeline.busy.values()) / len(timeline.busy) / timeline.seconds),
         measured=problem.measured,
         reasons=reasons,
-        notes=[_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping),
+        notes=[_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping) + _hints(problem),
     )

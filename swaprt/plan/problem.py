@@ -157,6 +157,7 @@ class Problem:
     swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped
     swap_overlap: float = 0.0  # the share of a copy that compute can hide
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
+    hints: list[str] = field(default_factory=list)  # for any plan to pass on
     divisible: bool = True  # the batch could be cut into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times
     measured: bool = False  # times come from a clock, not from counts

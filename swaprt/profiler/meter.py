@@ -24,6 +24,8 @@ from swaprt.profiler import flops
 from swaprt.profiler.standins import StandIns, written_by
 from swaprt.signatures import Args, Kwargs
 
+_DEVICE = torch.ops.prim.device.default
+
 
 @dataclass(eq=False)
 class Block:
@@ -107,6 +109,8 @@ class Meter(private.TorchDispatchMode):
         self, operator: private.Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if operator is _DEVICE and private.is_fake(args[0]):  # C++ asks this several times for each operator
+            return private.fake_device(args[0])
         if operator.namespace == "prim":
             return operator(*args, **kwargs)
         with private.no_torch_function():

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from swaprt import private, tree
 from swaprt.profiler import recipes
+from swaprt.profiler.shortcuts import Shortcuts
 from swaprt.signatures import Args, Function, Kwargs
 
 SMALL = 1 << 21  # bytes: a larger tensor that comes from the inputs is kept as a recipe
@@ -64,9 +66,11 @@ class StandIns(TorchFunctionMode):
     def __init__(self, device: torch.device, real: bool, fetch: Callable[[Tensor], Tensor] = contents) -> None:
         self.device, self.real, self._fetch = device, real, fetch
         self._mode = private.fake_mode()
+        self._shortcuts = Shortcuts(self._mode)
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._originals: dict[int, Tensor] = {}  # by the twin's storage
         self._fetched: dict[int, Tensor] = {}
+        self._installed = 0
 
     def fake(self, like: Tensor) -> Tensor:
         with private.no_torch_function(), private.no_dispatch_modes(), self._mode:
@@ -108,6 +112,13 @@ class StandIns(TorchFunctionMode):
                 for name, tensor in slots.items():
                     if tensor is not None:
                         slots[name] = self.twin(tensor, absent(tensor))
+        self._installed = len(self._twins)
+
+    def outside_bytes(self) -> int:
+        """Of the parameters that have been used and are in none of the modules."""
+        later = itertools.islice(self._twins.values(), self._installed, None)
+        with private.no_torch_function():
+            return sum(t.numel() * t.itemsize for t, _ in later if t.device == self.device or t.is_meta)
 
     def _needs_twin(self, tensor: Tensor) -> bool:
         if private.is_fake(tensor):
@@ -144,7 +155,7 @@ class StandIns(TorchFunctionMode):
         fakes = [t for t in operands if private.is_fake(t)]
         if all(map(recipes.recipe_of, fakes)) and operator.namespace != "prim":
             return self._run_on_known(operator, args, kwargs, operands, forward)
-        for tensor in written_by(operator, args, kwargs):
+        for tensor in (written := written_by(operator, args, kwargs)):
             recipes.forget(tensor)
         if self.real and forward and not operator.is_view and all(map(self.is_weight, fakes)):
             if operator.namespace == "prim":  # a question about the fake itself, such as its device
@@ -153,7 +164,7 @@ class StandIns(TorchFunctionMode):
         try:
             with _quiet():
                 if private.operator_name(operator) not in _UNTRUE_WHEN_FAKE:
-                    return operator(*args, **kwargs)
+                    return operator(*args, **kwargs) if written else self._shortcuts.run(operator, args, kwargs)
         except Exception as error:
             shape_is_known = private.operator_name(operator) in _SHAPED_BY_LATER_ARGUMENTS and not any(
                 map(_is_unknown, operands[1:])

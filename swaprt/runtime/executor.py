@@ -21,12 +21,12 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from swaprt import private
+from swaprt import private, tracebacks
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
@@ -35,10 +35,12 @@ from swaprt.errors import LinkError, PeerLeftError, SplitError
 from swaprt.model import randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
+from swaprt.model.side_state import SideState
 from swaprt.objects import named_by
 from swaprt.plan.schedule import Action
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
+from swaprt.runtime.losses import Rules
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector
@@ -69,6 +71,9 @@ class Call:
     counted: frozenset[int] = frozenset()  # those whose gradients an earlier attempt has added
     graphs: Graphs | None = None  # if backward is a call of its own
     resumed: bool = False  # this is that call
+    rules: Rules = field(default_factory=dict)  # for the entries of a loss
+    side: SideState = field(default_factory=SideState)
+    step: int = 0  # for messages
 
     @property
     def passes(self) -> Passes:
@@ -100,6 +105,7 @@ class Execution:
         self.timed: Collection[int] = ()
         self.error: Exception | None = None
         self.objection: tuple[int, SplitError] | None = None  # with the microbatch of the whole batch
+        self.drew = False  # from the streams, if it is a call without gradients
         self.laps: dict[int, list[Lap]] = {}
         self.spans: list[tuple[Action, Mark, Mark]] | None = None  # set it to a list to trace
         self.on_error: Callable[[Exception], object] = lambda _: None
@@ -165,7 +171,13 @@ class Execution:
         except LinkError:
             raise
         except Exception as error:
+            self._annotate(error)
             self._fail(error)
+
+    def _annotate(self, error: Exception) -> None:
+        tracebacks.annotate(
+            error, f"this was at step {self.call.step}, on rank {self.world.rank}, in {self.world.state.activity}."
+        )
 
     def object_if(self, check: Callable[[], None]) -> None:
         """For a check that has waited until the end of a call of one microbatch."""
@@ -224,6 +236,7 @@ class Execution:
         try:
             self._run_stage(stage, microbatch, flight, handover)
         except SplitError as error:
+            self._annotate(error)
             self.objection, self._cutoff = (self.first + microbatch, error), microbatch
 
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
@@ -234,7 +247,8 @@ class Execution:
             randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
         else:
             randomness.restore(device, self._random)
-        fresh = [generator.get_state() for generator in device.generators] if call.stream and not last else []
+        compared = call.stream and not (last and call.training)
+        fresh = [generator.get_state() for generator in device.generators] if compared else []
         run = WatchedRun(program, handover, self.anatomy.distinct, number, [] if last else self._named)
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
@@ -248,7 +262,7 @@ class Execution:
         with self.watch.stage(run, None if copied else batch, microbatch == 0, units):
             finished = False
             try:
-                with swapping or _NOTHING:
+                with swapping or _NOTHING, _NOTHING if last else call.side.untouched():
                     result = run(lambda: call.function(self.anatomy.model, batch), last)
                 finished = last
             finally:
@@ -257,6 +271,9 @@ class Execution:
                 self.glue.after_stage(number, finished)
             if flight.lap is not None:
                 flight.lap.end_forward()
+        if last and fresh:
+            states = (generator.get_state() for generator in device.generators)
+            self.drew |= record.findings.python_random or not all(map(torch.equal, fresh, states))
         if call.graphs is not None:
             flight.nodes = run.nodes()
         if run.handover is not None:

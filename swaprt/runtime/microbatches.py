@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -133,15 +134,27 @@ def split(batch: object, count: int) -> list[Microbatch]:
 
 def doubled(parts: list[Microbatch]) -> Microbatch:
     """The first of several microbatches, with each sample twice."""
-    first, leaves = parts[0], []
-    for position, leaf in enumerate(first.leaves):
-        shared = all(part.leaves[position : position + 1] and part.leaves[position] is leaf for part in parts[1:])
-        if shared or not (_is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != first.size:
+    first = parts[0]
+    shared = [
+        all(p.leaves[i : i + 1] and p.leaves[i] is leaf for p in parts[1:]) for i, leaf in enumerate(first.leaves)
+    ]
+    return _join(first, first, shared)
+
+
+def united(one: Microbatch, other: Microbatch) -> Microbatch:
+    """Of two that `split` has made from one batch."""
+    return _join(one, other, list(map(operator.is_, one.leaves, other.leaves)))
+
+
+def _join(one: Microbatch, other: Microbatch, shared: list[bool]) -> Microbatch:
+    leaves = []
+    for leaf, more, same in zip(one.leaves, other.leaves, shared, strict=True):
+        if same or not (_is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != one.size:
             leaves.append(leaf)
         else:
             join = torch.cat if isinstance(leaf, Tensor) else np.concatenate
-            leaves.append(join([leaf, leaf]) if _is_array(leaf) else leaf * 2)
-    return Microbatch(leaves, first.structure, 2 * first.size)
+            leaves.append(join([leaf, more]) if _is_array(leaf) else leaf + more)
+    return Microbatch(leaves, one.structure, one.size + other.size)
 
 
 def refuse_graphs(batch: object) -> None:
@@ -168,18 +181,18 @@ def _ignored_labels(leaves: object) -> int:
     return sum(int(np.count_nonzero(t.numpy() == IGNORED_LABEL)) for t in labels)
 
 
-def warn_of_uneven_labels(batch: object, microbatches: list[Microbatch]) -> bool:
-    """True if it warned."""
+def has_uneven_labels(batch: object, microbatches: list[Microbatch]) -> bool:
     if not isinstance(batch, Microbatches) and not _ignored_labels(batch):
         return False
-    shares = {_ignored_labels(microbatch.leaves) / max(microbatch.size, 1) for microbatch in microbatches}
-    if len(shares) > 1:
-        warnings.warn(
-            "The microbatches have different numbers of labels (those that are not -100), so the mean of their losses "
-            "is not the mean over tokens. Pass loss_weight, such as lambda b: (b['labels'][:, 1:] != -100).sum().",
-            stacklevel=4,
-        )
-    return len(shares) > 1
+    return len({_ignored_labels(microbatch.leaves) / max(microbatch.size, 1) for microbatch in microbatches}) > 1
+
+
+def warn_of_uneven_labels() -> None:
+    warnings.warn(
+        "The microbatches have different numbers of labels (those that are not -100), so the mean of their losses "
+        "is not the mean over tokens. Pass loss_weight, such as lambda b: (b['labels'][:, 1:] != -100).sum().",
+        stacklevel=5,
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,20 +1,17 @@
-"""What a call returns: the weighted mean of the microbatches' losses, or their outputs joined."""
+"""What the last stage collects in a call, and how whole outputs get from there to the other ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 
 from swaprt import tree
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
-from swaprt.device import Device
-from swaprt.errors import UsageError
 from swaprt.runtime.joining import is_ambiguous
 
 
@@ -22,6 +19,7 @@ class LossEntry(NamedTuple):
     key: Any  # None for a loss that came without a dict
     weight: float
     wide: bool  # it is in float64
+    whole: bool  # it is an integer
 
 
 class Summary(NamedTuple):
@@ -65,75 +63,6 @@ class Collector:
     def summary(self) -> tuple[Summary, Tensor | None]:
         """With the weighted sum of each of its losses."""
         return Summary(), None
-
-
-class Losses(Collector):
-    def __init__(
-        self, device: Device, shares: Sequence[float], scale: float, scaler: GradScaler | None, training: bool
-    ) -> None:
-        self._device, self._shares, self._scale = device, shares, scale
-        self._scaler, self._training = scaler, training
-        self.reset()
-
-    def reset(self) -> None:
-        self._trained = False
-        self._values: dict[Hashable, list[tuple[Tensor, float]]] = {}
-
-    def finish(self, microbatch: int, result: Any) -> Roots | None:
-        share, named = self._shares[microbatch], type(result) is not Tensor and isinstance(result, Mapping)
-        if named and "loss" not in result:
-            raise UsageError(f'The loss function returned a dict without "loss". Its keys are {list(result)}.')
-        for key, value in result.items() if named else [(None, result)]:
-            if isinstance(value, int | float):
-                value = torch.full((), value, device=self._device.torch, dtype=torch.float32)
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-                raise UsageError(
-                    f"The loss function returned {got}{'' if key is None else f' under {key!r}'}. It must return one "
-                    'number, such as the mean loss of the microbatch, or a dict of numbers with a "loss".'
-                )
-            entries = self._values.setdefault(key, [])
-            if share:  # a microbatch without labels has a loss of NaN, and counts for nothing
-                entries.append((value.detach().reshape(()) if value.dim() else value.detach(), share))
-        loss = result["loss"] if named else result
-        if not (self._training and share and isinstance(loss, Tensor) and loss.requires_grad):
-            return None
-        self._trained = True
-        if self._scaler is not None:
-            loss = self._scaler.scale(loss.float() * (share * self._scale))
-            return Roots([loss], [torch.ones_like(loss)])
-        return Roots([loss], [torch.full_like(loss, share * self._scale)])
-
-    def summary(self) -> tuple[Summary, Tensor | None]:
-        losses, sums = [], []
-        for key, entries in self._values.items():
-            wide = any(value.dtype is torch.float64 for value, _ in entries)
-            losses.append(LossEntry(key, sum(share for _, share in entries), wide))
-            shares = self._device.upload(
-                torch.tensor([share for _, share in entries], dtype=torch.float64, device="cpu")
-            )
-            values = torch.stack([self._device.upload(value) for value, _ in entries]).double() if entries else shares
-            sums.append((values * shares).sum())
-        return Summary(losses, self._trained), torch.stack(sums) if sums else None
-
-    def combine(self, summaries: Sequence[Summary], sums: Sequence[Tensor]) -> Any:
-        """The result, from every rank's summary."""
-        if self._training and any(self._shares) and not any(summary.trained for summary in summaries):
-            raise UsageError(
-                "The loss has no gradient in any microbatch, so this step would train nothing. Return it without "
-                ".item() or .detach(), and check that some weight requires a gradient. For a loss alone, call "
-                "pipe.evaluate(batch)."
-            )
-        parts: dict[Hashable, list[tuple[Tensor, float, bool]]] = {}
-        for summary, vector in zip(summaries, sums, strict=True):
-            for position, (key, weight, wide) in enumerate(summary.losses):
-                parts.setdefault(key, []).append((vector[position], weight, wide))
-        means = {}
-        for key, entries in parts.items():
-            values, weights, wides = zip(*entries, strict=True)
-            mean = sum(values[1:], values[0]) / (sum(weights) or 1.0)
-            means[key] = mean if any(wides) else mean.float()
-        return means.get(None, means)
 
 
 class Outputs(Collector):

@@ -23,6 +23,8 @@ from swaprt.errors import RemoteValueError, SplitError, SwaprtError
 from swaprt.model import randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.findings import Findings
+from swaprt.model.ledger import Ledger
+from swaprt.model.side_state import Copier, Kept, SideState
 from swaprt.model.snapshot import Key
 from swaprt.runtime import replicas
 from swaprt.runtime.deployment import Deployment
@@ -36,6 +38,7 @@ from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
 from swaprt.runtime.watch import Surprise, Watch
 from swaprt.weights.merging import Merging
+from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums
 
@@ -61,6 +64,8 @@ class Closing(NamedTuple):
     noted: Findings | None  # changes that nothing expected, and that stand
     glue: list[Key]  # what the call has changed in glue, from the last stage
     built: dict[Key, Print]  # state that all replicas must agree on
+    drew: bool
+    side: bool  # it has changed the function's side state
 
 
 @dataclass
@@ -68,6 +73,7 @@ class Outcome:
     execution: Execution
     summaries: list[Summary]  # by rank
     loss_sums: list[Tensor]  # by rank
+    drew: bool  # random numbers, if it had no gradients
 
 
 class Setback(Exception):
@@ -92,8 +98,15 @@ class Runner:
         trace: Trace | None = None,
     ) -> Outcome:
         """Every rank calls this. The layers are timed in the microbatches `timed` of each replica."""
+        kept, side = call.side.keep(), call.side.ledger()
         try:
-            return self._conclude(deployment, call, *self._attempt(deployment, call, collector, timed, trace))
+            execution, closings, sums = self._attempt(deployment, call, collector, timed, trace, kept)
+            outcome = self._conclude(deployment, call, execution, closings, sums)
+            self._share_side_state(call.side, side, closings)
+            return outcome
+        except Exception:
+            kept.restore()
+            raise
         finally:
             self.watch.end_call()
 
@@ -110,7 +123,18 @@ class Runner:
         for closing, other in zip(closings, closings[len(deployment.plan.ranks) :], strict=False):
             replicas.compare(closing.built, other.built)
         self._share_glue(call, closings)
-        return Outcome(execution, [closing.summary for closing in closings], loss_sums)
+        summaries = [closing.summary for closing in closings]
+        return Outcome(execution, summaries, loss_sums, any(closing.drew for closing in closings))
+
+    def _share_side_state(self, side: SideState, ledger: Ledger, closings: Sequence[Closing]) -> None:
+        source = next((rank for rank, closing in enumerate(closings) if closing.side), None)
+        if source is None or self._world.size == 1:
+            return
+        copier = Copier(self._anatomy, self._world.device.torch)
+        changes = copier.read(ledger.update()) if self._world.rank == source else None
+        parcels = [Parcel(source, rank, "a metric") for rank in range(self._world.size) if rank != source]
+        for frozen in carry(self._world, parcels, lambda _: changes)[0].values():
+            copier.write(side, frozen)
 
     def _setback(self, deployment: Deployment, execution: Execution, closings: Sequence[Closing]) -> Exception:
         objections = {rank: closing.objection for rank, closing in enumerate(closings) if closing.objection}
@@ -142,7 +166,13 @@ class Runner:
         attributes.holders |= dict.fromkeys(followed, attributes.everyone)
 
     def _attempt(
-        self, deployment: Deployment, call: Call, collector: Collector, timed: Collection[int], trace: Trace | None
+        self,
+        deployment: Deployment,
+        call: Call,
+        collector: Collector,
+        timed: Collection[int],
+        trace: Trace | None,
+        side: Kept,
     ) -> tuple[Execution, list[Closing], list[Tensor]]:
         world, weights, anatomy, plan = self._world, self._weights, self._anatomy, deployment.plan
         programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
@@ -194,6 +224,8 @@ class Runner:
                 replicas.prints_of(weights.attributes.freezer(), anatomy.distinct, built)
                 if (built := self.watch.built)
                 else {},
+                execution.drew,
+                timetable.ranks[-1] == world.rank and side.changed(),
             )
             closings, vectors = world.exchange_numbers("ending a call", Closing, closing, numbers)
         if sums is not None:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import time
 
+import torch
+from torch import Tensor
+
 from swaprt.comm.world import World
+from swaprt.device import Mark
 from swaprt.runtime.stopwatch import Lap, total
 
 SAMPLE_SECONDS = 0.05  # layers are timed at most this often
@@ -14,6 +18,7 @@ class Telemetry:
     def __init__(self, world: World) -> None:
         self._world = world
         self._laps: list[Lap] = []  # on a GPU, they can be read only once it has caught up
+        self._loss: tuple[Tensor, Mark] | None = None  # likewise
         self._plan = self._microbatches = 0
         self._began = self._sampled = self._ended = 0.0
 
@@ -37,8 +42,17 @@ class Telemetry:
             state.busy = 0.0
         self._report()
 
+    def note_loss(self, loss: Tensor) -> None:
+        device = self._world.device
+        if device.asynchronous and self._loss is None:
+            self._loss = device.host_buffer(4).view(torch.float32).copy_(loss, non_blocking=True), device.mark()
+        elif not device.asynchronous:
+            self._world.state.loss = float(loss)
+
     def _report(self) -> None:
         world = self._world
+        if self._loss is not None and world.device.reached(self._loss[1]):
+            world.state.loss, self._loss = float(self._loss[0]), None
         if self._laps and all(world.device.reached(lap.last_mark) for lap in self._laps):
             sample, self._laps = total(self._laps), []
             world.agent.add_sample(self._plan, sample)

@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
+from swaprt import objects, private, tracebacks, tree
 from swaprt.hooks.calls import intercept
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy, why_sealed
 from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import python_random
+from swaprt.model.side_state import SideState
 from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
@@ -33,7 +34,7 @@ from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
 from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import Record
-from swaprt.split.recorder import Recorder
+from swaprt.split.recorder import LATER, Recorder
 from swaprt.split.route import RANDOM, Route
 from swaprt.split.rules import conclude
 
@@ -50,6 +51,7 @@ class Discovery:
     findings: Findings
     pinned: Collection[str]
     replicated: bool
+    side: SideState
     seed: int = 0
     random: frozenset[str] = RANDOM
     real: bool = False
@@ -63,12 +65,23 @@ class Discovery:
         while True:
             try:
                 record = self._attempt()
-            except Exception:
+            except Exception as error:
                 if self.real:
+                    tracebacks.annotate(error, "this was in the recording of one microbatch, on rank 0.")
                     raise
                 self.real, record = True, None  # if the fault is the user's, the real run shows it plainly
             if record is not None:
                 return record
+
+    def fails(self) -> bool:
+        """Whether the function raises on fake tensors, other than for want of their values."""
+        with self._experiment({}) as (_, standins), private.eager(), standins.unmetered():
+            try:
+                with standins:
+                    self.function(self.anatomy.model, self._fresh_batch(standins))
+            except Exception as error:
+                return not private.is_data_dependent(error)
+        return False
 
     @contextlib.contextmanager
     def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:
@@ -78,6 +91,7 @@ class Discovery:
                 stack.enter_context(intercept(module, interception.call_module, runtime=True))
             stack.enter_context(interception.intercepting_functions())
             stack.enter_context(untouched(anatomy, self.device))
+            stack.enter_context(self.side.untouched())
             stack.enter_context(private.no_tensor_swaps())
             standins = StandIns(self.device, self.real, self.fetch)
             standins.install(anatomy.modules, is_away)
@@ -133,10 +147,15 @@ class Discovery:
         seeded = python_random()
         if earlier is None:
             stands.append(carrying.take_stand(anatomy, recorder))
-        with meter.running():
+        recorder.side, side = self.side, self.side.ledger()
+        with self.side.untouched(), meter.running():
             with recorder.watching_attributes():
                 result = self._run(recorder, standins, batch)
-            recorder.finish(result)
+            with private.no_torch_function(), private.no_dispatch_modes():
+                left = [change.value for change in side.update()]
+            recorder.finish(result, objects.all_tensors(left))
+            if left:
+                recorder.outside_state = recorder.outside_state or "the loss function updates a metric or a log"
             changes.finish(recorder.count, self._states)
             recorder.python_random = python_random() != seeded
             if self._learn(recorder):
@@ -204,14 +223,22 @@ class Discovery:
         buffers = {i for i in recorder.written - known.written if not self.anatomy.states[i].is_parameter}
         return before != (len(self.opened), len(self.random)) or bool(buffers & recorder.read_by_glue)
 
+    def _skip_all(self, recorder: Recorder, route: Route, standins: StandIns) -> Rehearsal:
+        rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads), told=recorder.told))
+        accesses = reporting(self.anatomy.distinct, recorder.changes.homes, interception.report_access)
+        with contextlib.suppress(Exception, replay.Unwind), standins.unmetered(), accesses:
+            self._run(rehearsal, standins, self._fresh_batch(standins))
+        return rehearsal
+
     def _rehearse(self, recorder: Recorder, layers: dict[str, nn.Module]) -> bool:
         """Check that the function runs the same with every site skipped. If not, open more layers."""
         with self._experiment(layers) as (route, standins), private.eager():
             route.local = frozenset()
-            rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads), told=recorder.told))
-            accesses = reporting(self.anatomy.distinct, recorder.changes.homes, interception.report_access)
-            with contextlib.suppress(Exception, replay.Unwind), standins.unmetered(), accesses:
-                self._run(rehearsal, standins, self._fresh_batch(standins))
+            before, rehearsal = self.side.keep(), self._skip_all(recorder, route, standins)
+            if before.changed():  # only the last stage has the side state as the microbatch before has left it
+                site = first_difference(rehearsal.prints, self._skip_all(recorder, route, standins).prints)
+                if site is not None:
+                    recorder.forbid(site + 1, math.inf, f"what comes before that uses a metric or a log. {LATER}")
         site = first_difference(recorder.prints, rehearsal.prints)
         if site is None or any(first <= site + 1 and last == math.inf for first, last, _ in recorder.no_cuts):
             return True

@@ -69,6 +69,7 @@ class Record:
     trainable: int  # elements
     shapes: list[list[int]]  # of the tensors that the function returns
     real_bytes: int  # the memory that the recording took, if it needed real tensors
+    outside_bytes: int  # of the parameters that it uses and that are not the model's
 
     def asks_more_than(self, other: Record) -> bool:
         """Whether a plan that suits the `other` may be unsafe for this one, or too tight."""

@@ -21,6 +21,7 @@ from swaprt.model import weight_grads
 from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.randomness import python_random
+from swaprt.model.side_state import SideState
 from swaprt.model.snapshot import Key
 from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
@@ -33,8 +34,10 @@ from swaprt.split.record import NEVER, Visit
 from swaprt.split.replay import HOST_READS
 from swaprt.split.route import Route
 from swaprt.split.tape import OPAQUE, Handover, Value
+from swaprt.tracebacks import users_line
 
 UNSEEN_FUNCTION = "a custom Function runs through a name that holds its `apply`. Call it as `TheFunction.apply(...)`"
+LATER = "Update it after the model's last layer"
 
 
 @dataclass(eq=False)
@@ -93,6 +96,7 @@ class Recorder(Probe):
         self.random_names: set[str] = set()
         self.settled = 0
         self.batch: set[Block] = set()
+        self.side = SideState()
         self.writes_batch = self.python_random = False
         self.makers: Any = WeakIdKeyDictionary()  # tensors made inside layers, and the call that made each
         self.state_blocks = {meter.block(s.tensor): s.index for s in anatomy.states}
@@ -239,9 +243,13 @@ class Recorder(Probe):
             self.written.add(self.state_blocks[block])
         elif block in self.batch:
             self.writes_batch = True
+        elif not block.fresh and block in map(self.meter.block, self.side.tensors()):
+            if self._in_site:
+                self.forbid(self.count + 1, np.inf, f"a metric is updated before that, at {users_line()}. {LATER}")
         elif not block.fresh and call is None:
             self.carries_over(
-                "the loss function updates a tensor that outlives the microbatch. Register it as a buffer of the model"
+                f"the loss function updates a tensor that outlives the microbatch, at {users_line()}. Register it as a "
+                "buffer of the model, or return what it adds up and pass Pipeline reduce="
             )
         elif not block.fresh and call is not None:
             self.plain_writes[block] = call.name
@@ -318,7 +326,7 @@ class Recorder(Probe):
             call.derived |= {id(t) for t in operands if self.value_of(t) is not None}
             objects = self._objects(module, args, kwargs)
             before = [self._contents(item) for item in objects], python_random()
-        self._call = call
+        self._call, side = call, self.side.keep()
         try:
             with self.changes.layer(key):
                 result = super().execute(key, func, args, kwargs, operands, module)
@@ -326,6 +334,8 @@ class Recorder(Probe):
             self._call = None
         with private.no_torch_function():
             self._compare(call, objects, before)
+            if side.changed():
+                self.open(key, "updates a metric")
             for original, alias in aliases.values():
                 if private.has_gradient_hooks(alias) and (value := self.value_of(original)) in self.lives:
                     if min(self.lives[value].readers) < self.count:
@@ -422,12 +432,13 @@ class Recorder(Probe):
                 f"the buffer {name} is rebound outside any layer. Update it in place, as with {name}.copy_(...)"
             )
 
-    def finish(self, result: object) -> None:
+    def finish(self, result: object, left: list[Tensor]) -> None:
+        """The run has `left` these tensors in its side state."""
         gone = {m for m, key in self._hooks_seen if not any(key in table for table in private.forward_hook_tables(m))}
         self.hooked = sorted(self.anatomy.names[id(module)] for module in gone)
         with private.no_torch_function():
             self.shapes = [list(tensor.shape) for tensor in tree.tensors(result)]
-            for tensor in tree.tensors(result):
+            for tensor in tree.tensors(result) + left:
                 self._seen(tensor, contents=True)
 
 

@@ -134,4 +134,5 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
         trainable=sum(state.tensor.numel() for state in recorder.anatomy.parameters if state.tensor.requires_grad),
         shapes=recorder.shapes,
         real_bytes=recorder.meter.real_bytes,
+        outside_bytes=recorder.meter.standins.outside_bytes(),
     )

@@ -1,16 +1,19 @@
-"""Finds a model's safetensors files, and reads single tensors from them."""
+"""Finds a model's weights files, and reads single tensors from them."""
 
 from __future__ import annotations
 
 import functools
 import json
 import os
+import pickle
 import re
+import zipfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,12 +22,14 @@ from swaprt.errors import CheckpointError
 Location = str | os.PathLike[str]  # a file, a folder or a hub id
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+PICKLED_INDEX, PICKLED = "pytorch_model.bin.index.json", "pytorch_model.bin"
+_PICKLED_SUFFIXES = ".bin", ".pt", ".pth", ".ckpt"
 MAPPED = 16 << 20  # bytes
 
 
 class Stored(NamedTuple):
     shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it
+    dtype: torch.dtype
     read: Callable[[], Tensor]
 
 
@@ -56,7 +61,17 @@ def _download(name: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX, "generation_config.json"]))
+        wanted = [
+            "model*.safetensors",
+            "adapter_model.safetensors",
+            INDEX,
+            "generation_config.json",
+            "adapter_config.json",
+        ]
+        folder = Path(snapshot_download(name, allow_patterns=wanted))
+        if not any(folder.glob("*.safetensors")):
+            folder = Path(snapshot_download(name, allow_patterns=["pytorch_model*.bin", PICKLED_INDEX]))
+        return folder
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
@@ -69,35 +84,69 @@ def locate(weights: Location) -> Path:
     return path if path.exists() else _download(str(weights))
 
 
-def _homes(path: Path) -> dict[Path, set[str] | None]:
+def _homes(path: Path) -> Mapping[Path, set[str] | None]:
     """The files, each with the keys that an index gives it."""
-    if path.is_file() or (path / SINGLE).exists():
-        return {path if path.is_file() else path / SINGLE: None}
-    if (path / INDEX).exists():
-        homes = defaultdict(set)
-        try:
-            for key, name in json.loads((path / INDEX).read_bytes())["weight_map"].items():
-                homes[path / name].add(key)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise CheckpointError(f"{path / INDEX} is not an index of shards. Download or export it again.") from None
-        return dict(homes)
+    if path.is_file():
+        return {path: None}
+    for single, index in ((SINGLE, INDEX), (PICKLED, PICKLED_INDEX)):
+        if (path / single).exists():
+            return {path / single: None}
+        if (path / index).exists():
+            return _read_index(path / index)
     if not (found := sorted(path.glob("*.safetensors"))):
         raise CheckpointError(
-            f"{path} has no safetensors file. Convert the weights, or use pipe.load for a checkpoint."
+            f"{path} has no safetensors file, {PICKLED} or checkpoint. Name the file with the weights."
         )
     return dict.fromkeys(found)
 
 
+def _read_index(index: Path) -> Mapping[Path, set[str]]:
+    homes = defaultdict(set)
+    try:
+        for key, name in json.loads(index.read_bytes())["weight_map"].items():
+            homes[index.parent / name].add(key)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{index} is not an index of shards. Download or export it again.") from None
+    return homes
+
+
 def list_tensors(path: Path, files: TensorFiles) -> dict[str, Stored]:
-    found = {}
+    found: dict[str, Stored] = {}
     for home, keys in _homes(path).items():
         try:
-            with safe_open(home, "pt") as file:
-                for key in file.keys() if keys is None else sorted(keys.intersection(file.keys())):
-                    part = file.get_slice(key)
-                    found[key] = Stored(
-                        tuple(part.get_shape()), part.get_dtype(), functools.partial(files.read, home, key)
-                    )
-        except (OSError, SafetensorError) as error:
+            own = _list_pickled(home) if home.suffix in _PICKLED_SUFFIXES else _list_safetensors(home, files)
+        except (OSError, SafetensorError, RuntimeError, EOFError, KeyError) as error:
             raise CheckpointError(f"Cannot read {home}: {error}. Download or export it again.") from None
+        except pickle.UnpicklingError:
+            raise CheckpointError(
+                f"{home} is damaged, or holds objects whose loading would run code. Save the state dict alone."
+            ) from None
+        found |= {key: stored for key, stored in own.items() if keys is None or key in keys}
+    return found
+
+
+def _list_safetensors(home: Path, files: TensorFiles) -> dict[str, Stored]:
+    with safe_open(home, "pt") as file:
+        parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 - it is no dict
+        return {
+            key: Stored(tuple(part.get_shape()), _dtype(part.get_dtype()), functools.partial(files.read, home, key))
+            for key, part in parts.items()
+        }
+
+
+def _dtype(name: str) -> torch.dtype:
+    """Any that swaprt does not compute in counts as an integer."""
+    floats = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+    return torch.float8_e4m3fn if name.startswith("F8") else floats.get(name, torch.int8)
+
+
+def _list_pickled(home: Path) -> dict[str, Stored]:
+    """The file is mapped, unless it is from before torch 1.6. A dict in a dict gives its keys a prefix."""
+    pending = [("", torch.load(home, "cpu", weights_only=True, mmap=zipfile.is_zipfile(home)))]
+    found = {}
+    for key, value in pending:
+        if isinstance(value, Mapping):
+            pending += [(f"{key}.{name}" if key else str(name), item) for name, item in value.items()]
+        elif isinstance(value, Tensor):
+            found[key] = Stored(tuple(value.shape), value.dtype, value.detach)
     return found

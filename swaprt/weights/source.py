@@ -1,11 +1,13 @@
-"""Values for weights that have none yet: from safetensors files, or from the modules' own initialisers."""
+"""Values for weights that have none yet: from files, or from the modules' own initialisers."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,14 +18,13 @@ from swaprt.errors import CheckpointError
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.problem import ancestors
 from swaprt.weights.conventions import Conventions
-from swaprt.weights.files import Location, Stored, TensorFiles, list_tensors, locate
+from swaprt.weights.files import Location, Stored, TensorFiles
 
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of normalisation layers, in checkpoints that came from TensorFlow
 
 
 def _spellings(state: State, drop: int, prefix: str) -> list[str]:
-    names = [prefix + ".".join(name.split(".")[drop:]) for name in state.names]
-    names += map(private.without_wrappers, list(names))
+    names = [prefix + ".".join(private.without_wrappers(name).split(".")[drop:]) for name in state.names]
     parts = [name.rpartition(".") for name in names]
     return names + [f"{module}.{_OLD_NAMES[last]}" for module, _, last in parts if last in _OLD_NAMES]
 
@@ -59,38 +60,48 @@ def _check(state: State, key: str, found: Mapping[str, Stored], weights: Locatio
             "Build the model from that checkpoint's configuration."
         )
     if state.is_parameter and tensor.is_floating_point() and tensor.itemsize > 1:
-        scaled = stored.dtype.startswith("F8") and any("scale" in other.rpartition(".")[2] for other in found)
-        if scaled or not stored.dtype.startswith(("F", "BF")):
+        scaled = stored.dtype.itemsize == 1 and any("scale" in other.rpartition(".")[2] for other in found)
+        if scaled or not stored.dtype.is_floating_point:
+            how = "float8 with scales" if stored.dtype.is_floating_point else "integers"
             raise CheckpointError(
-                f"{key} in {weights} is quantised ({stored.dtype}), and {state.name} is {tensor.dtype}. Use the "
+                f"{key} in {weights} is quantised ({how}), and {state.name} is {tensor.dtype}. Use the "
                 "unquantised checkpoint, or load this one with its own library and leave out weights=."
             )
 
 
 class Source:
-    def __init__(self, anatomy: Anatomy, weights: Location | None, seed: int, conventions: Conventions) -> None:
+    def __init__(self, anatomy: Anatomy, seed: int, conventions: Conventions) -> None:
         self._anatomy, self.seed, self.conventions = anatomy, seed, conventions
         self._stored: dict[int, Stored] = {}
         self.files = TensorFiles()
-        if weights is not None:
-            self._find(weights)
 
-    def _find(self, weights: Location) -> None:
-        anatomy, path = self._anatomy, locate(weights)
-        found: Mapping[str, Stored] = list_tensors(path, self.files)
+    def use(self, weights: Location, path: Path, found: Mapping[str, Stored]) -> None:
+        """Read from the tensors that were `found` at this `path`."""
+        anatomy, conventions = self._anatomy, self.conventions
+        found = {private.without_wrappers(key): stored for key, stored in found.items()}
         keys = _match(anatomy, found, weights)
         if any(state.index not in keys for state in anatomy.parameters):
-            keys = _match(anatomy, found := self.conventions.converted(found), weights)
+            converted = {private.without_wrappers(k): own for k, own in conventions.converted(found, path).items()}
+            if len(others := _match(anatomy, converted, weights)) >= len(keys):
+                keys, found = others, converted
         for index, key in sorted(keys.items()):
             _check(anatomy.states[index], key, found, weights)
             self._stored[index] = found[key]
         missing = [s.name for s in anatomy.parameters if s.index not in keys and (s.tensor.is_meta or not keys)]
-        if missing:
+        listed = f"{', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}"
+        if missing and not (keys and all(map(conventions.may_be_new, missing))):
             raise CheckpointError(
-                f"{weights} lacks {', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}. If "
-                "it is the right checkpoint and these are new, build their modules off the meta device."
+                f"{weights} lacks {listed}. If it is the right checkpoint and these are new, build their modules off "
+                "the meta device."
             )
-        self.conventions.adopt(path)
+        if missing:
+            warnings.warn(f"{weights} lacks {listed}, which start at random. Train them before use.", stacklevel=2)
+        conventions.adopt(path)
+
+    def forget_files(self) -> None:
+        """Once every weight has its values."""
+        self._stored.clear()
+        self.files.close()
 
     def has(self, state: State) -> bool:
         return state.index in self._stored

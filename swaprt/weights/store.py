@@ -22,23 +22,16 @@ from swaprt.comm.world import World
 from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.model.snapshot import Key
-from swaprt.profiler.recipes import checksum
 from swaprt.swap.memory import Memory, SwapPlan
 from swaprt.swap.pager import cell_of
 from swaprt.weights import train_state
 from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry
+from swaprt.weights.origins import Origins, fingerprint
 from swaprt.weights.source import Source
 from swaprt.weights.train_state import TrainState
 
 Holders = list[frozenset[int]]  # by state: ranks of the job
-
-
-def _fingerprint(tensor: Tensor) -> str | None:
-    if absent.is_away(tensor) or tensor.is_meta:
-        return None
-    flat = tensor.detach().to_dense().reshape(-1)
-    return str(checksum(flat[:: len(flat) // 1024 | 1]))
 
 
 class Weights:
@@ -47,13 +40,14 @@ class Weights:
     ) -> None:
         self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
         self.source, self.memory = source, memory
-        self.attributes = Attributes(world, anatomy)
+        self.attributes, self.origins = Attributes(world, anatomy), Origins(world, anatomy)
         self.placed = False  # by a plan
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
-        own = [None if source.has(state) else _fingerprint(state.tensor) for state in anatomy.states]
+        own = [None if source.has(state) else fingerprint(state.tensor) for state in anatomy.states]
         self.holders: Holders = []
         for copies in zip(*world.exchange("comparing weights", list[str | None], own), strict=True):
             first = next((copy for copy in copies if copy is not None), None)
+            self.origins.first |= {} if first is None or world.rank else {len(self.holders): first}
             self.holders.append(frozenset(r for r, copy in enumerate(copies) if copy == first and copy is not None))
 
     def holds(self, index: int) -> bool:
@@ -83,6 +77,13 @@ class Weights:
     def install(self, state: State, new: TrainState) -> None:
         self.memory.release(state.tensor)
         train_state.write(state, new, self.optimizers, self.world.device.torch)
+
+    def overwrite(self, state: State, value: Tensor) -> None:
+        """Of a weight that this rank holds. A buffer may change its shape."""
+        if value.shape == state.tensor.shape:
+            state.tensor.data.copy_(value)
+        else:
+            self.install(state, TrainState(value, None, ()))
 
     def move(self, holders: Holders, swap_plan: SwapPlan, attributes: Wanted) -> int:
         """Every rank calls this. Returns the bytes moved."""
@@ -142,7 +143,11 @@ class Weights:
         """Of a weight that is still on the host, or on the meta device."""
         own = self._pack(state)
         entries = [None if any(t.is_meta for t in tree.tensors(entry)) else entry for entry in own.optimizers]
-        return TrainState(own.value if self.holders[state.index] else self.source.make(state), own.gradient, entries)
+        if self.holders[state.index]:
+            return TrainState(own.value, own.gradient, entries)
+        made = self.source.make(state)
+        self.origins.first[state.index] = fingerprint(made)
+        return TrainState(made, own.gradient, entries)
 
     def _let_go(self, states: Iterable[State], holders: Holders) -> None:
         for state in states:

@@ -12,11 +12,21 @@ from twins import shared_folder
 from zoo import ZOO, hub, own_loss, text
 
 import swaprt
+from swaprt.checkpoint.export import export_checkpoint
 from swaprt.errors import CheckpointError
 
 
 def on_main(job, work):
-    job._world.from_main("testing", None, lambda: work() and None)
+    job._world.from_main("testing", None, lambda: work() and None or None)
+
+
+def read(folder):
+    return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+
+
+def empty_like(model):
+    with torch.device("meta"):
+        return type(model)(model.config)
 
 
 def state_from(job, files):
@@ -35,8 +45,8 @@ def test_what_would_be_read_wrongly_is_refused(job):
     good = Net(count=1).state_dict()
     eighth = {"last.weight": good["last.weight"].to(torch.float8_e4m3fn), "last.weight_scale_inv": torch.ones(1)}
     for tensors, why in (
-        (good | eighth, r"last\.weight .* quantised \(F8_E4M3\)"),
-        (good | {"first.bias": good["first.bias"].to(torch.int8)}, r"first\.bias .* quantised \(I8\)"),
+        (good | eighth, r"last\.weight .* quantised \(float8 with scales\)"),
+        (good | {"first.bias": good["first.bias"].to(torch.int8)}, r"first\.bias .* quantised \(integers\)"),
         ({f"{copy}.{key}": value.clone() for copy in ("net", "ema") for key, value in good.items()}, "model twice"),
     ):
         with pytest.raises(CheckpointError, match=why):
@@ -65,23 +75,117 @@ def test_converted_keys_in_and_a_current_description_out(job):
         with swaprt.Pipeline(model, own_loss, example=batch, weights=folder) as pipe:
             pipe.export(folder / "out")
         reopened = auto.from_pretrained(folder / "out")
+        assert_close(read(folder / "out"), {key: value.float() for key, value in read(folder).items()})
     assert_close(reopened.state_dict(), saved.float().state_dict(), rtol=0, atol=0)
     assert reopened.generation_config.eos_token_id == [2, 5]
 
 
-@on_ranks(2)
-def test_a_peft_export_reopens_with_its_adapter(job):
+@on_ranks(2, name=["mixtral", "gpt2", "llava"])
+def test_lora_on_the_meta_device_and_its_exports(job, name):
     import peft
 
-    auto, batch, base = hub().AutoModelForCausalLM, text(), ZOO["llama"][0]()
+    build, _, batches = ZOO[name]
+    base, batch = build(), batches()
+    targets = ["c_attn"] if name == "gpt2" else ["q_proj", "o_proj"]
+    lora = peft.LoraConfig(r=2, target_modules=targets, modules_to_save=["input_layernorm", "ln_f"])
     with shared_folder(job) as folder:
         on_main(job, lambda: base.save_pretrained(folder))
-        lora = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
-        model = peft.get_peft_model(auto.from_pretrained(folder), lora)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-        with swaprt.Pipeline(model, own_loss, example=batch, optimizer=optimizer) as pipe:
-            pipe.step(batch)
-            optimizer.step()
-            pipe.export(folder / "out")
-            logits = pipe(batch["input_ids"]).logits
-        assert_close(auto.from_pretrained(folder / "out")(batch["input_ids"]).logits, logits)
+        with torch.device("meta"):
+            model = peft.get_peft_model(empty_like(base), lora)
+        optimizer = torch.optim.SGD(model.parameters(), lr=2)
+        with swaprt.Pipeline(model, own_loss, example=batch, optimizer=optimizer, weights=folder) as pipe:
+            for key, value in model.state_dict().items():
+                assert "lora_B" not in key or not value.any()
+                assert "lora_A" not in key or 0.5 < value.abs().max() * value.shape[1] ** 0.5 <= 1
+            assert_close(model(**batch).logits, base(**batch).logits)
+            for _ in range(2):
+                pipe.step(batch)
+                optimizer.step()
+            logits = model(**batch).logits.detach()
+            assert not torch.allclose(logits, base(**batch).logits, atol=1e-3)
+            pipe.export(folder / "adapter")
+            pipe.export(folder / "merged", merge=True)
+            pipe.save(folder / "checkpoint", frozen=False)
+        on_main(job, lambda: export_checkpoint(folder / "checkpoint", folder / "offline"))
+        assert {path.name for path in (folder / "adapter").iterdir()} == {
+            "adapter_config.json",
+            "adapter_model.safetensors",
+        }
+        assert read(folder / "merged").keys() >= read(folder).keys()
+        assert_close(type(base).from_pretrained(folder / "merged")(**batch).logits, logits)
+        for adapter in ("adapter", "offline"):
+            reopened = peft.PeftModel.from_pretrained(type(base).from_pretrained(folder), folder / adapter)
+            assert_close(reopened(**batch).logits, logits)
+        again = peft.get_peft_model(type(base).from_pretrained(folder), lora)
+        with swaprt.Pipeline(again, example=batch, weights=folder / "adapter") as pipe:
+            assert_close(again(**batch).logits, logits)
+
+
+@on_ranks(2, form=["shards", "one", "old", "nested", "compiled", "links"])
+def test_files_that_torch_has_saved(job, form):
+    def write():
+        if form == "shards":
+            homes = {key: f"pytorch_model-0000{1 + number % 2}-of-00002.bin" for number, key in enumerate(state)}
+            (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+            for home in set(homes.values()):
+                torch.save({key: state[key] * (homes[key] == home) for key in state}, folder / home)
+        elif form == "links":
+            save_file(state, folder / "3f9a")
+            (folder / "model.safetensors").symlink_to("3f9a")
+        else:
+            contents = {
+                "nested": {"epoch": 3, "state_dict": state},
+                "compiled": {f"_orig_mod.{k}": v for k, v in state.items()},
+            }
+            torch.save(
+                contents.get(form, state), folder / "pytorch_model.bin", _use_new_zipfile_serialization=form != "old"
+            )
+
+    state = dict(Net().state_dict())
+    with shared_folder(job) as folder:
+        on_main(job, write)
+        with swaprt.Pipeline(model := Net(), mse, example=pairs(), weights=folder):
+            assert_close(dict(model.state_dict()), state)
+
+
+@on_ranks(2)
+def test_a_file_that_would_run_code_or_is_cut_short(job):
+    def write():
+        torch.save(Net(), folder / "module.pt")
+        torch.save(Net().state_dict(), folder / "short.bin")
+        (folder / "short.bin").write_bytes((folder / "short.bin").read_bytes()[:2000])
+        (folder / "empty.bin").touch()
+
+    with shared_folder(job) as folder:
+        on_main(job, write)
+        for file, why in (("module.pt", "would run code"), ("short.bin", "Cannot read"), ("empty.bin", "Cannot read")):
+            with pytest.raises(CheckpointError, match=why):
+                swaprt.Pipeline(Net(), mse, example=pairs(), weights=folder / file)
+
+
+@on_ranks(2)
+def test_a_file_with_a_base_model_only(job):
+    whole = ZOO["llama"][0]()
+    with shared_folder(job) as folder:
+        on_main(job, lambda: whole.model.save_pretrained(folder))
+        with pytest.warns(UserWarning, match="lacks lm_head.weight, which start at random"):
+            pipe = swaprt.Pipeline(model := empty_like(whole), own_loss, example=text(), weights=folder)
+        with pipe:
+            assert_close(model.model.state_dict(), whole.model.state_dict())
+            assert 0.015 < model.state_dict()["lm_head.weight"].std() < 0.025
+
+
+@on_ranks(3, 2)
+def test_one_part_is_exported_as_a_model_of_its_own(job):
+    def loss_fn(both, batch):
+        return (both.student(**batch).logits - both.teacher(**batch).logits).square().mean()
+
+    both, batch = torch.nn.ModuleDict({"teacher": ZOO["llama"][0](), "student": ZOO["gpt2"][0]()}), text()
+    expected = {key: value.clone() for key, value in both.student.state_dict().items()}
+    with swaprt.Pipeline(both, loss_fn, example=batch) as pipe, shared_folder(job) as folder:
+        pipe.export(folder, module=both.student)
+        assert read(folder).keys() == expected.keys()
+        assert_close(dict(hub().AutoModelForCausalLM.from_pretrained(folder).state_dict()), expected)
+        for options, why in (({"module": Net()}, "part of the pipeline's model"), ({"merge": True}, "with adapters")):
+            with pytest.raises(swaprt.SwaprtError, match=why):
+                pipe.export(folder, **options)

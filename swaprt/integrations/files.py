@@ -1,0 +1,24 @@
+"""Which library's conventions a module follows."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from swaprt.integrations.peft_files import Adapted
+from swaprt.integrations.transformers_files import Pretrained
+from swaprt.weights.conventions import Conventions, Saver
+
+_KINDS = {("peft", "PeftModel"): Adapted, ("transformers", "PreTrainedModel"): Pretrained}
+
+
+def conventions_of(model: nn.Module) -> Conventions:
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
+    return next((kind for base, kind in _KINDS.items() if base in bases), Conventions)(model)
+
+
+def saver_of(module: nn.Module) -> Saver | None:
+    """diffusers and the hub's mixin have such a method too."""
+    if not hasattr(type(module), "save_pretrained"):
+        return None
+    conventions = conventions_of(module)
+    return Saver("save_pretrained", "save_directory", lambda: set(conventions.needed_to_describe()) or None)

@@ -1,0 +1,51 @@
+"""Puts the user's own frames first in an error that their code has raised."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sysconfig
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+FULL_VARIABLE = "SWAPRT_FULL_TRACEBACKS"
+_PREFIX = "swaprt: "
+_OURS = str(Path(__file__).parent) + os.sep, contextlib.__file__
+_LIBRARIES = *_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+_PASSING_ON = "_wrapped_call_impl", "_call_impl", "handle_torch_function"  # torch's
+
+
+def annotate(error: BaseException, text: str) -> None:
+    """For an error that has come through the user's function."""
+    error.add_note(_PREFIX + text)
+
+
+def users_line() -> str:
+    """The innermost one that is running, as in a traceback."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    file, line = next((entry for entry in frames if not entry[0].startswith(_LIBRARIES)), frames[0])
+    return f"{file}, line {line}"
+
+
+class UsersFramesOnly(contextlib.ContextDecorator):
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
+        if error is None or os.environ.get(FULL_VARIABLE):
+            return
+        if any(note.startswith(_PREFIX) for note in getattr(error, "__notes__", ())):
+            error.__traceback__ = _without_ours(frames)
+
+
+def _without_ours(frames: TracebackType | None) -> TracebackType | None:
+    kept, result = [], None
+    while frames is not None:
+        code = frames.tb_frame.f_code
+        if not code.co_filename.startswith(_OURS) and code.co_name not in _PASSING_ON:
+            kept.append(frames)
+        frames = frames.tb_next
+    for entry in reversed(kept):
+        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return result
