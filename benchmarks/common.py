@@ -94,6 +94,14 @@ class DistilGpt2(Workload):
         return cross_entropy(model(batch[0]).logits, batch[1])
 
 
+def llama():
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 6}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, use_cache=False, **sizes))
+
+
 WORKLOADS = {
     "uniform": Workload(256, 128, 256, 8, 4),
     "big head": Workload(256, 128, 16384, 8, 8),
@@ -138,10 +146,11 @@ def plain_contender(workload, share=0, shares=1):
     return run
 
 
-def time_step(step):
+def time_step(step, start=None):
     """Seconds until the slowest rank is done."""
-    dist.barrier()
-    start = time.perf_counter()
+    if start is None:
+        dist.barrier()
+        start = time.perf_counter()
     step()
     elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
     dist.all_reduce(elapsed, dist.ReduceOp.MAX)

@@ -22,6 +22,7 @@ from swaprt.habits import collectives, gradients, methods, splits, state_dicts
 from swaprt.habits.splits import Split
 from swaprt.hooks.handle import Handle
 from swaprt.integrations.files import saver_of
+from swaprt.integrations.plain_trainers import refuse_plain_trainers
 from swaprt.profiler.optimizers import Traits
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import in_shares
@@ -103,6 +104,7 @@ class Guards(Handle):
         anatomy = self._split.weights.anatomy
         if self._world.in_call or self._split.runs_anywhere(module) or private.is_fake(anatomy.states[0].tensor):
             return call(*args, **kwargs)
+        refuse_plain_trainers()
         result = self._split.calls.module(anatomy.names[id(module)], args, kwargs)
         if self._split.calls.open_calls.open and not self._advised and self._world.rank == 0:
             self._advised = True

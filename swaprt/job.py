@@ -77,10 +77,14 @@ def init() -> Job:
             device = _adopt_group() if dist.is_initialized() else _start_group()
             rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
             world = World(rank, size, device, joined=arrival.close)
-        state = world.from_main("sharing the random state", RandomState, lambda: randomness.capture(world.device))
-        randomness.restore(world.device, state)
+        share_random_state(world)
         _job = Job(rank, size, device, world.name, world)
     return _job
+
+
+def share_random_state(world: World) -> None:
+    state = world.from_main("sharing the random state", RandomState, lambda: randomness.capture(world.device))
+    randomness.restore(world.device, state)
 
 
 def _announce_arrival() -> Agent:

@@ -108,6 +108,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """Not so a subclass that wraps other tensors."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def clear_storage(tensor: Tensor) -> None:
     tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
 
@@ -453,6 +458,15 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def sharing_members(module: nn.Module) -> nn.Module:
+    """A module with the same children, parameters and buffers, and no other attribute."""
+    shell = nn.Module()
+    vars(shell).update(
+        {name: vars(module)[name] for name in ("_modules", *MODULE_TABLES, "_non_persistent_buffers_set")}
+    )
+    return shell
 
 
 def members(module: nn.Module) -> list[object]:

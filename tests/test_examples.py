@@ -1,10 +1,12 @@
 """The examples, as users run them."""
 
 import subprocess
+import sys
 
 import pytest
 from jobs import TESTS
 from ranks import CPU, GPU, ROOT, SWAPRT
+from safetensors.torch import load_file
 
 
 def launch(env, *args):
@@ -43,3 +45,19 @@ def test_the_demo_learns(device):
     require("distilbert/distilgpt2", env)
     words = launch(env, ROOT / "examples/finetune_gpt2.py", "--steps", 6).split()
     assert float(words[-2]) < float(words[-4])
+
+
+@pytest.mark.slow
+def test_a_plain_process_answers_with_the_adapter_that_sft_trained(tmp_path):
+    script = ROOT / "examples/sft_lora.py"
+    assert launch(CPU, script, tmp_path, "--steps", 2).count("'grad_norm'") == 2
+    assert all(tensor.any() for tensor in load_file(tmp_path / "adapter_model.safetensors").values())
+    command = [sys.executable, script, tmp_path, "--ask", "What does assert do in Python?"]
+    assert "assert" in subprocess.run(command, env=CPU, capture_output=True, text=True, timeout=300, check=True).stdout
+
+
+@pytest.mark.slow
+def test_the_lightning_module_learns(tmp_path):
+    words = launch(CPU, ROOT / "examples/lightning_module.py", tmp_path, "--steps", 2).split()
+    assert float(words[-1]) < float(words[-3])
+    assert list(tmp_path.rglob("*.ckpt"))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from swaprt import private
 from swaprt.driver.hardware import Hardware
 from swaprt.driver.settings import Settings
 from swaprt.model import weight_grads
@@ -48,7 +49,9 @@ class Costs:
             size = tensor.numel() * tensor.itemsize
             gradient = size * (training and tensor.requires_grad)
             optimizer_state = state_bytes.get(id(tensor), 0) if gradient else 0
-            pageable = state.is_parameter and size >= SMALLEST and id(tensor) not in fixed
+            pageable = (
+                state.is_parameter and size >= SMALLEST and id(tensor) not in fixed and private.has_own_memory(tensor)
+            )
             pageable = pageable and state.index not in written and state.index not in compiled
             weights.append(
                 Weight(

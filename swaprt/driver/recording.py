@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from swaprt.errors import UsageError
+from swaprt.model import companions
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState
 from swaprt.profiler.standins import contents
@@ -69,6 +71,8 @@ def record(
             loans.end()
 
     made = world.gather("recording the model", Record | None, loans.serve if world.rank else discover)[0]
+    if world.rank == 0 and any(companions.aliases(anatomy, state) for state in anatomy.parameters):
+        gc.collect()  # the recording's snapshots have views of those, which would keep the weights in memory
     if made is None or not made.visits:
         raise UsageError("The model has no layers or parameters, so there is nothing to place.")
     if training:  # each change of which weights train comes through here

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from swaprt.errors import UsageError
-from swaprt.habits.splits import Split, call_on, shares_in
+from swaprt.habits.splits import Split, shares_in
+from swaprt.habits.state_dicts import StateDict, with_weights_on_main
 from swaprt.hooks.handle import Handle
-from swaprt.model.absent import is_away
+from swaprt.integrations.plain_trainers import refuse_plain_trainers
 from swaprt.model.snapshot import ABSENT
 from swaprt.signatures import Function
 from swaprt.weights.conventions import Saver
@@ -24,6 +25,7 @@ def convert(
     """`module.to(...)` and the like, which may not do anything."""
     if not (shares := shares_in(module)):
         return original(module, change, *args, **kwargs)
+    refuse_plain_trainers()
     for split, states in shares:
         device = split.weights.world.device.torch
         for dtype, axes in {(state.tensor.dtype, state.tensor.dim()) for state in states}:
@@ -59,25 +61,13 @@ def generate(split: Split, method: Function, *args: object, **kwargs: object) ->
 
 
 def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwargs: object) -> object:
-    """Rank 0 borrows the weights and writes. If the script brings its own, this is no matter for the others."""
-    if kwargs.get("state_dict") is not None or not (shares := shares_in(module)):
+    """If the script brings its own weights, this is no matter for the other ranks."""
+    if kwargs.get("state_dict") is not None or not shares_in(module):
         return method(*args, **kwargs)
-    (split, states), folder = shares[0], args[0] if args else kwargs.get(saver.folder)
-    weights, needed, results = split.weights, saver.needed(), [None]
-    if needed is not None:
-        names = {id(tensor) for name, tensor in module.state_dict(keep_vars=True).items() if name in needed}
-        states = [state for state in states if id(state.tensor) in names]
+    folder = args[0] if args else kwargs.get(saver.folder)
+    note = f"{os.fspath(folder)!r} for " if isinstance(folder, str | os.PathLike) else ""
 
-    def write() -> None:
-        if needed is not None:
-            entries = module.state_dict(keep_vars=True).items()
-            kwargs["state_dict"] = {name: t.detach() for name, t in entries if isinstance(t, Tensor) and not is_away(t)}
-        results[0] = method(*args, **kwargs)
+    def write(state_dict: StateDict | None) -> object:
+        return method(*args, **kwargs | ({} if state_dict is None else {"state_dict": state_dict}))
 
-    def note() -> str:
-        return f"{os.fspath(folder)!r} for " if isinstance(folder, str | os.PathLike) else ""
-
-    with call_on(shares, f"model.{saver.method}()", note), weights.lent_to([0], states):
-        with weights.world.transport.unhurried():
-            weights.world.from_main("saving the model", None, write)
-    return results[0]
+    return with_weights_on_main(module, f"model.{saver.method}()", note, saver.needed(), write)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,6 +17,7 @@ from swaprt.signatures import Function
 from swaprt.swap.pager import Proxy, cell_of
 
 StateDict = dict[str, Any]
+T = TypeVar("T")
 
 
 def of_module(original: Function, module: nn.Module, *args: object, **options: object) -> StateDict:
@@ -33,6 +35,26 @@ def of_module(original: Function, module: nn.Module, *args: object, **options: o
             if isinstance(value, Tensor) and key.startswith(prefix):
                 result[key] = value.detach().to("cpu", copy=True) if cell_of(value) else value.detach()
         return result
+
+
+def with_weights_on_main(
+    module: nn.Module, name: str, note: str, needed: Collection[str] | None, work: Callable[[StateDict | None], T]
+) -> T | None:
+    """Rank 0 borrows the weights and does the `work`. If some keys are `needed`, that gets a state dict of them."""
+    shares, results = shares_in(module), list[T]()
+    weights, states = shares[0].split.weights, shares[0].states
+    if needed is not None:
+        wanted = {id(tensor) for key, tensor in module.state_dict(keep_vars=True).items() if key in needed}
+        states = [state for state in states if id(state.tensor) in wanted]
+
+    def on_main() -> None:
+        entries = () if needed is None else module.state_dict(keep_vars=True).items()
+        present = {key: t.detach() for key, t in entries if isinstance(t, Tensor) and not absent.is_away(t)}
+        results.append(work(None if needed is None else present))
+
+    with call_on(shares, name, lambda: note), weights.lent_to([0], states), weights.world.transport.unhurried():
+        weights.world.from_main("saving the model", None, on_main)
+    return results[0] if results else None
 
 
 def into_module(
@@ -62,18 +84,26 @@ def _fetched(entry: object) -> Any:
 
 
 def of_optimizer(original: Function, optimizer: Optimizer) -> StateDict:
-    if not (shares := _shares(optimizer)):
+    with whole_state(optimizer, everywhere=True):
         return original(optimizer)
+
+
+@contextlib.contextmanager
+def whole_state(optimizer: Optimizer, everywhere: bool) -> Iterator[None]:
+    """Meanwhile rank 0's optimizer, or every rank's, has the state of all weights. Every rank calls this."""
+    if not (shares := _shares(optimizer)):
+        yield
+        return
     with call_on(shares, "optimizer.state_dict()"):
         own = optimizer.state
         entries = {parameter: _fetched(entry) for parameter, entry in own.items()}
         for split, states in shares:
-            everyone = range(split.weights.world.size)
-            arrived = split.weights.send_to(everyone, states, lambda state: _fetched(own.get(state.tensor)))
+            targets = range(split.weights.world.size if everywhere else 1)
+            arrived = split.weights.send_to(targets, states, lambda state: _fetched(own.get(state.tensor)))
             entries |= {state.tensor: entry for state, entry in arrived.items()}
         optimizer.state = {p: entries[p] for p in _parameters(optimizer) if entries.get(p) is not None}  # type: ignore[assignment]
         try:
-            return original(optimizer)
+            yield
         finally:
             optimizer.state = own
 

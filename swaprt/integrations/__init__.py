@@ -1,1 +1,1 @@
-"""The conventions of other libraries. Nothing here needs those libraries to be installed."""
+"""The conventions of other libraries. Only `transformers` and `lightning` here import theirs at once."""

@@ -115,14 +115,19 @@ def is_away(tensor: Tensor) -> bool:
     return _NOTE in vars(tensor)
 
 
+def filler(tensor: Tensor, device: torch.device) -> Tensor:
+    """Of the same shape, with one element of storage."""
+    value = torch.nan if tensor.is_floating_point() else 0
+    return torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
+
+
 def send_away(tensor: Tensor, name: str, where: str, device: torch.device) -> None:
     """Free a weight's storage. It keeps its identity, shape, flags and hooks, and reports `device`."""
     original = vars(tensor)[_NOTE][2] if is_away(tensor) else type(tensor)
     with private.no_torch_function():
         if not is_away(tensor):
             tensor.grad = None
-            filler = torch.nan if tensor.is_floating_point() else 0
-            private.set_data(tensor, torch.full((), filler, dtype=tensor.dtype, device=device).expand(tensor.shape))
+            private.set_data(tensor, filler(tensor, device))
     vars(tensor)[_NOTE] = name, where, original
     tensor.__class__ = _away_class(original)
 

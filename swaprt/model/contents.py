@@ -61,6 +61,11 @@ def same(one: Any, other: Any) -> bool:
         return one is other
     if type(one) is tuple:
         return len(one) == len(other) and all(map(same, one, other))
+    if type(one) is functools.partial:  # libraries make these anew whenever they switch a feature back on
+        parts = ((own.func, own.args, tuple(own.keywords.items())) for own in (one, other))
+        return same(*parts)
+    if type(one) is types.MethodType:
+        return one == other
     return tree.is_plain(one) and not isinstance(one, np.ndarray) and repr(one) == repr(other)
 
 

@@ -65,19 +65,19 @@ class Codec:
         around = *around, id(value)
         if type(value) in (list, tuple):
             return type(value)(self.freeze(item, around) for item in value)
-        items: Any = []
+        items: list[Frozen] = []
         if isinstance(value, contents.GENERATORS):
-            items = [contents.get_random_state(value)]
+            items = [self.freeze(contents.get_random_state(value))]
         elif isinstance(value, dict):
-            items = list(dict.items(value))
+            items = [(self.freeze(key, around), self.freeze(item, around)) for key, item in dict.items(value)]
         elif is_container:
-            items = list(value)
+            items = [self.freeze(item, around) for item in value]
         names = [*getattr(value, "__dict__", ()), *(n for n in contents.slot_names(value) if hasattr(value, n))]
         names += ["default_factory"] * isinstance(value, defaultdict)
         return {
             KIND: "object",
             "name": tree.class_name(type(value)),
-            "items": self.freeze(items, around),
+            "items": items,
             "attributes": [(name, self.freeze(object.__getattribute__(value, name), around)) for name in names],
             "limit": value.maxlen if isinstance(value, deque) else None,
         }

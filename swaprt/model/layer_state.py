@@ -83,6 +83,8 @@ class Freezer(Codec):
         owner = self._owners.get(private.storage_id(tensor))
         if owner is not None and (window := _window(tensor, owner.tensor)) is not None:
             whole = owner.is_parameter and tensor.numel() == owner.tensor.numel()
+            if whole and not any(window[1]):  # it is swapped out
+                window = window[0], torch.empty(window[0], device="meta").stride(), 0
             return {KIND: "data", "name": owner.name, "window": window, "tensor": None if whole else tensor.detach()}
         if tensor.is_meta or is_away(tensor):
             return opaque(tensor)

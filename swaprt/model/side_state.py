@@ -104,12 +104,14 @@ def side_state_of(function: object, anatomy: Anatomy, averages: bool) -> SideSta
     """The metrics that the model has or the function names, and perhaps its `averages` too."""
     keeper = function if isinstance(function, Keeper) else None
     own = keeper.owners() if keeper else []
-    named = [value for owner in own for value in vars(owner).values()] if keeper else _named(function)
+    skipped = keeper.skipped() if keeper else []
+    ignored = set(map(id, skipped))
+    named = [v for owner in own for v in vars(owner).values() if id(v) not in ignored] if keeper else _named(function)
     found = [*anatomy.metrics, *(v for v in _search(named) if is_metric(v) or (averages and is_average(v)))]
     inner = (owner.modules() if isinstance(owner, nn.Module) else [owner] for owner in found)
     distinct = {id(owner): owner for owners in (own, *inner) for owner in owners}
-    owners = [owner for key, owner in distinct.items() if key not in anatomy.names or any(owner is o for o in own)]
-    return SideState(owners, keeper.skipped() if keeper else ())
+    owners = [owner for key, owner in distinct.items() if key not in anatomy.names]
+    return SideState(owners, skipped)
 
 
 def _named(function: object, depth: int = SEARCHED) -> list[object]:

@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 
 from swaprt.comm.world import World
 from swaprt.errors import SwapError
+from swaprt.model import companions
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.schedule import Action
 from swaprt.plan.swapping import Swapping
 from swaprt.swap.activations import Stash
+from swaprt.swap.pager import cell_of
 from swaprt.swap.store import Events
 from swaprt.swap.swapper import Swapper
 from swaprt.swap.tiers import choose_folder
@@ -64,15 +66,11 @@ class Memory:
     def admit(self, state: State) -> None:
         """Page a weight if the plan says so. Call this as each is filled, so that they never pile up."""
         swapper, tensor = self.swapper, state.tensor
-        if (
-            swapper is not None
-            and state.index in self._paged
-            and type(tensor) is nn.Parameter
-            and tensor.is_contiguous()
-        ):
+        if swapper is not None and state.index in self._paged and not cell_of(tensor) and tensor.is_contiguous():
             if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.untyped_storage().resizable():
-                tensor.data = tensor.data.clone()  # it lies in a mapped file, or in a larger block
-            swapper.page(tensor)
+                with companions.following(self._anatomy, state, tensor.device):
+                    tensor.data = tensor.data.clone()  # it lies in a mapped file, or in a larger block
+            swapper.page(tensor, companions.aliases(self._anatomy, state))
 
     def release(self, tensor: Tensor) -> None:
         """A weight is about to leave, or to be replaced."""
@@ -121,6 +119,9 @@ class Memory:
             yield
             return
         tensors = [state.tensor for state in self._anatomy.states]
+        for state in self._anatomy.parameters:  # a move or a checkpoint may have brought new aliases
+            if (cell := cell_of(state.tensor)) is not None and cell.original is not nn.Parameter:
+                cell.data.adopt(companions.aliases(self._anatomy, state))
         by_unit = {unit: [tensors[index] for index in indices] for unit, indices in uses.items()}
         swapper.store.events, swapper.store.most_held = events, 0
         with swapper.during_call(actions, units, by_unit, [t for t in tensors if not is_away(t)], stashes):

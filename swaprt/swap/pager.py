@@ -8,6 +8,7 @@ The order of uses, which the schedule gives, only decides what to evict and what
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from swaprt import private, tree
 from swaprt.hooks.params import ParamOpHook, observe
 from swaprt.metadata import FLAG_SETTERS, METADATA
-from swaprt.model import weight_grads
+from swaprt.model import absent, weight_grads
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.store import Geometry, Store, Ticket, geometry, storage_bytes, view_of
 
@@ -81,13 +82,39 @@ class DataSlot(Slot):
         super().__init__(pager, parameter.nbytes)
         self.parameter = parameter
         self.storage = 0  # its key in the pager's `by_storage`
+        self.aliases: list[Tensor] = []
+
+    def adopt(self, aliases: list[Tensor]) -> None:
+        for alias in self.aliases:
+            alias.__class__ = Tensor
+            del vars(alias)[_CELL]
+        self.aliases = [alias for alias in aliases if type(alias) is Tensor]
+        for alias in self.aliases:
+            alias.__class__, vars(alias)[_CELL] = Alias, self
 
     def read(self) -> Tensor:
         return self.parameter
 
     def write(self, tensor: Tensor | None) -> None:
         own = self.parameter
-        private.set_data(own, own.new_full((), torch.nan).expand(own.shape) if tensor is None else tensor)
+        data = absent.filler(own, own.device) if tensor is None else tensor
+        for holder in (own, *self.aliases):
+            private.set_data(holder, data)
+
+
+class Alias(Tensor):
+    """A second tensor on all of a paged parameter's data. It is evicted and fetched with that."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        aliases = [] if func in METADATA else [t for t in tree.tensors((args, kwargs)) if type(t) is Alias]
+        slots = [vars(alias)[_CELL] for alias in aliases]
+        with private.no_subclass_function():
+            # Each view keeps its data from being evicted while the next is fetched.
+            _views = [slot.pager.fetch(slot, changing=not slot.pager.computing).detach() for slot in slots]
+            return func(*args, **(kwargs or {}))
 
 
 class GradientSlot(DataSlot):
@@ -116,6 +143,7 @@ class Cell:
     def __init__(self, pager: Pager, parameter: Tensor) -> None:
         self.data, self.gradient = DataSlot(pager, parameter), GradientSlot(pager, parameter)
         self.states: dict[tuple[int, str], StateSlot] = {}
+        self.original = type(parameter)
         self.accumulator: Any = None  # the autograd node and our hook on it
 
     def slots(self) -> list[Slot]:
@@ -123,7 +151,7 @@ class Cell:
 
 
 def cell_of(tensor: Tensor) -> Cell | None:
-    return vars(tensor)[_CELL] if type(tensor) is Paged else None
+    return vars(tensor)[_CELL] if issubclass(type(tensor), Paged) else None
 
 
 def in_shares(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -151,14 +179,14 @@ class _Fetch(ParamOpHook):
         self._held.clear()
 
 
-class Paged(weight_grads.Routed):
+class Paged(nn.Parameter):
     """The class fires the hook, so it costs other tensors nothing, and no `use_param_hooks` can suspend it."""
 
     @classmethod
     def __torch_function__(
         cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        routed = super().__torch_function__
+        routed, kwargs = super().__torch_function__, kwargs or {}
         if func == _GET_GRADIENT and (slot := vars(args[0])[_CELL].gradient).out:
             return slot.proxy()
         if func in (_GET_GRADIENT, _SET_GRADIENT):
@@ -168,7 +196,7 @@ class Paged(weight_grads.Routed):
                 slot.pager.discard(slot, resident=args[1] is not None)
             slot.ticket = None  # whoever holds it may change it
         elif (func not in METADATA or func is Tensor.__repr__) and func not in FLAG_SETTERS and func not in _HOOKS:
-            return observe([_Fetch(func in _DATA)], func, args, kwargs or {}, lambda: routed(func, types, args, kwargs))
+            return observe([_Fetch(func in _DATA)], func, args, kwargs, lambda: routed(func, types, args, kwargs))
         return routed(func, types, args, kwargs)
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -176,6 +204,12 @@ class Paged(weight_grads.Routed):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+@functools.cache
+def _paged_class(original: type) -> type:
+    """It keeps the name, by which libraries tell their own parameters."""
+    return type(original.__name__, (Paged, weight_grads.Routed if original is nn.Parameter else original), {})
 
 
 class Pager:
@@ -199,7 +233,7 @@ class Pager:
             self.admit(cell.data)
             if parameter.grad is not None:
                 self.admit(cell.gradient)
-            parameter.__class__ = Paged
+            parameter.__class__ = _paged_class(cell.original)
         return self.cells[id(parameter)]
 
     def release(self, parameter: Tensor, keep: bool) -> None:
@@ -219,7 +253,8 @@ class Pager:
         if cell.accumulator is not None:
             cell.accumulator[1].remove()
         self._unindex(cell.data)
-        parameter.__class__ = nn.Parameter
+        cell.data.adopt([])
+        parameter.__class__ = cell.original
         del vars(parameter)[_CELL]
 
     def _index(self, slot: DataSlot) -> None:
@@ -329,7 +364,8 @@ class Pager:
             if tensor.layout is not torch.strided or type(tensor) is Proxy:
                 return
             waiting = slot.ticket is not None and slot.ticket.source is not None
-            if private.storage_users(tensor) > 1 + waiting or (
+            known = 1 + waiting + (len(slot.aliases) if type(slot) is DataSlot else 0)
+            if private.storage_users(tensor) > known or (
                 type(slot) is not DataSlot and private.python_references(tensor) > (type(slot) is StateSlot)
             ):
                 return

@@ -49,8 +49,9 @@ class Swapper:
         self._optimizers = streamable if swapping.paged else ()
         self._streams = Handle(*(streaming.stream(o, self.pager, SMALLEST).remove for o in self._optimizers))
 
-    def page(self, parameter: Tensor) -> None:
+    def page(self, parameter: Tensor, aliases: list[Tensor]) -> None:
         cell = self.pager.manage(parameter)
+        cell.data.adopt(aliases)
         for optimizer in self._optimizers:
             streaming.track_state(self.pager, optimizer, cell, SMALLEST)
         self.pager.make_room()

@@ -19,7 +19,7 @@ from swaprt import private, tree
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
-from swaprt.model import absent
+from swaprt.model import absent, companions
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.model.snapshot import Key
 from swaprt.swap.memory import Memory, SwapPlan
@@ -76,7 +76,8 @@ class Weights:
 
     def install(self, state: State, new: TrainState) -> None:
         self.memory.release(state.tensor)
-        train_state.write(state, new, self.optimizers, self.world.device.torch)
+        with companions.following(self.anatomy, state, self.world.device.torch):
+            train_state.write(state, new, self.optimizers, self.world.device.torch)
 
     def overwrite(self, state: State, value: Tensor) -> None:
         """Of a weight that this rank holds. A buffer may change its shape."""
@@ -154,7 +155,8 @@ class Weights:
             if self.world.rank not in (ranks := holders[state.index]):
                 self.memory.release(state.tensor)
                 where = " and ".join(map(str, sorted(ranks)))
-                absent.send_away(state.tensor, state.name, where, self.world.device.torch)
+                with companions.following(self.anatomy, state, self.world.device.torch):
+                    absent.send_away(state.tensor, state.name, where, self.world.device.torch)
                 for optimizer in self.optimizers:
                     optimizer.state.pop(state.tensor, None)
 

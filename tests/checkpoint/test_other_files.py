@@ -17,7 +17,7 @@ from swaprt.errors import CheckpointError
 
 
 def on_main(job, work):
-    job._world.from_main("testing", None, lambda: work() and None or None)
+    job._world.from_main("testing", bool, lambda: work() is None)
 
 
 def read(folder):

@@ -1,0 +1,138 @@
+"""What the trainers share: a `Pipeline` that is built when the first batch shows what it is for.
+
+A trainer's own loop runs on every rank, as in one process. Only the batches that it accumulates for one update go to
+the pipeline together, as the microbatches of one step. All else, such as evaluation, calls the split model itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.serialization import config
+
+from swaprt.checkpoint.format import Position
+from swaprt.errors import UsageError
+from swaprt.habits.methods import wrap
+from swaprt.job import init
+from swaprt.model.side_state import Keeper
+from swaprt.pipeline import Pipeline
+from swaprt.runtime.microbatches import Microbatches
+from swaprt.signatures import BatchFunction, Function
+
+_TRAINERS_OWN = "model", "loss_fn", "example", "optimizer", "loss_weight", "scaler", "reduce"
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    allowed = [name for name in inspect.signature(Pipeline).parameters if name not in _TRAINERS_OWN]
+    if unknown := sorted(options.keys() - set(allowed)):
+        raise UsageError(f"{unknown[0]} is no option of a pipelined trainer. Choose from {', '.join(allowed)}.")
+
+
+def mapped_files() -> contextlib.AbstractContextManager[object]:
+    """`torch.load` then reads only the tensors that this rank keeps."""
+    return config.patch({"load.mmap": True})  # type: ignore[attr-defined]
+
+
+class Host:
+    def __init__(self, options: Mapping[str, Any], advice: str) -> None:
+        """`advice` names the trainer's setting for accumulation."""
+        self.job, self._advice = init(), advice
+        self._options = {key: value for key, value in options.items() if key != "microbatches"}  # batches stay whole
+        self.pipeline: Pipeline | None = None
+        self._built_for: list[object] = []  # the model, and the optimizers if it trains
+        self._waiting: list[Callable[[], object]] = []
+
+    def serves(self, model: nn.Module) -> bool:
+        return self.pipeline is not None and self._built_for[0] is model
+
+    def barrier(self) -> None:
+        self.job._world.wait_for_all("the trainer's barrier")
+
+    def once_filled(self, model: nn.Module, load: Callable[[], object]) -> None:
+        """Loading into weights on the meta device would do nothing."""
+        if any(parameter.is_meta for parameter in model.parameters()):
+            self._waiting.append(load)
+        else:
+            load()
+
+    def _build(self, model: nn.Module, function: BatchFunction, example: Microbatches, **more: Any) -> Pipeline:
+        options = self._options | {"weights": None} if self.serves(model) else self._options
+        if self.pipeline is not None:
+            self.pipeline, closing = None, self.pipeline
+            closing.close()
+        with torch.inference_mode(False), torch.enable_grad():
+            self.pipeline = Pipeline(model, function, example=example, **options, **more)
+            self._built_for = [model, *more.get("optimizer", ())]
+            while self._waiting:
+                self._waiting.pop(0)()
+        return self.pipeline
+
+    def split(self, model: nn.Module, probe: Probe, inputs: object) -> Pipeline:
+        """For calls that come before the first training step."""
+        if self.pipeline is None or not self.serves(model):
+            return self._build(model, probe, Microbatches([inputs]))
+        return self.pipeline
+
+    def step(
+        self,
+        model: nn.Module,
+        function: BatchFunction,
+        batches: Sequence[object],
+        optimizers: list[Optimizer],
+        scaler: object,
+        position: Position,
+    ) -> Tensor:
+        """Returns the sum of the losses. The `position` seeds dropout, so that a resumed run repeats it."""
+        pipeline, wanted = self.pipeline, [model, *optimizers]
+        if pipeline is None or list(map(id, self._built_for)) != list(map(id, wanted)):
+            summed = {"optimizer": optimizers, "scaler": scaler, "reduce": {"loss": "sum"}}
+            pipeline = self._build(model, function, Microbatches(batches), **summed)
+            if len(batches) < 2 * len(pipeline.plan.ranks) - 1 and self.job.is_main:
+                advice = f"swaprt: the ranks overlap only across accumulated batches. For speed, raise {self._advice}."
+                print(advice, file=sys.stderr, flush=True)
+        pipeline._driver.position = position
+        return pipeline.step(Microbatches(batches))
+
+
+class _Enough(Exception):
+    pass
+
+
+class Probe(Keeper):
+    """Shows a recording which layers some work calls. A generation ends after its first token."""
+
+    def __init__(self, work: Callable[[Any], object], keeper: Keeper) -> None:
+        self._work, self.owners, self.skipped = work, keeper.owners, keeper.skipped  # type: ignore[method-assign]
+
+    def __call__(self, model: nn.Module, inputs: object) -> Tensor:
+        with torch.no_grad(), _one_token(model), contextlib.suppress(_Enough):
+            self._work(inputs)
+        return torch.zeros((), device="cpu")
+
+
+@contextlib.contextmanager
+def _one_token(model: nn.Module) -> Iterator[None]:
+    def forward(module: nn.Module, _: Function, *args: object, **kwargs: object) -> None:
+        named = dict(zip([getattr(module, "main_input_name", "input_ids")], args, strict=False)) | kwargs
+        inputs = {key: value for key, value in named.items() if isinstance(value, Tensor) and key != "labels"}
+        if "inputs" in inputs:
+            inputs[getattr(module, "main_input_name", "input_ids")] = inputs.pop("inputs")
+        if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+            first = next(iter(inputs.values()))
+            inputs.setdefault("decoder_input_ids", first.new_zeros((len(first), 1), dtype=torch.int64))
+        module(**inputs, use_cache=False)
+        raise _Enough
+
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if hasattr(type(module), "generate"):
+                stack.enter_context(wrap(module, "generate", functools.partial(forward, module)))
+        yield

@@ -1,0 +1,292 @@
+"""`pipelined(Trainer)`: transformers' Trainer, and any subclass such as TRL's, on a pipeline. See docs/trainers.md.
+
+The trainer's loop calls `training_step` for each accumulated batch. There `compute_loss` only notes its arguments and
+returns a one, so what comes back is the factor by which the trainer would scale that loss. After the last batch, one
+step of the pipeline runs the real `compute_loss` on all of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from accelerate import Accelerator, DistributedType, PartialState
+from torch import Tensor, nn
+
+from swaprt import tree
+from swaprt.checkpoint.format import Position
+from swaprt.errors import UsageError
+from swaprt.habits import state_dicts
+from swaprt.habits.methods import wrap
+from swaprt.habits.splits import shares_in
+from swaprt.hooks.calls import intercept
+from swaprt.integrations.files import saver_of
+from swaprt.integrations.hosting import Host, Probe, check_options, mapped_files
+from swaprt.job import Job, init, share_random_state
+from swaprt.model.meters import is_metric
+from swaprt.model.side_state import Keeper
+from swaprt.pipeline import Pipeline
+from swaprt.signatures import Args, Kwargs
+
+__all__ = ["pipelined"]
+
+T = TypeVar("T", bound=type)
+_LIBRARIES = "transformers", "trl", "accelerate", "datasets", "peft", "torch"
+_CONFLICTS = {
+    "fsdp": "also splits the model",
+    "deepspeed": "also splits the model",
+    "parallelism_config": "also splits the model",
+    "torch_compile": "compiles the model as a whole, so that it cannot be split. Compile its blocks yourself",
+}
+
+
+def pipelined(trainer: T, /, **options: Any) -> T:
+    """A subclass of `trainer` that trains through a `Pipeline(**options)`, found at its `pipeline`."""
+    if not isinstance(trainer, type) or not issubclass(trainer, transformers.Trainer):
+        raise UsageError("pipelined takes a Trainer class, as in pipelined(SFTTrainer)(model=model, args=args).")
+    check_options(options)
+    init()
+    bases = (trainer,) if issubclass(trainer, _Pipelined) else (_Pipelined, trainer)
+    return type(trainer.__name__, bases, {"_pipeline_options": options, "__module__": __name__})  # type: ignore[return-value]
+
+
+def _world_size(args: Any) -> int:
+    """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
+    return 1 if sys._getframe(1).f_code.co_name == "__post_init__" else _real_world_size(args)
+
+
+_real_world_size = vars(transformers.TrainingArguments)["world_size"].fget
+transformers.TrainingArguments.world_size = property(_world_size)  # type: ignore[assignment, method-assign]
+
+
+def _as_one_process(args: Any, job: Job) -> None:
+    """Every rank takes itself for the only one, except that only rank 0 is the main one."""
+    for name, why in _CONFLICTS.items():
+        if getattr(args, name, None):
+            raise UsageError(f"{name}= {why}. Remove it from the arguments of a pipelined trainer.")
+    if args.use_cpu and job.device.type != "cpu":
+        raise UsageError("use_cpu=True conflicts with this rank's GPU. Set CUDA_VISIBLE_DEVICES= to train on CPUs.")
+    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
+    vars(PartialState(args.use_cpu)).update(alone, process_index=job.rank, local_process_index=job.rank)
+    vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
+    if hasattr(args, "model_init_kwargs") and job.device.type == "cuda":  # or a reference model would take all GPUs
+        args.model_init_kwargs = {"device_map": None} | (args.model_init_kwargs or {})
+    if job.device.type == "cuda":
+        torch.cuda.set_device(job.device)
+
+
+class _Loss(Keeper):
+    """The pipeline's function. What `compute_loss` adds to the trainer's attributes is its side state."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def owners(self) -> list[object]:
+        return [self._trainer]
+
+    def skipped(self) -> list[object]:
+        return [
+            value for name, value in vars(self._trainer).items() if name.endswith("_dataset") or _is_machinery(value)
+        ]
+
+    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        trainer = self._trainer
+        trainer.accelerator.sync_gradients = bool(batch["last"])
+        with trainer.compute_loss_context_manager():
+            return trainer.compute_loss(model, batch["inputs"], **batch["options"]) * batch["factor"]
+
+
+def _is_machinery(value: object) -> bool:
+    theirs = any(base.__module__.partition(".")[0] in _LIBRARIES for base in type(value).__mro__)
+    return theirs and not isinstance(value, Tensor) and not is_metric(value)
+
+
+class _OnlyProcess(Accelerator):
+    process_index = 0  # by which trainers take their part of what all processes have made
+
+
+class _Noted:
+    """The batches of the update that is under way."""
+
+    def __init__(self) -> None:
+        self.batches: list[dict[str, Any]] = []
+        self.open = False  # `compute_loss` only notes its arguments
+
+
+class _Pipelined:
+    _pipeline_options: Mapping[str, Any]
+    accelerator: Any
+    args: Any
+    model: Any
+    optimizer: Any
+    state: Any
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        share_random_state(self._pipeline_host.job._world)  # some trainers give each process a seed of its own
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """None until the model is first used."""
+        return self._pipeline_host.pipeline
+
+    @property
+    def _plain(self) -> Any:
+        return super()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self._pipeline_host, self._noted_batches = Host(self._pipeline_options, "gradient_accumulation_steps"), _Noted()
+        self._stage_function, self._late_logs = _Loss(self), list[tuple[Args, Kwargs]]()
+        self._first_use_triggers = contextlib.ExitStack()
+        _as_one_process(self.args, self._pipeline_host.job)
+        self._plain.create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        accelerator.__class__ = _OnlyProcess
+        prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
+
+        def prepare_in_place(model: nn.Module, device_placement: bool | None = None, **options: object) -> nn.Module:
+            return prepare_model(model, False if model is self.model else device_placement, **options)
+
+        def clip(parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+            accelerator.unscale_gradients()
+            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+        accelerator.prepare_model, accelerator.clip_grad_norm_ = prepare_in_place, clip
+        accelerator.prepare_optimizer = lambda optimizer, device_placement=None: prepare_optimizer(optimizer, False)
+        accelerator.wait_for_everyone = self._pipeline_host.barrier
+        self._split_on_first_use()
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Each rank moves only its own layers."""
+
+    def _get_dataloader(self, *args: object, **kwargs: object) -> Any:
+        loader = self._plain._get_dataloader(*args, **kwargs)
+        seeding = getattr(getattr(loader, "base_dataloader", loader), "worker_init_fn", None)
+        if isinstance(seeding, functools.partial) and "rank" in seeding.keywords:
+            seeding.keywords["rank"] = 0  # so that workers augment alike on all ranks
+        return loader
+
+    # The first use
+
+    def _split_on_first_use(self) -> None:
+        """An evaluation or a generation may come before the first training step."""
+        self._first_use_triggers.close()
+        model = self.model
+        if not isinstance(model, nn.Module) or self._pipeline_host.serves(model):
+            return
+
+        def first(name: str, args: Args, kwargs: Kwargs) -> object:
+            self._first_use_triggers.close()
+            probe = Probe(lambda inputs: getattr(model, name)(*inputs[0], **inputs[1]), self._stage_function)
+            self._pipeline_host.split(model, probe, (args, kwargs))
+            return getattr(model, name)(*args, **kwargs)
+
+        self._first_use_triggers.enter_context(
+            intercept(model, lambda _, __, args, kwargs: first("__call__", args, kwargs))
+        )
+        if hasattr(model, "generate"):
+            self._first_use_triggers.enter_context(
+                wrap(model, "generate", lambda _, *args, **kwargs: first("generate", args, kwargs))
+            )
+
+    def _wrap_model(self, *args: object, **kwargs: object) -> nn.Module:
+        if self.accelerator.num_processes != 1:  # its gathers would wait for ever
+            raise UsageError(
+                "A plain trainer was built after this pipelined one, and has changed accelerate's global state. Use "
+                "pipelined(...) for both, or finish with one before you build the other."
+            )
+        self._split_on_first_use()  # `model_init` makes a new model for each run
+        return self._plain._wrap_model(*args, **kwargs)
+
+    # Training
+
+    def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
+        self._noted_batches.batches.clear()
+        return self._plain.get_batch_samples(*args, **kwargs)
+
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **options: Any) -> Any:
+        if not self._noted_batches.open:
+            return self._plain.compute_loss(model, inputs, *args, **options)
+        self._noted_batches.batches.append({"inputs": inputs, "options": options})
+        return torch.ones((), device=self.args.device, requires_grad=True)
+
+    def training_step(self, model: nn.Module, *args: object, **kwargs: object) -> Tensor:
+        noted, is_last = self._noted_batches, self.accelerator.sync_gradients
+        if self._has_own_step():
+            return self._plain.training_step(model, *args, **kwargs)
+        noted.open = True
+        try:
+            factor = self._plain.training_step(model, *args, **kwargs)
+        finally:
+            noted.open = False
+        noted.batches[-1] |= {"factor": factor, "last": int(is_last)}
+        return self._run_noted() if is_last else torch.zeros_like(factor)
+
+    def _has_own_step(self) -> bool:
+        """It may look at the loss or the gradients, so it gets real ones, one batch at a time."""
+        owners = [base for base in type(self).__mro__ if "training_step" in vars(base) and base is not _Pipelined]
+        return any(base.__module__.partition(".")[0] not in _LIBRARIES for base in owners)
+
+    def _run_noted(self) -> Tensor:
+        self._first_use_triggers.close()
+        batches, self._noted_batches.batches = self._noted_batches.batches, []
+        position = Position(self.state.global_step, 0, self.args.seed)
+        loss = self._pipeline_host.step(
+            self.model, self._stage_function, batches, [self._own_optimizer()], self.accelerator.scaler, position
+        )
+        self.accelerator.sync_gradients = True
+        while self._late_logs:
+            args, kwargs = self._late_logs.pop(0)
+            self.log(*args, **kwargs)
+        return loss
+
+    def _own_optimizer(self) -> torch.optim.Optimizer:
+        return getattr(self.optimizer, "optimizer", self.optimizer)
+
+    def log(self, *args: object, **kwargs: object) -> None:
+        if self._pipeline_host.job._world.in_call:
+            self._late_logs.append(tree.map_tensors(Tensor.detach, (args, kwargs)))
+        else:
+            self._plain.log(*args, **kwargs)
+
+    def train(self, *args: object, **kwargs: object) -> Any:
+        result = self._plain.train(*args, **kwargs)
+        self._pipeline_host.barrier()  # rank 0 may still be removing checkpoints
+        return result
+
+    # Files
+
+    def _save(self, output_dir: str | None = None, state_dict: Kwargs | None = None) -> None:
+        saver, save = saver_of(self.model), functools.partial(self._plain._save, output_dir)
+        if state_dict is None and shares_in(self.model):
+            state_dicts.with_weights_on_main(self.model, "trainer.save_model()", "", saver and saver.needed(), save)
+        elif self.args.should_save:
+            save(state_dict)
+
+    def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
+        self._plain._save_checkpoint(*args, **kwargs)
+        self._pipeline_host.barrier()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        world, save = self._pipeline_host.job._world, self._plain._save_optimizer_and_scheduler
+        with state_dicts.whole_state(self._own_optimizer(), everywhere=False), world.transport.unhurried():
+            world.from_main("saving the optimizer", None, lambda: save(output_dir))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if self.args.should_save:
+            self._plain._save_rng_state(output_dir)
+
+    def _load_from_checkpoint(self, *args: object, **kwargs: object) -> None:
+        self._pipeline_host.once_filled(self.model, lambda: self._plain._load_from_checkpoint(*args, **kwargs))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        def load() -> None:
+            with mapped_files():
+                self._plain._load_optimizer_and_scheduler(checkpoint)
+
+        self._pipeline_host.once_filled(self.model, load)

@@ -1,0 +1,295 @@
+"""transformers' and TRL's trainers log, evaluate and save what they do in one process."""
+
+import contextlib
+import copy
+import io
+import json
+import os
+from unittest import mock
+
+import pytest
+import torch
+from ranks import on_ranks
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from twins import shared_folder
+from zoo import GROUPED, VOCABULARY, ZOO, hub, illustrated, stock, text, translation
+
+import swaprt
+
+CLOCKS = "runtime", "per_second", "_time"
+COMMON = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 4, "logging_steps": 1}
+COMMON |= {"learning_rate": 3e-3, "adam_epsilon": 1e-3, "warmup_steps": 1, "disable_tqdm": True, "bf16": False}
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w3"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return hub().PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
+
+
+def sentence():
+    return "".join(f" w{number}" for number in torch.randint(4, VOCABULARY, (int(torch.randint(3, 9, ())),)).tolist())
+
+
+def rows(batch):
+    return [{key: value[row] for key, value in batch.items()} for row in range(len(batch["labels"]))]
+
+
+def texts(*keys, count=14):
+    import datasets
+
+    datasets.disable_progress_bars()
+    return datasets.Dataset.from_list([{key: sentence() for key in keys} for _ in range(count)])
+
+
+def uneven(count):
+    batch = text(count, 9)
+    return rows(batch | {"labels": batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)})
+
+
+@contextlib.contextmanager
+def alone():
+    """As if this process had been started by plain python."""
+    with mock.patch.dict(os.environ):
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
+        with mock.patch("torch.distributed.is_initialized", lambda: False):
+            yield
+
+
+def logs(trainer):
+    return [{k: v for k, v in entry.items() if not k.endswith(CLOCKS)} for entry in trainer.state.log_history]
+
+
+def files(folder):
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    return names, {name: load_file(folder / name) for name in names if name.endswith(".safetensors")}
+
+
+def compare(job, kind, config, build, make, settings=(), options=(), tolerance=1e-3, after=lambda trainer: None):
+    """`make` gives the trainer's further arguments. Returns the pipelined trainer."""
+    from swaprt.integrations.transformers import pipelined
+
+    def run(kind, model, folder):
+        args = config(str(folder / "run"), **COMMON | {"use_cpu": job.device.type == "cpu"} | dict(settings))
+        trainer = kind(model=model, args=args, **make())
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            trainer.train()
+        trainer.save_model(str(folder / "final"))
+        return trainer, (logs(trainer), after(trainer), model.state_dict()), printed.getvalue().count("'loss'")
+
+    model = build()
+    with shared_folder(job) as folder:
+        with alone(), torch.random.fork_rng([]):
+            _, expected, lines = run(kind, copy.deepcopy(model), folder / f"plain {job.rank}")
+        trainer, got, printed = run(pipelined(kind, **dict(options)), model, folder / "split")
+        with trainer.pipeline:
+            assert set(trainer.pipeline.placement.values()) == set(range(job.world_size))
+            assert printed == lines * job.is_main
+            assert_close(got, expected, rtol=tolerance, atol=tolerance / 10, check_device=False)
+            mine, theirs = files(folder / "split"), files(folder / f"plain {job.rank}")
+            assert mine[0] == theirs[0]
+            assert_close(mine[1], theirs[1], rtol=tolerance, atol=tolerance / 10)
+            return trainer.pipeline.plan
+
+
+def accuracy(prediction):
+    return {"accuracy": float((prediction.predictions.argmax(-1)[:, :-1] == prediction.label_ids[:, 1:]).mean())}
+
+
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "per_device_eval_batch_size": 3}
+WAYS = {
+    "the best at the end": EVALUATING
+    | {"load_best_model_at_end": True, "save_total_limit": 1, "eval_on_start": True, "max_steps": 9},
+    "bf16": {"bf16": True, "gradient_checkpointing": True},
+    "smoothing": {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 1, "max_grad_norm": 0.0},
+    "workers": {"dataloader_num_workers": 1, "max_steps": -1, "num_train_epochs": 2},
+}
+
+
+@on_ranks(3, 2, rig="cpu gpu", way=list(WAYS))
+def test_the_trainer(job, way):
+    def make():
+        stopping = [hub().EarlyStoppingCallback(2, 10.0)] * ("eval_steps" in WAYS[way])
+        return {"train_dataset": train, "eval_dataset": held_out, "compute_metrics": accuracy, "callbacks": stopping}
+
+    def after(trainer):
+        return trainer.state.global_step, torch.tensor(trainer.predict(held_out).predictions)
+
+    train, held_out, tolerance = uneven(14), uneven(5), 0.1 if way == "bf16" else 1e-3
+    plan = compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llama"][0], make, WAYS[way], (), tolerance, after)
+    assert plan.microbatches == (1 if way == "smoothing" else 3)
+
+
+@on_ranks(2)
+def test_images_that_are_not_one_a_row(job):
+    def collate(examples):
+        batch = {key: torch.stack([own[key] for own in examples]) for key in ("input_ids", "labels")}
+        pictures = [own["pixel_values"] for own in examples if "pixel_values" in own]
+        return batch | ({"pixel_values": torch.stack(pictures)} if pictures else {})
+
+    train = [
+        {key: value[:6] if value.dim() == 1 else value for key, value in rows(illustrated(n % 3 > 0))[0].items()}
+        for n in range(14)
+    ]
+    make = lambda: {"train_dataset": train, "data_collator": collate}  # noqa: E731
+    compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llava"][0], make)
+
+
+@on_ranks(2)
+def test_seq2seq_with_generation(job):
+    def make():
+        return {
+            "train_dataset": train,
+            "eval_dataset": train[:3],
+            "compute_metrics": lambda p: {"sum": int(p.predictions.sum())},
+        }
+
+    train = rows(translation()) * 3
+    settings = EVALUATING | {
+        "eval_steps": 2,
+        "predict_with_generate": True,
+        "generation_max_length": 5,
+        "eval_on_start": True,
+    }
+    compare(job, hub().Seq2SeqTrainer, hub().Seq2SeqTrainingArguments, ZOO["t5"][0], make, settings | {"save_steps": 9})
+
+
+@on_ranks(2, own=["compute_loss", "training_step"])
+def test_a_subclass_of_the_users(job, own):
+    class Weighted(hub().Trainer):
+        seen = 0
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels, logits = inputs.pop("labels"), model(**inputs).logits
+            self.seen += len(labels)
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) + logits.std()
+            self.log({"own": loss.item(), "seen": self.seen})
+            return loss
+
+    class Watching(Weighted):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+            self.log({"squared": float(loss) ** 2})
+            return loss
+
+    def strip_epochs(trainer):
+        return trainer.seen
+
+    train, kind = uneven(12), Weighted if own == "compute_loss" else Watching
+    compare(job, kind, hub().TrainingArguments, ZOO["llama"][0], lambda: {"train_dataset": train}, after=strip_epochs)
+
+
+def lora():
+    import peft
+
+    return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+
+
+def seeded(make):
+    """TRL draws the adapters before it sets its seed."""
+
+    def made():
+        torch.manual_seed(5)
+        return make()
+
+    return made
+
+
+@on_ranks(2, way=["lora", "packing", "completions"])
+def test_sft(job, way):
+    import trl
+
+    train = texts("prompt", "completion") if way == "completions" else texts("text", count=40)
+    settings = (
+        {"packing": way == "packing", "max_length": 16, "packing_strategy": "wrapped"}
+        | EVALUATING
+        | {"eval_steps": 2, "save_steps": 2}
+    )
+    more = {"peft_config": lora()} if way == "lora" else {}
+    settings |= {"load_best_model_at_end": way == "lora"}
+    make = seeded(
+        lambda: {"train_dataset": train, "eval_dataset": train.take(4), "processing_class": tokenizer(), **more}
+    )
+    compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings)
+
+
+@on_ranks(2, reference=["a model", "the base"])
+def test_dpo(job, reference):
+    import trl
+
+    train, teacher = texts("prompt", "chosen", "rejected"), ZOO["llama"][0]()
+
+    def make():
+        more = {"ref_model": copy.deepcopy(teacher)} if reference == "a model" else {"peft_config": lora()}
+        return {"train_dataset": train, "processing_class": tokenizer(), **more}
+
+    compare(job, trl.DPOTrainer, trl.DPOConfig, ZOO["llama"][0], seeded(make))
+
+
+@on_ranks(2)
+def test_grpo(job):
+    import trl
+
+    def reward(completions, **_):
+        return [float(sum(map(ord, completion)) % 7) for completion in completions]
+
+    train, settings = texts("prompt"), {"num_generations": 3, "max_completion_length": 5, "max_steps": 3, "beta": 0.1}
+    make = seeded(
+        lambda: {"train_dataset": train, "processing_class": tokenizer(), "reward_funcs": reward, "peft_config": lora()}
+    )
+    compare(job, trl.GRPOTrainer, trl.GRPOConfig, ZOO["llama"][0], make, settings)
+
+
+@on_ranks(3, 2, start=["cpu", "meta"])
+def test_resuming_under_another_split_and_in_one_process(job, start):
+    from swaprt.integrations.transformers import pipelined
+
+    def run(kind, model, name, resume=None):
+        args = hub().TrainingArguments(str(folder / name), **COMMON, use_cpu=True, save_steps=2)
+        trainer = kind(model=model, args=args, train_dataset=train)
+        trainer.train(resume and str(folder / resume / "checkpoint-2"))
+        if hasattr(trainer, "pipeline"):
+            trainer.pipeline.close()
+        return [entry["loss"] for entry in logs(trainer)[2:4]]
+
+    def build(dropout):
+        with torch.device(start if dropout else "cpu"):
+            return hub().LlamaForCausalLM(hub().LlamaConfig(**GROUPED, attention_dropout=dropout))
+
+    train = uneven(14)
+    with shared_folder(job) as folder:
+        expected = run(pipelined(hub().Trainer), build(0.3), "first")
+        elsewhere = pipelined(hub().Trainer, placement={"": job.world_size - 1, "model.layers.1": 0})
+        assert run(elsewhere, build(0.3), "second", "first") == pytest.approx(expected, rel=1e-5)
+        expected = run(pipelined(hub().Trainer), build(0.0), "still")
+        assert json.loads((folder / "still/checkpoint-2/trainer_state.json").read_text())["global_step"] == 2
+        with alone():
+            assert run(hub().Trainer, build(0.0), f"plain {job.rank}", "still") == pytest.approx(expected, rel=1e-4)
+
+
+@on_ranks(2)
+def test_what_conflicts_is_refused(job):
+    from swaprt.integrations.transformers import pipelined
+
+    build, loss_fn, batches = stock("LlamaForCausalLM", **GROUPED)
+    with shared_folder(job) as folder:
+        for name in ("fsdp", "deepspeed"):
+            setattr(args := hub().TrainingArguments(str(folder), use_cpu=True), name, True)
+            with pytest.raises(swaprt.SwaprtError, match=f"{name}= also splits"):
+                pipelined(hub().Trainer)(model=build(), args=args)
+        trainers = [
+            kind(model=build(), args=hub().TrainingArguments(str(folder), use_cpu=True), train_dataset=uneven(2))
+            for kind in (pipelined(hub().Trainer), hub().Trainer)
+        ]
+        with pytest.raises(swaprt.SwaprtError, match="plain trainer was built after"):
+            trainers[0].train()
+        with swaprt.Pipeline(model := build(), loss_fn, example=batches()):
+            with pytest.raises(swaprt.SwaprtError, match=r"plain Trainer .* pipelined\(Trainer\)"):
+                hub().Trainer(model=model, args=hub().TrainingArguments(str(folder), use_cpu=True))
+    for arguments, options in (((object,), {}), ((hub().Trainer,), {"loss_fn": loss_fn})):
+        with pytest.raises(swaprt.SwaprtError, match=r"Trainer class|no option"):
+            pipelined(*arguments, **options)
