@@ -4,6 +4,9 @@ BIN := .venv/bin
 # What a GPU machine with torch and transformers may still lack
 CARRIED := click msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools
 
+# Setup compiles only the modules that get imported, which saves over a minute if Python may keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-gpu wheels lint setup
 
 demo: setup
@@ -35,4 +38,5 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -c 'import swaprt.pipeline, torch._dynamo'
 	touch $@

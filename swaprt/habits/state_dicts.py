@@ -65,7 +65,7 @@ def into_module(
     if assign:
         raise UsageError("assign=True would replace the parameters that the Pipeline has placed. Leave it out.")
     results = []
-    with call_on(shares, "model.load_state_dict()", lambda: f"{len(state_dict)} keys for "), absent.loading():
+    with call_on(shares, "model.load_state_dict()", lambda: f"{len(state_dict)} keys for "), absent.in_state_dicts():
         world = shares[0].split.weights.world
         world.together("loading a state dict", lambda: results.append(original(module, state_dict, strict, assign)))
     return results[0]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from swaprt import private
 from swaprt.errors import CheckpointError, UsageError
 from swaprt.integrations.transformers_files import Pretrained
+from swaprt.model import absent
 from swaprt.weights.conventions import Conventions, Portion, Values, as_it_is
 from swaprt.weights.files import Stored, TensorFiles, list_tensors, locate
 
@@ -86,7 +87,8 @@ class Adapted(Conventions):
         if self._learns_prompts():
             raise CheckpointError("A learnt prompt's file holds what its encoder computes. Load it with PEFT.")
         tied = any(name.endswith("base_layer.weight") and "embed" in name for name, _ in self.model.named_parameters())
-        found = get_peft_model_state_dict(self.model, super().entries(), self.model.active_adapter, False, tied)
+        with absent.in_state_dicts():  # PEFT lists some modules' keys itself
+            found = get_peft_model_state_dict(self.model, super().entries(), self.model.active_adapter, False, tied)
         return {private.without_wrappers(key): tensor for key, tensor in found.items()}
 
     def portions(self) -> list[Portion]:

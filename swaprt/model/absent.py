@@ -52,18 +52,18 @@ def make_ghost(site: str, number: int, shape: Any, dtype: Any, device: Any, requ
 
 _HARMLESS = METADATA | FLAG_SETTERS | {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
 _NOTE = "_swaprt_away"
-_loading = False
+_in_state_dicts = False
 
 
 @contextlib.contextmanager
-def loading() -> Iterator[None]:
-    """Every rank copies the same values into the weights, so it skips those that are away."""
-    global _loading
-    _loading = True
+def in_state_dicts() -> Iterator[None]:
+    """Meanwhile a weight that is away can be listed, and copies into it are skipped, since its holder makes them."""
+    global _in_state_dicts
+    outer, _in_state_dicts = _in_state_dicts, True
     try:
         yield
     finally:
-        _loading = False
+        _in_state_dicts = outer
 
 
 class Away(Tensor):
@@ -78,7 +78,7 @@ class Away(Tensor):
         with private.no_torch_function():
             if func in _HARMLESS or private_attribute:
                 return func(*args, **kwargs)
-        if _loading and func is Tensor.copy_ and not isinstance(args[1], Away):
+        if _in_state_dicts and (func is Tensor.detach or (func is Tensor.copy_ and not isinstance(args[1], Away))):
             return args[0]
         name, ranks, _ = vars(next(t for t in tree.tensors((args, kwargs)) if isinstance(t, Away)))[_NOTE]
         raise RemoteValueError(
