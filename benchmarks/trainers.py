@@ -22,7 +22,7 @@ from common import launch, llama, print_table, quiet_pipeline, summary, time_ste
 import swaprt
 from swaprt.integrations.transformers import pipelined
 
-ACCUMULATED, LENGTH, WARM_UP, ROUNDS = 8, 128, 2, 15
+ACCUMULATED, LENGTH, WARM_UP, ROUNDS = 8, 128, 2, 12
 
 
 class Turns(transformers.TrainerCallback):
@@ -101,5 +101,6 @@ if __name__ == "__main__":
     job = launch(2, *sys.argv[1:])
     datasets.disable_progress_bars()
     kinds = (transformers.Trainer, transformers.TrainingArguments), (trl.SFTTrainer, trl.SFTConfig)
-    rows = [compare(job, *kind) for kind in kinds]
-    print_table(["", "pipelined", "by hand", "one process", "time against by hand", "speed against one process"], rows)
+    header = ["", "pipelined", "by hand", "one process", "time against by hand", "speed against one process"]
+    for kind in kinds:
+        print_table(header, [compare(job, *kind)])

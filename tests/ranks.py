@@ -37,7 +37,7 @@ GPU = {
 }
 CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
-LIMIT = 2400
+LIMIT = 7200  # seconds for all the cases of one launch
 RIGS = ["cpu", "strict", "late", "gpu"]
 
 

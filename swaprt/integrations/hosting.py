@@ -66,8 +66,8 @@ class Host:
     def _build(self, model: nn.Module, function: BatchFunction, example: Microbatches, **more: Any) -> Pipeline:
         options = self._options | {"weights": None} if self.serves(model) else self._options
         if self.pipeline is not None:
-            self.pipeline, closing = None, self.pipeline
-            closing.close()
+            self.pipeline.close()
+            self.pipeline = None
         with torch.inference_mode(False), torch.enable_grad():
             self.pipeline = Pipeline(model, function, example=example, **options, **more)
             self._built_for = [model, *more.get("optimizer", ())]
