@@ -20,10 +20,10 @@ from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.comm.world import World
 from swaprt.driver import hardware
 from swaprt.driver.calls import Calls
-from swaprt.driver.costs import Costs
+from swaprt.driver.costs import Costs, gradient_bytes
 from swaprt.driver.driver import Driver
-from swaprt.driver.first_plan import first_plan
 from swaprt.driver.planner import Planner
+from swaprt.driver.replicating import plan_with_replicas
 from swaprt.driver.settings import Settings, inseparable, resolve
 from swaprt.driver.situations import Situations
 from swaprt.errors import OutOfStepError, UsageError
@@ -40,8 +40,10 @@ from swaprt.profiler import optimizers
 from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
 from swaprt.sizes import format_bytes
 from swaprt.swap.memory import Memory
+from swaprt.weights import sharding
 from swaprt.weights.attributes import pick_up
 from swaprt.weights.files import list_tensors, locate
+from swaprt.weights.masters import keep_masters
 from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
@@ -132,6 +134,7 @@ def _build(
             _warn_of_copies(world, anatomy)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         shared: tuple[object, ...] = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
+        shared += (settings.master_weights, settings.picks_replicas)
         shared += (settings.loss_fn is None, settings.weights is None, bool(settings.scaler), len(settings.optimizers))
         return zlib.crc32(
             repr((shapes, sorted(pins.items()), shared, sorted(map(repr, settings.reduce.items())))).encode()
@@ -147,6 +150,9 @@ def _build(
         function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
         source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
         weights = Weights(world, anatomy, settings.optimizers, source, memory)
+        sharding.make_whole(weights, settings.optimizers)  # an earlier pipeline may have ended in an error
+        if settings.master_weights:
+            cleanup.enter_context(keep_masters((state.tensor for state in anatomy.parameters), settings.optimizers))
         cleanup.callback(memory.close)
         weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
@@ -158,9 +164,10 @@ def _build(
         say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
         with over_budget_as_out_of_memory():
-            blueprint = first_plan(planner, example, pins, Findings(watched=frozenset(inherited)))
+            blueprint = plan_with_replicas(planner, example, pins, Findings(watched=frozenset(inherited)))
         if preview is not None:
             preview.show(blueprint.plan)
+        weights.shares = costs.shares(settings.replicas)
         situations = cleanup.enter_context(contextlib.closing(Situations(anatomy, world.device.torch)))
         cleanup.callback(world.agent.tell, "closed", number)
         say("placing the weights")
@@ -223,7 +230,7 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) 
             raise inseparable(optimizer)
         if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
             largest = max(optimizer.param_groups[0]["params"], key=torch.numel, default=torch.empty(1))
-            found.seconds = 4 * (2 + found.state_bytes(0, largest) / largest.nbytes) / machines.rates.bandwidth
+            found.seconds = 4 * (2 + found.state_bytes(0, largest) / gradient_bytes(largest)) / machines.rates.bandwidth
     here = [
         state.tensor for state in anatomy.states if not is_away(state.tensor) and state.tensor.device == device.torch
     ]
@@ -231,8 +238,7 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) 
     budgets = world.exchange("sharing budgets", int, settings.memory_budget or free)
     if preview is not None:
         budgets = [settings.memory_budget or preview.memory] * len(hosts)
-    stages = len(hosts) // settings.replicas
-    ranks = [Rank(min(budgets[r::stages]), min(machines.speeds[r::stages]), hosts[r]) for r in range(stages)]
+    ranks = list(map(Rank, budgets, machines.speeds, hosts))
     batch = list(example) if isinstance(example, Microbatches) else example
     batch_bytes = sum(t.numel() * t.itemsize for t in tree.tensors(batch))
     # Until the swap tier is measured. Copies hide behind compute on a GPU, and on a CPU if cores are to spare.

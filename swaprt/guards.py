@@ -21,11 +21,13 @@ from swaprt.errors import UsageError
 from swaprt.habits import collectives, gradients, methods, splits, state_dicts
 from swaprt.habits.splits import Split
 from swaprt.hooks.handle import Handle
+from swaprt.hooks.steps import Depth, Step, around_step
 from swaprt.integrations.files import saver_of
 from swaprt.integrations.plain_trainers import refuse_plain_trainers
 from swaprt.profiler.optimizers import Traits
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import in_shares
+from swaprt.weights import sharding
 from swaprt.weights.store import Weights
 
 _METHODS: list[tuple[type, str, Function]] = [
@@ -85,9 +87,14 @@ class Guards(Handle):
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
             self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow))
+        for optimizer in weights.shares.optimizers:
+            self.add(around_step(optimizer, Depth.SHARDING, functools.partial(self._step_share, optimizer)).remove)
+        if world.size > settings.replicas or weights.shares.optimizers:
+            collectives.watch(world)
+        if world.size > settings.replicas or settings.master_weights:
+            self.add(register_optimizer_step_pre_hook(functools.partial(_adopt, weakref.ref(driver))).remove)
         if world.size == settings.replicas:
             return
-        collectives.watch(world)
         driver.situations.outside = self._call
         self.add(lambda: setattr(driver.situations, "outside", None))
         self.add(model.register_state_dict_pre_hook(_Uncopyable()).remove)
@@ -96,7 +103,9 @@ class Guards(Handle):
                 self.add(methods.wrap(module, "generate", functools.partial(methods.generate, self._split)).remove)
             if (saver := saver_of(module)) is not None:
                 self.add(methods.wrap(module, saver.method, functools.partial(methods.save, module, saver)).remove)
-        self.add(register_optimizer_step_pre_hook(functools.partial(_adopt, weakref.ref(driver))).remove)
+
+    def _step_share(self, optimizer: Optimizer, step: Step) -> None:
+        sharding.step_share(self._split.weights, self._split.number, optimizer, step)
 
     def _call(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
         if torch.compiler.is_compiling():
@@ -131,6 +140,8 @@ def _adopt(reference: weakref.ref[Driver], optimizer: Optimizer, *_: object) -> 
     anatomy = driver.planner.anatomy
     own = {id(state.tensor) for state in anatomy.parameters}
     if any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
+        if settings.master_weights:
+            raise UsageError(f"With master_weights, pass this {type(optimizer).__name__} to Pipeline as its optimizer.")
         replace(settings, optimizers=[optimizer]).check(anatomy.model, len(driver.plan.ranks) * settings.replicas)
         settings.optimizers.append(optimizer)
         driver.planner.costs.traits.append(Traits())

@@ -40,6 +40,7 @@ from swaprt.runtime.trace import Trace
 from swaprt.signatures import BatchFunction
 from swaprt.sizes import parse_bytes
 from swaprt.tracebacks import UsersFramesOnly
+from swaprt.weights import sharding
 from swaprt.weights.average import Average, MovingAverage
 from swaprt.weights.clipping import clip_by_norm
 from swaprt.weights.store import Weights
@@ -67,12 +68,14 @@ class Pipeline:
         memory_budget: int | str | None = None,
         swap_dir: str | os.PathLike[str] | Literal[False] | None = None,
         rebalance: bool = True,
-        replicas: int = 1,
+        replicas: int | Literal["auto"] = 1,
         weights: str | os.PathLike[str] | None = None,
         reduce: Mapping[Any, str] | None = None,
+        master_weights: bool = False,
     ) -> None:
         self._world = init()._world
         optimizers = [optimizer] if optimizer is not None else []
+        picks_replicas = isinstance(replicas, str) and replicas == "auto"
         settings = self._settings = Settings(
             loss_fn=loss_fn,
             optimizers=list(optimizer) if isinstance(optimizer, list | tuple) else optimizers,  # type: ignore[arg-type]
@@ -83,11 +86,13 @@ class Pipeline:
             placement={} if placement is None else placement,
             memory_budget=None if memory_budget is None else parse_bytes(memory_budget),
             rebalance=arguments.flag("rebalance", rebalance),
-            replicas=replicas,
+            replicas=1 if picks_replicas else cast(int, replicas),
             swap_dir=swap_dir,
             weights=weights,
             reduce={} if reduce is None else reduce,
             adopt=keep_local,
+            master_weights=arguments.flag("master_weights", master_weights),
+            picks_replicas=picks_replicas,
         )
         with contextlib.ExitStack() as cleanup:
             self._open: Parts | None = build(self._world, model, example, settings, cleanup)
@@ -334,14 +339,22 @@ class Pipeline:
         """Remove every hook and free all buffers. The weights stay on their ranks."""
         try:
             self.wait()
+            if self._open is not None and (sharded := self._weights.shares.optimizers):
+                with self._world.call("pipe.close()", None, lambda: None, self._driver.number):
+                    sharding.make_whole(self._weights, sharded)
         finally:
-            self._cleanup.close()
-            self._open = None
+            self._release()
+
+    def _release(self) -> None:
+        self._cleanup.close()
+        self._open = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if failure is not None:
-            self._saving = None  # the other ranks may not be coming
-        self.close()
+        if failure is None:
+            self.close()
+        else:  # the other ranks may not be coming
+            self._saving = None
+            self._release()

@@ -78,12 +78,30 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
     if not tensor.is_meta or data.is_meta:
         Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]  # past a `Parameter.data` that is watched
         return
+    wide = gradient_dtype(tensor) if has_wide_gradient(tensor) else None
+    renew(tensor, data)
+    if wide is not None:
+        tensor.grad_dtype = wide
+
+
+def renew(tensor: Tensor, data: Tensor) -> None:
+    """Also forgets its gradient and its `grad_dtype`, which once set would not follow `module.to(dtype)`."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
     if hooks[0] is not None:
         tensor._backward_hooks = hooks[0]
     if hooks[1] is not None:
         tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """Without asking its class, which may fetch it or raise."""
+    with no_torch_function():
+        return (weight.grad_dtype if weight.is_leaf else None) or weight.dtype
+
+
+def has_wide_gradient(weight: Tensor) -> bool:
+    return weight.itemsize == 2 and gradient_dtype(weight) is torch.float32
 
 
 def outside_inference(tensor: Tensor) -> Tensor:

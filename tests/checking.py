@@ -97,6 +97,12 @@ class CheckingWire(Wire):
         staged = tensor.clone()
         return self._issue(tensor, lambda: Wire.sum(self, staged, ranks).wait(), lambda: tensor.copy_(staged))
 
+    def broadcast(self, tensor, source, ranks):
+        staged = tensor.clone()
+        return self._issue(
+            tensor, lambda: Wire.broadcast(self, staged, source, ranks).wait(), lambda: tensor.copy_(staged)
+        )
+
     def gather(self, gathered, tensor):
         staged = [torch.empty_like(tensor) for _ in gathered]
 

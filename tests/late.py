@@ -165,7 +165,8 @@ class Late(TorchDispatchMode):
     @staticmethod
     def compute(operator, args, kwargs, outputs):
         for output, result in zip(outputs, tree_leaves(operator(*args, **kwargs)), strict=True):
-            if output is not None and result is not None and output.data_ptr() != result.data_ptr():
+            given = output is not None and result is not None and result.numel()  # batch norm's differ on meta
+            if given and output.data_ptr() != result.data_ptr():
                 output.copy_(result)
 
     @staticmethod
@@ -249,6 +250,9 @@ def install():
 
         def sum(self, tensor, ranks):
             return self._issue(ranks, super().sum, tensor, ranks)
+
+        def broadcast(self, tensor, source, ranks):
+            return self._issue(ranks, super().broadcast, tensor, source, ranks)
 
         def gather(self, gathered, tensor):
             return self._issue(self._everyone, super().gather, gathered, tensor)

@@ -62,8 +62,8 @@ class Twins:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.pipe.close()
+    def __exit__(self, *failure):
+        self.pipe.__exit__(*failure)
 
     def close(self, actual, expected, what):
         if isinstance(expected, torch.Tensor) and expected.is_floating_point() and expected.numel():
@@ -124,10 +124,17 @@ class Twins:
                 optimizer.zero_grad()
             for name, parameter, other in self.local(torch.nn.Module.named_parameters):
                 self.close(parameter, other, name)
-                for key, value in theirs.state.get(other, {}).items():
+                for key, value in theirs.state.get(other, {}).items() if self.keeps(mine, parameter) else ():
                     self.close(mine.state[parameter][key], value, f"{key} of {name}")
         for name, mine, theirs in self.local(torch.nn.Module.named_buffers):
             self.close(mine, theirs, name)
+
+    def keeps(self, optimizer, parameter):
+        weights = self.pipe._weights
+        state = next(state for state in weights.anatomy.states if state.tensor is parameter)
+        kept = optimizer not in weights.shares.optimizers or weights.keeps(state)
+        assert kept or not optimizer.state.get(parameter)
+        return kept
 
     def train(self, *batches):
         for batch in batches:

@@ -69,6 +69,9 @@ class Wire:
     def sum(self, tensor: Tensor, ranks: tuple[int, ...]) -> Work:
         return self._teams[ranks].allreduce([tensor])
 
+    def broadcast(self, tensor: Tensor, source: int, ranks: tuple[int, ...]) -> Work:
+        return self._teams[ranks].broadcast(tensor, ranks.index(source))
+
     def gather(self, gathered: Sequence[Tensor], tensor: Tensor) -> Work:
         """On the team of all ranks."""
         return self._teams[self._everyone].allgather([list(gathered)], [tensor])

@@ -16,6 +16,7 @@ from swaprt.control.messages import TOO_LATE, Heartbeat, Order, Outcome, PlanReq
 from swaprt.control.registry import Address
 from swaprt.errors import ControlError
 from swaprt.plan.problem import Seconds
+from swaprt.plan.rebalance import FIRST
 from swaprt.plan.revise import Decision
 
 HEARTBEAT_SECONDS = 0.4
@@ -30,6 +31,7 @@ class Agent:
         self.address, self.state, self._observe = address, state, observe
         state.pid = os.getpid()
         self._samples: deque[tuple[int, dict[str, Seconds]]] = deque(maxlen=16)
+        self._sampled = 0, 0  # a plan's number, and its samples so far
         self._outbox: deque[tuple[str, Any]] = deque()
         self._lock = threading.Lock()
         self._order: Order | None = None
@@ -51,7 +53,11 @@ class Agent:
         self._wake.set()
 
     def add_sample(self, plan: int, sample: dict[str, Seconds]) -> None:
+        """A plan's first samples go at once, since they may show that it is wrong."""
         self._samples.append((plan, sample))
+        self._sampled = plan, 1 + self._sampled[1] * (self._sampled[0] == plan)
+        if self._sampled[1] <= 2 * FIRST:
+            self._wake.set()
 
     def take_order(self, pipeline: int) -> Order | None:
         """It must then be put back, or else answered or refused, at once or after being postponed."""

@@ -24,7 +24,7 @@ from swaprt.errors import ControlError
 from swaprt.plan.groups import expand, without_aliases
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Problem
-from swaprt.plan.rebalance import Monitor, Verdict, judge
+from swaprt.plan.rebalance import Monitor, Verdict, judge, second_opinion
 from swaprt.plan.revise import Change, Decision, bytes_to_move, decision, layers_to_open, revise
 from swaprt.plan.search import make_plan
 
@@ -185,7 +185,12 @@ class Coordinator:
         self._planner.submit(work).add_done_callback(lambda future: self._server.call_soon(lambda: done(future)))
 
     def _consider(self, adoption: Adoption, monitor: Monitor) -> None:
-        if self._judging or self._orders or adoption.decision.plan.swaps:  # then the samples include the swapping
+        if self._judging or self._orders:
+            return
+        problem, plan = adoption.problem, adoption.decision.plan
+        if adoption.decision.provisional and adoption.rebalance and (samples := monitor.first_samples()):
+            adoption.decision.provisional = False
+            self._judge(adoption, lambda: second_opinion(problem, plan, samples))
             return
         now = time.monotonic()
         slow = monitor.slow_rank(now)
@@ -197,15 +202,19 @@ class Coordinator:
         if not (may_move and now > self._judged + 1) and not (rested and (changed or monitor.drifted())):
             return
         times = monitor.times(by_rank=slow)
+        self._judge(adoption, lambda: judge(problem, plan, times, may_move))
 
+    def _judge(self, adoption: Adoption, work: Callable[[], Verdict]) -> None:
         def done(future: Future[Verdict]) -> None:
             self._judging, self._judged = False, time.monotonic()
             verdict = future.result()
-            if verdict.decision.plan.fits and adoption.pipeline in self._pipelines:
+            # A rank that swaps stays as it is unless layers move, since other times may mean other swapping.
+            wanted = verdict.reason or not adoption.decision.plan.swaps
+            if wanted and verdict.decision.plan.fits and adoption.pipeline in self._pipelines:
                 self._order(adoption, 60, Future(), decision=self._numbered(verdict.decision), reason=verdict.reason)
 
         self._judging = True
-        self._then(lambda: judge(adoption.problem, adoption.decision.plan, times, may_move), done)
+        self._then(work, done)
 
     # Clients
 

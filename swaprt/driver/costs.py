@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from swaprt import private
 from swaprt.driver.hardware import Hardware
@@ -16,6 +18,8 @@ from swaprt.profiler.optimizers import Traits
 from swaprt.sizes import format_bytes
 from swaprt.split.record import Record, Visit
 from swaprt.swap.activations import SMALLEST
+from swaprt.weights.average import MovingAverage
+from swaprt.weights.shares import Shares, share_out
 
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
 STAGE_OPERATORS = 25
@@ -27,28 +31,56 @@ class Costs:
     anatomy: Anatomy
     settings: Settings
     hardware: Hardware
-    ranks: list[Rank]
+    all_ranks: list[Rank]  # of the job
     traits: list[Traits]
     batch_bytes: int
     swap_bandwidth: float
     swap_overlap: float
     planning_only: bool
     allocation_seconds: float = 0.0
+    hints: list[str] = field(default_factory=list)
 
-    def problem(self, record: Record, microbatches: int, training: bool, written: Collection[int]) -> Problem:
+    @property
+    def ranks(self) -> list[Rank]:
+        return self._ranks_of_one(self.settings.replicas)
+
+    def _ranks_of_one(self, replicas: int) -> list[Rank]:
+        """A replica is as slow and as small as the worst at each place."""
+        stages = len(self.all_ranks) // replicas
+        places = [self.all_ranks[place::stages] for place in range(stages)]
+        return [Rank(min(r.budget for r in own), min(r.speed for r in own), own[0].host) for own in places]
+
+    def shares(self, replicas: int) -> Shares:
+        """Another library's optimizer may use its state outside its step, so only torch's own are sharded."""
+        sharded = [
+            optimizer
+            for optimizer, traits in zip(self.settings.optimizers, self.traits, strict=True)
+            if traits.streamable
+            and not isinstance(optimizer, MovingAverage)
+            and (self.settings.master_weights or any(size for group in traits.state for size in group.values()))
+        ]
+        return share_out(self.anatomy, sharded, replicas, len(self.all_ranks) // replicas)
+
+    def problem(
+        self, record: Record, microbatches: int, training: bool, written: Collection[int], replicas: int = 0
+    ) -> Problem:
+        """For the pipeline's own number of replicas, unless another is given."""
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
-        state_bytes = Counter[int]()
+        replicas = replicas or settings.replicas
+        shares, state_bytes, sharded_bytes = self.shares(replicas), Counter[int](), Counter[int]()
         for optimizer, traits in zip(settings.optimizers, self.traits, strict=True):
             for number, group in enumerate(optimizer.param_groups):
-                state_bytes.update({id(p): traits.state_bytes(number, p) for p in group["params"]})
+                sizes = {id(p): traits.state_bytes(number, p) for p in group["params"]}
+                (sharded_bytes if optimizer in shares.optimizers else state_bytes).update(sizes)
         whole = [o for o, traits in zip(settings.optimizers, self.traits, strict=True) if not traits.streamable]
         fixed = {id(parameter) for o in whole for group in o.param_groups for parameter in group["params"]}
         compiled, weights = self.anatomy.compiled_states(), []
         for state in states:
             tensor = state.tensor
             size = tensor.numel() * tensor.itemsize
-            gradient = size * (training and tensor.requires_grad)
-            optimizer_state = state_bytes.get(id(tensor), 0) if gradient else 0
+            gradient = gradient_bytes(tensor) if training and tensor.requires_grad else 0
+            sharded = sharded_bytes[id(tensor)] if gradient else 0
+            optimizer_state = state_bytes[id(tensor)] + sharded // replicas if gradient else 0
             pageable = (
                 state.is_parameter and size >= SMALLEST and id(tensor) not in fixed and private.has_own_memory(tensor)
             )
@@ -61,7 +93,9 @@ class Costs:
                     optimizer_state,
                     state.index in written,
                     pageable,
-                    weight_grads.qualifies(tensor),
+                    weight_grads.qualifies(tensor) and gradient <= size,
+                    sharded,
+                    shares.keepers.get(state.index, 0),
                 )
             )
         recomputable, stateful, alone = map(set, (record.recomputable, record.carrying.stateful, record.carrying.alone))
@@ -72,20 +106,20 @@ class Costs:
         taken = 0 if settings.memory_budget or self.planning_only else record.outside_bytes  # from what was free
         return Problem(
             calls=calls,
-            ranks=[replace(rank, budget=rank.budget + taken) for rank in self.ranks],
-            microbatches=-(-microbatches // settings.replicas),
-            short=-microbatches % settings.replicas,
+            ranks=[replace(rank, budget=rank.budget + taken) for rank in self._ranks_of_one(replicas)],
+            microbatches=-(-microbatches // replicas),
+            short=-microbatches % replicas,
             weights=weights,
             uses=record.uses,
             follows=record.follows,
             schedule=settings.schedule,
             training=training,
-            replicas=settings.replicas,
+            replicas=replicas,
             deterministic=settings.deterministic,
             near=self.hardware.near,
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,
-            hints=_outside_hint(record.outside_bytes, sum(weight.size for weight in weights)),
+            hints=_outside_hint(record.outside_bytes, sum(weight.size for weight in weights)) + self.hints,
             everywhere=self.batch_bytes
             + record.outside_bytes
             + sum(weights[index].size for index in record.everywhere),
@@ -125,7 +159,12 @@ class Costs:
             incoming=visit.incoming,
             incoming_saved=visit.incoming_saved,
             no_cut=visit.no_cut,
+            counts=(work.forward.flops, work.backward.flops, work.forward.operators // 8),
         )
+
+
+def gradient_bytes(weight: Tensor) -> int:
+    return weight.numel() * private.gradient_dtype(weight).itemsize
 
 
 def _outside_hint(outside: int, own: int) -> list[str]:

@@ -46,6 +46,8 @@ def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: W
     world.transport.warm((first + one, first + other) for one, other in cuts for first in replicas)
     if training:
         form_teams(weights, wanted)
+    for place in range(stages) if weights.shares.optimizers else ():
+        world.transport.form_team(tuple(first + place for first in replicas))
     form_norm_teams(weights, wanted, blueprint.written if len(replicas) > 1 else ())
     pageable = frozenset(index for index, weight in enumerate(problem.weights) if weight.pageable)
     swap_plan = SwapPlan(plan.ranks[world.rank % stages].swapping, pageable)

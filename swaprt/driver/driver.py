@@ -98,7 +98,7 @@ class Driver:
         planner, costs = self.planner, self.planner.costs
         if self.plan.swaps:  # a trial would time the swapping too, so only the swap tier is measured
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
-            costs.swap_bandwidth, times = min(filter(None, found)), Times()
+            costs.swap_bandwidth, samples = min(filter(None, found)), []
         else:
             call, count = self._call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
             call = replace(call, microbatches=call.microbatches[:1] * count, programs=call.programs[:1] * count)
@@ -109,9 +109,8 @@ class Driver:
             blueprint = self.blueprint
             problem = planner.problem(blueprint, {}, Times())
             costs.allocation_seconds = calibration.allocation_seconds(blueprint.record, problem.weights, rounds)
-            speeds = [rank.speed for rank in costs.ranks]
-            times = calibration.calibrated(blueprint.record, calibration.later_samples(rounds), speeds)
-        staying, better = planner.retimed(self.blueprint, times)
+            samples = calibration.later_samples(rounds)
+        staying, better = planner.retimed(self.blueprint, samples)
         if better is None or _refusal(lambda: self.swap_in(better)):  # there may be no room to move
             self.swap_in(staying)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from swaprt.plan.groups import inherited
 from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
+from swaprt.plan.timings import Sample, calibrated, is_convincing
 from swaprt.runtime.deployment import Blueprint, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size, split
 from swaprt.runtime.replicas import unreplicable
@@ -112,14 +113,19 @@ class Planner:
 
     # Changes
 
-    def retimed(self, old: Blueprint, times: Times) -> tuple[Blueprint, Blueprint | None]:
-        """The same placement at measured times, and a fresh plan unless it would move layers for little gain."""
-        problem = self.problem(old, old.decision.pins, times)
+    def retimed(self, old: Blueprint, samples: Sequence[Sequence[Sample]]) -> tuple[Blueprint, Blueprint | None]:
+        """The same placement at a trial's times, and a fresh plan unless it would move layers for an unsure gain."""
+        counted = self.problem(old, old.decision.pins, Times())
+        speeds = [rank.speed for rank in counted.ranks]
+        problem = counted.timed(calibrated(counted.calls, samples, speeds)) if samples else counted
         staying = self.solve(replace(problem, pins=old.plan.placement))
         staying.pins, staying.plan.reasons = problem.pins, old.plan.reasons
         if len(problem.pins) < len(old.plan.placement):
             fresh = self.solve(problem)
             gains = fresh.plan.fits and fresh.plan.seconds < (1 - MARGIN) * staying.plan.seconds
+            if gains and samples and fresh.plan.placement != old.plan.placement:
+                gains = is_convincing(counted, samples, staying.plan, fresh.plan)
+            fresh.provisional = staying.provisional = bool(samples)
             if gains or fresh.plan.placement == old.plan.placement:
                 return replace(old, decision=staying), replace(old, decision=fresh)
         return replace(old, decision=staying), None

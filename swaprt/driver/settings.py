@@ -41,6 +41,8 @@ class Settings:
     weights: str | os.PathLike[str] | None
     reduce: Rules
     adopt: Callable[[object], None]  # gets each metric that calls keep the same on all ranks
+    master_weights: bool = False
+    picks_replicas: bool = False  # then `replicas` is 1 until the first plan is made
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
     def __post_init__(self) -> None:
@@ -79,7 +81,15 @@ class Settings:
         if not isinstance(self.schedule, str) or self.schedule not in SCHEDULES:
             raise arguments.wrong("schedule", self.schedule, f"Choose from {', '.join(SCHEDULES)}.")
         if type(self.replicas) is not int or self.replicas < 1 or world_size % self.replicas:
-            raise arguments.wrong("replicas", self.replicas, f"It must divide the number of ranks, {world_size}.")
+            raise arguments.wrong(
+                "replicas", self.replicas, f'It must divide the number of ranks, {world_size}, or be "auto".'
+            )
+        if self.picks_replicas and self.placement:
+            raise UsageError(
+                'A placement counts ranks within one replica, so it cannot go with replicas="auto". Give a number.'
+            )
+        if self.master_weights and not self.optimizers:
+            raise UsageError("master_weights are updated by the optimizer, so pass Pipeline optimizer= too.")
         if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):
             raise UsageError(f"scaler must be a torch.amp.GradScaler, and is a {type(self.scaler).__name__}.")
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):

@@ -42,7 +42,7 @@ def clip_by_norm(
     if not (shares := shares_of(lambda: listed)):
         return original(listed or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     world, limit, order = shares[0].split.weights.world, float(max_norm), float(norm_type)
-    speakers = {id(s.tensor): min(split.weights.holders[s.index]) for split, states in shares for s in states}
+    speakers = {id(s.tensor): min(split.weights.keepers(s)) for split, states in shares for s in states}
     counted = {id(parameter) for parameter in listed if speakers.get(id(parameter), 0) == world.rank}
     with call_on(shares, "clip_grad_norm_()", lambda: f"max_norm={limit!r} and norm_type={order!r} for "):
         total, positions = clipping.total_norm(world, listed, counted, order)

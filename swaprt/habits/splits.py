@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from swaprt import private
 from swaprt.driver.calls import Calls
@@ -50,14 +51,17 @@ def between_calls() -> list[Split]:
     return [split for _, split in sorted(living.items()) if not split.weights.world.in_call]
 
 
-def shares_of(tensors: Callable[[], Iterable[Tensor]]) -> list[Share]:
-    """The split models' states among these tensors, where some rank lacks any of a model's."""
+def shares_of(tensors: Callable[[], Iterable[Tensor]], optimizer: Optimizer | None = None) -> list[Share]:
+    """The split models' states among these tensors, where some rank lacks any of a model's, or of the optimizer's."""
     if not (splits := between_calls()):
         return []
     given = set(map(id, tensors()))
     shares = [Share(split, [s for s in split.weights.anatomy.states if id(s.tensor) in given]) for split in splits]
     return [
-        share for share in shares if share.split.spread(share.states) and not private.is_fake(share.states[0].tensor)
+        Share(split, states)
+        for split, states in shares
+        if (split.spread(states) or (states and optimizer in split.weights.shares.optimizers))
+        and not private.is_fake(states[0].tensor)
     ]
 
 

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import tree
 from swaprt.errors import UsageError
 from swaprt.habits.splits import Share, call_on, shares_in, shares_of
 from swaprt.model import absent
 from swaprt.signatures import Function
-from swaprt.swap.pager import Proxy, cell_of
+from swaprt.swap.pager import cell_of, on_the_host
+from swaprt.weights.shares import parameters_of
 
 StateDict = dict[str, Any]
 T = TypeVar("T")
@@ -71,16 +71,8 @@ def into_module(
     return results[0]
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _shares(optimizer: Optimizer) -> list[Share]:
-    return shares_of(lambda: _parameters(optimizer))
-
-
-def _fetched(entry: object) -> Any:
-    return tree.map_tensors(lambda tensor: tensor.to("cpu", copy=True) if type(tensor) is Proxy else tensor, entry)
+    return shares_of(lambda: parameters_of(optimizer), optimizer)
 
 
 def of_optimizer(original: Function, optimizer: Optimizer) -> StateDict:
@@ -96,12 +88,13 @@ def whole_state(optimizer: Optimizer, everywhere: bool) -> Iterator[None]:
         return
     with call_on(shares, "optimizer.state_dict()"):
         own = optimizer.state
-        entries = {parameter: _fetched(entry) for parameter, entry in own.items()}
+        entries = {parameter: on_the_host(entry) for parameter, entry in own.items()}
         for split, states in shares:
-            targets = range(split.weights.world.size if everywhere else 1)
-            arrived = split.weights.send_to(targets, states, lambda state: _fetched(own.get(state.tensor)))
+            targets = set(range(split.weights.world.size if everywhere else 1))
+            routes = {s: (min(ranks := split.weights.keepers(s)), sorted(targets - ranks)) for s in states}
+            arrived = split.weights.send(routes, lambda state: on_the_host(own.get(state.tensor)))
             entries |= {state.tensor: entry for state, entry in arrived.items()}
-        optimizer.state = {p: entries[p] for p in _parameters(optimizer) if entries.get(p) is not None}  # type: ignore[assignment]
+        optimizer.state = {p: entries[p] for p in parameters_of(optimizer) if entries.get(p) is not None}  # type: ignore[assignment]
         try:
             yield
         finally:
@@ -112,9 +105,17 @@ def into_optimizer(original: Function, optimizer: Optimizer, state_dict: StateDi
     if not (shares := _shares(optimizer)):
         return original(optimizer, state_dict)
 
+    elsewhere = {
+        id(state.tensor)
+        for split, states in shares
+        for state in states
+        if absent.is_away(state.tensor)
+        or (optimizer in split.weights.shares.optimizers and not split.weights.keeps(state))
+    }
+
     def keep_local(_: Optimizer, given: StateDict) -> StateDict:
         saved = [number for group in given["param_groups"] for number in group["params"]]
-        away = {number for number, p in zip(saved, _parameters(optimizer), strict=False) if absent.is_away(p)}
+        away = {number for number, p in zip(saved, parameters_of(optimizer), strict=False) if id(p) in elsewhere}
         return given | {"state": {number: entry for number, entry in given["state"].items() if number not in away}}
 
     def load() -> None:

@@ -57,14 +57,19 @@ class Host:
         self.job._world.wait_for_all("the trainer's barrier")
 
     def once_filled(self, model: nn.Module, load: Callable[[], object]) -> None:
-        """Loading into weights on the meta device would do nothing."""
-        if any(parameter.is_meta for parameter in model.parameters()):
+        """Loading into weights on the meta device would do nothing, and before there are masters it would round."""
+        rounds = self._options.get("master_weights") and self.pipeline is None
+        if rounds or any(parameter.is_meta for parameter in model.parameters()):
             self._waiting.append(load)
         else:
             load()
 
     def _build(self, model: nn.Module, function: BatchFunction, example: Microbatches, **more: Any) -> Pipeline:
-        options = self._options | {"weights": None} if self.serves(model) else self._options
+        options: dict[str, Any] = self._options | ({"weights": None} if self.serves(model) else {})
+        if "optimizer" not in more:
+            options.pop("master_weights", None)
+        elif not options.get("placement"):
+            options.setdefault("replicas", "auto")
         if self.pipeline is not None:
             self.pipeline.close()
             self.pipeline = None

@@ -53,12 +53,13 @@ def qualifies(weight: Tensor) -> bool:
 
 def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
     gradient = weight.grad
-    if gradient is None:
-        weight.grad = left.mm(right).to(weight.dtype)
-    elif left.dtype is gradient.dtype and not gradient.is_sparse:
+    if gradient is None or gradient.is_sparse:
+        product = left.mm(right).to(private.gradient_dtype(weight))
+        weight.grad = product if gradient is None else product.add_(gradient)
+    elif left.dtype is gradient.dtype:
         gradient.addmm_(left, right)
     else:
-        weight.grad = left.mm(right).to(weight.dtype).add_(gradient)
+        gradient.add_(left.mm(right))
 
 
 def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:

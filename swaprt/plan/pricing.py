@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -90,6 +91,42 @@ def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], entry: Ca
 
 
 @dataclass
+class WeightLoad:
+    """What its weights cost a rank, in the replica where that is most."""
+
+    resident: int = 0
+    gradients: int = 0
+    largest: int = 0  # gradient
+    stepped: int = 0  # the gradients that its optimizer takes
+    summing: float = 0.0  # seconds
+    spreading: float = 0.0  # seconds to give all replicas the new weights
+
+
+def weight_loads(problem: Problem, placement: Placement) -> list[WeightLoad]:
+    loads, replicas = [WeightLoad() for _ in problem.ranks], problem.replicas
+    kept, stepped = ([[0] * replicas for _ in loads] for _ in range(2))
+    for index, owners in holders(problem, placement).items():
+        weight, copies = problem.weights[index], len(owners) * replicas
+        link = problem.far if replicas > 1 else problem.link(min(owners), max(owners))
+        for rank in owners:
+            load = loads[rank]
+            load.resident += weight.resident - weight.sharded // replicas
+            load.gradients += weight.gradient
+            load.largest = max(load.largest, weight.gradient)
+            load.summing += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth
+            if weight.sharded:
+                kept[rank][weight.keeper] += weight.sharded
+                stepped[rank][weight.keeper] += weight.gradient
+                load.spreading += weight.size / link.bandwidth
+            else:
+                load.stepped += weight.gradient
+    for load, states, gradients in zip(loads, kept, stepped, strict=True):
+        load.resident += max(states)
+        load.stepped += max(gradients)
+    return loads
+
+
+@dataclass
 class Price:
     policy: Policy
     stages: list[Stage]
@@ -110,19 +147,12 @@ class Price:
 def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
     """Price `policy`, with less in flight if that is what it takes to fit."""
     ranks = range(len(problem.ranks))
-    resident, gradients, largest, summing = ([0] * len(ranks), [0] * len(ranks), [0] * len(ranks), [0.0] * len(ranks))
-    for index, owners in holders(problem, placement).items():
-        weight, copies = problem.weights[index], len(owners) * problem.replicas
-        link = problem.far if problem.replicas > 1 else problem.link(min(owners), max(owners))
-        for rank in owners:
-            resident[rank] += weight.resident
-            gradients[rank] += weight.gradient
-            largest[rank] = max(largest[rank], weight.gradient)
-            summing[rank] += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth
-    update = max(gradients[r] * problem.update_seconds / problem.ranks[r].speed for r in ranks)
-    update_temp = [int(problem.update_temp[0] * largest[r] + problem.update_temp[1] * gradients[r]) for r in ranks]
+    loads = weight_loads(problem, placement)
+    resident = [load.resident for load in loads]
+    update = max(loads[r].stepped * problem.update_seconds / problem.ranks[r].speed + loads[r].spreading for r in ranks)
+    update_temp = [int(problem.update_temp[0] * load.largest + problem.update_temp[1] * load.stepped) for load in loads]
     update_temp[0] = max(update_temp[0], problem.recording)
-    once = max(summing) + max(gradients) * problem.allocation_seconds
+    once = max(load.summing for load in loads) + max(load.gradients for load in loads) * problem.allocation_seconds
     stages = make_stages(problem, placement)
 
     simulations = itertools.count(1)
@@ -154,3 +184,12 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
         best = loosest("window", run(replace(best.policy, window=1)), min(problem.microbatches, policy.window))
     best.simulations = next(simulations) - 1
     return best
+
+
+def least_seconds(problem: Problem) -> float:
+    """No placement is faster without swapping. It is infinite if the weights alone do not fit."""
+    (whole, *_), ranks = weight_loads(problem, dict.fromkeys(problem.units(), 0)), problem.ranks
+    if sum(weight.resident for weight in problem.weights) > sum(rank.budget for rank in ranks):
+        return math.inf
+    work = problem.microbatches * sum(call.forward + call.backward * problem.training for call in problem.calls)
+    return work / sum(rank.speed for rank in ranks) + (whole.summing + whole.spreading) / len(ranks)

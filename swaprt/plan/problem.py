@@ -89,10 +89,12 @@ class Weight:
     name: str
     size: int
     gradient: int = 0
-    state: int = 0  # in the optimizer
+    state: int = 0  # in the optimizer, on the average replica
     written: bool = False  # by the forward pass, so it must have one home
     pageable: bool = False  # it can be swapped out, with its gradient and state
     direct: bool = False  # its gradient is added in place, with no temporary
+    sharded: int = 0  # optimizer state that only one replica keeps
+    keeper: int = 0  # that replica
 
     @property
     def resident(self) -> int:
@@ -119,6 +121,7 @@ class Call:
     recomputable: bool = False
     stateful: bool = False  # microbatches must pass all calls of its unit in order
     alone: bool = False  # its backward must come before the next microbatch's forward
+    counts: tuple[float, ...] = ()  # calls that agree in these should take equally long
 
 
 Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward

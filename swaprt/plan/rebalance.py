@@ -12,18 +12,22 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from swaprt.plan.plan import Plan
+from swaprt.plan.pricing import holders
 from swaprt.plan.problem import Problem, Seconds, Times
 from swaprt.plan.revise import Decision, bytes_to_move, decision
 from swaprt.plan.search import make_plan, plan_for
+from swaprt.plan.timings import calibrated, least_gain
 from swaprt.sizes import format_seconds
 
 WINDOW = 6  # samples of each rank that a judgement rests on
+FIRST = 3  # samples after which a plan that rests on a trial is judged
 DRIFT = 0.2  # what must have changed in every one of them, as a share of a rank's load
 MILD, LOST_SECONDS = 1.25, 15.0  # a rank that stays this much slower than another is slow once it has lost this long
 SEVERE = 2.3  # one this much slower is slow after one window
 STALE = 0.04  # a prediction that is off by this much is made again
 GAIN = 0.05  # of a step, for a move to be worth it
 HORIZON = 100  # steps in which a move must pay for its pause
+_CHANGED = "the layers' costs have changed"
 
 Sample = dict[str, Seconds]
 
@@ -49,7 +53,14 @@ class Monitor:
 
     def add(self, rank: int, sample: Sample) -> None:
         if own := {unit: seconds for unit, seconds in sample.items() if self.plan.placement.get(unit) == rank}:
-            self._samples[rank].append(own)
+            share = _computing(self.plan, rank)
+            self._samples[rank].append({unit: (f * share, b * share, w * share) for unit, (f, b, w) in own.items()})
+
+    def first_samples(self) -> list[list[Sample]] | None:
+        """By rank, once each has enough."""
+        if any(len(own) < FIRST for own in self._samples.values()):
+            return None
+        return [list(self._samples.get(rank.rank, ())) for rank in self.plan.ranks]
 
     def _ratio(self, rank: int, sample: Sample, parts: int) -> float:
         """Measured over expected, for the layer in the middle: of forward, or with `parts=2` of both passes."""
@@ -108,6 +119,26 @@ class Monitor:
         return Times(units, [speed / factor for speed, factor in zip(self._expected.speeds, factors, strict=True)])
 
 
+def _computing(plan: Plan, rank: int) -> float:
+    """The share of a rank's measured time that is not its swapping, which a new plan prices afresh."""
+    if (swapping := plan.ranks[rank].swapping) is None:
+        return 1.0
+    seconds = sum(stage.seconds for stage in plan.stages if stage.rank == rank) * plan.microbatches / plan.replicas
+    computing = max(seconds - swapping.seconds + swapping.paging_seconds, 1e-9)
+    return computing / (computing + swapping.seconds)
+
+
+def _has_room(problem: Problem, old: Plan, new: Plan) -> bool:
+    """Arriving layers take the place of a rank's activations, and of the weights that it can swap out."""
+    before, after = holders(problem, old.placement), holders(problem, new.placement)
+    for rank in old.ranks:
+        changing = [i for i in after if (rank.rank in after[i]) != (rank.rank in before[i])]
+        size = sum(problem.weights[index].resident for index in changing)
+        if (own := rank.swapping) is not None and size > own.activation_bytes + own.capacity:
+            return False
+    return True
+
+
 def _load(seconds: Sample, units: Sample) -> float:
     return max(sum(seconds[unit][0] + seconds[unit][1] for unit in units), 1e-9)
 
@@ -119,12 +150,21 @@ def judge(problem: Problem, plan: Plan, times: Times, may_move: bool) -> Verdict
     best = make_plan(timed) if may_move else current
     gain = current.seconds - best.seconds
     pause = timed.far.seconds(bytes_to_move(timed, plan.placement, best.placement))
-    if not best.fits or gain < GAIN * current.seconds or gain * HORIZON < pause:
+    if not best.fits or gain < GAIN * current.seconds or gain * HORIZON < pause or not _has_room(timed, plan, best):
         return Verdict(decision(timed, current), "")
     slowest, fastest = min(times.speeds), max(times.speeds)
     if fastest > MILD * slowest:
         cause = f"rank {times.speeds.index(slowest)} runs {fastest / slowest:.1f} times slower than the fastest"
     else:
-        cause = "the layers' costs have changed"
+        cause = _CHANGED
     saving = f"a step should take {format_seconds(best.seconds)} instead of {format_seconds(current.seconds)}"
     return Verdict(replace(decision(timed, best), seconds_before=current.seconds), f"{cause}, and {saving}")
+
+
+def second_opinion(problem: Problem, plan: Plan, samples: list[list[Sample]]) -> Verdict:
+    """On a plan that rests on a trial, from the first real steps."""
+    times = calibrated(problem.calls, samples, [rank.speed for rank in problem.ranks])
+    verdict = judge(problem, plan, times, may_move=True)
+    if verdict.reason and least_gain(problem, samples, plan, verdict.decision.plan) < GAIN:
+        return judge(problem, plan, times, may_move=False)
+    return replace(verdict, reason=verdict.reason.replace(_CHANGED, "real steps differ from the trial"))

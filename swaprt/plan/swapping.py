@@ -27,6 +27,8 @@ class Swapping:
     window: int = 0  # bytes that may be on their way out, and as many on their way in
     activation_bytes: int = 0  # what saved activations may take before more are swapped on demand
     swapped_bytes: int = 0  # at the peak
+    seconds: float = 0.0  # that all this adds to the rank's step
+    paging_seconds: float = 0.0  # the part of that which is for weights, and so in no stage's time
 
 
 def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem:
@@ -59,11 +61,9 @@ def _swap_seconds(problem: Problem, call: Call) -> float:
 @dataclass
 class _Option:
     lacking: int
-    seconds: float
     modes: dict[str, bool]
     swapping: Swapping
     peak: int
-    paging_seconds: float
 
 
 def _best_option(problem: Problem, placement: Placement, base: Price, rank: int) -> _Option:
@@ -77,7 +77,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
     units = list(dict.fromkeys(call.unit for call in calls if call.saved and problem.training))
     least = max(
         [
-            *movable.values(),
+            *(size + weights[i].sharded - weights[i].sharded // problem.replicas for i, size in movable.items()),
             *(sum(weights[i].size for i in problem.uses.get(c.unit, ()) if i in movable) for c in calls),
             0,
         ]
@@ -110,7 +110,8 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
                 traffic = 2 * out + (1 + 2 * problem.training) * problem.microbatches * max(0, out - states)
                 peak, paging = rest + capacity, traffic / problem.swap_bandwidth
         swapping.activation_bytes = activations + max(0, budget - peak)
-        return _Option(max(0, peak - budget), seconds + paging, modes, swapping, peak, paging)
+        swapping.seconds, swapping.paging_seconds = seconds + paging, paging
+        return _Option(max(0, peak - budget), modes, swapping, peak)
 
     options = []
     for choose in (cheaper.__getitem__, lambda _: False):
@@ -121,7 +122,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
 
         counts = {bisect.bisect_left(range(len(units)), True, key=enough), *(len(units) * n // 4 for n in range(5))}
         options += [option(count, choose) for count in sorted(counts)]
-    return min(options, key=lambda o: (o.lacking, o.seconds))
+    return min(options, key=lambda o: (o.lacking, o.swapping.seconds))
 
 
 def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) -> tuple[Price, dict[int, Swapping]]:
@@ -136,7 +137,7 @@ def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) 
     priced = price(unlimited(changed), placement, policy)
     for rank, option in options.items():
         priced.peak[rank] = option.peak
-    priced.step += max((option.paging_seconds for option in options.values()), default=0.0)
+    priced.step += max((option.swapping.paging_seconds for option in options.values()), default=0.0)
     priced.lacking = max(0, *(peak - limits.budget for peak, limits in zip(priced.peak, problem.ranks, strict=True)))
     return priced, {rank: option.swapping for rank, option in options.items()}
 

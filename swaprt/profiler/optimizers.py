@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import tree
+from swaprt import private, tree
 from swaprt.device import Device
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
@@ -31,7 +31,8 @@ class Traits:
     def state_bytes(self, group: int, weight: Tensor) -> int:
         """An optimizer may keep float32 state for weights in 16 bits, or 8-bit state for any."""
         known = self.state[group] if group < len(self.state) else {}
-        return int(weight.numel() * known.get(tree.dtype_name(weight.dtype), 2 * max(weight.itemsize, 4)))
+        dtype, master = private.gradient_dtype(weight), 4 * private.has_wide_gradient(weight)
+        return int(weight.numel() * (known.get(tree.dtype_name(dtype), 2 * max(weight.itemsize, 4)) + master))
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -61,7 +62,7 @@ def _weight(side: int, seed: int, device: torch.device, scale: float = 1.0, dtyp
 def _dtypes(parameters: list[Tensor]) -> list[torch.dtype]:
     """That of the largest comes first."""
     trainable = [p for p in parameters if p.is_floating_point() or p.is_complex()]
-    return list(dict.fromkeys(p.dtype for p in sorted(trainable, key=Tensor.numel, reverse=True)))
+    return list(dict.fromkeys(private.gradient_dtype(p) for p in sorted(trainable, key=Tensor.numel, reverse=True)))
 
 
 def _state_per_weight(optimizer: Optimizer, group: int, dtype: torch.dtype, device: torch.device) -> float:

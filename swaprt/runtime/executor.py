@@ -37,7 +37,7 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
 from swaprt.model.side_state import SideState
 from swaprt.objects import named_by
-from swaprt.plan.schedule import Action
+from swaprt.plan.schedule import BACKWARD, Action
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.losses import Rules
@@ -126,13 +126,13 @@ class Execution:
         handlers = (self._forward, self._backward, self._weights, self._send_values, self._receive_values)
         self._handlers = (*handlers, self._send_gradients, self._receive_gradients)
         state, transport = self.world.state, self.world.transport
-        self._activity = state.activity
+        self._activity, self._sums = state.activity, sums
         try:
             for peer, count in self.timetable.expected.items():
                 transport.announce(peer, count)
             for action in self.timetable.actions:
                 self._do(action)
-            for bucket in sums.buckets if sums is not None else ():
+            for bucket in sums.waiting() if sums is not None else ():
                 self._finish_weights({id(s.tensor) for s in bucket.states})
                 self._insist(functools.partial(sums.start, bucket))  # type: ignore[union-attr]
             for action in self.timetable.trailing:
@@ -346,7 +346,9 @@ class Execution:
         with private.no_autocast(), self.watch.backward():
             roots, seeds = zip(*pairs, strict=True)
             only = () if graphs.trains else (graphs.anchor, *graphs.leaves.values())
-            with weight_grads.collecting(sink):
+            is_last = not self.timetable.trailing and self.timetable.actions[-1] == (BACKWARD, *key)
+            summing = self._sums.during_last_backward() if self._sums and is_last and not defers else _NOTHING
+            with weight_grads.collecting(sink), summing:
                 private.run_backward(roots, seeds, graphs.retained, only)
         if lap is not None:
             lap.left(0)

@@ -40,7 +40,7 @@ from swaprt.runtime.watch import Surprise, Watch
 from swaprt.weights.merging import Merging
 from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.store import Weights
-from swaprt.weights.sums import Had, Sums
+from swaprt.weights.sums import Had, Sums, add_late
 
 DRAIN_SECONDS = 5.0
 
@@ -58,6 +58,7 @@ class Closing(NamedTuple):
 
     summary: Summary
     gradients: Had
+    late: bool  # some came after their sums had begun
     failure: Failure | None
     objection: Objection | None
     undoable: bool
@@ -216,6 +217,7 @@ class Runner:
             closing = Closing(
                 summary,
                 sums.had if sums else {},
+                bool(late := sums.late() if sums else {}),
                 report(execution.error),
                 _objection(execution),
                 self.watch.undoable() and all(microbatch.undoable() for microbatch in call.microbatches),
@@ -230,6 +232,8 @@ class Runner:
             closings, vectors = world.exchange_numbers("ending a call", Closing, closing, numbers)
         if sums is not None:
             sums.finish([closing.gradients for closing in closings])
+        if any(closing.late for closing in closings):
+            add_late(weights, late)
         return execution, closings, vectors
 
     def _changed_in_glue(self, execution: Execution, programs: Sequence[Program]) -> list[Key]:

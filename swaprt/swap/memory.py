@@ -77,6 +77,12 @@ class Memory:
         if self.swapper is not None:
             self.swapper.pager.release(tensor, keep=False)
 
+    def vacate(self) -> None:
+        """Make room for weights that are about to arrive."""
+        if self.swapper is not None:
+            with contextlib.suppress(SwapError):
+                self.swapper.pager.make_room(self.swapper.pager.capacity)
+
     def flush(self) -> None:
         """Raises if anything that was swapped out did not get there."""
         if self.swapper is not None:

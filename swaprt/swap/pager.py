@@ -77,6 +77,11 @@ class Proxy(Tensor):
         return func(*args, **kwargs)
 
 
+def on_the_host(entry: object) -> Any:
+    """With copies in place of the tensors that are swapped out."""
+    return tree.map_tensors(lambda tensor: tensor.to("cpu", copy=True) if type(tensor) is Proxy else tensor, entry)
+
+
 class DataSlot(Slot):
     def __init__(self, pager: Pager, parameter: Tensor) -> None:
         super().__init__(pager, parameter.nbytes)
@@ -118,6 +123,10 @@ class Alias(Tensor):
 
 
 class GradientSlot(DataSlot):
+    def __init__(self, pager: Pager, parameter: Tensor) -> None:
+        super().__init__(pager, parameter)
+        self.size = parameter.numel() * private.gradient_dtype(parameter).itemsize
+
     def read(self) -> Tensor | None:  # type: ignore[override]
         return self.parameter.grad
 

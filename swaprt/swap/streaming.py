@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,6 +9,7 @@ from torch.optim import Optimizer
 from swaprt import private
 from swaprt.errors import SwapError
 from swaprt.hooks.handle import Handle
+from swaprt.hooks.steps import Depth, Step, around_step
 from swaprt.signatures import Function
 from swaprt.swap.pager import Cell, Pager, Slot, StateSlot, cell_of
 
@@ -32,9 +30,7 @@ def track_state(pager: Pager, optimizer: Optimizer, cell: Cell, smallest: int) -
 def stream(optimizer: Optimizer, pager: Pager, smallest: int) -> Handle:
     """Replace the optimizer's step. Its hooks still fire once."""
 
-    def in_slices(step: Function, closure: Callable[[], object] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+    def in_slices(step: Step) -> None:
         groups = [(group, group["params"]) for group in optimizer.param_groups]
         slices = [(g, [p]) for g, params in groups for p in params if cell_of(p) and p.grad is not None]
         slices += [(group, [p for p in params if not cell_of(p)]) for group, params in groups]
@@ -48,7 +44,7 @@ def stream(optimizer: Optimizer, pager: Pager, smallest: int) -> Handle:
                 cell = cell_of(params[0]) if params else None
                 failure = _attempt(pager, _fetch, pager, cell.slots() if cell else []) or failure
                 with private.no_subclass_function():
-                    step(optimizer)
+                    step()
                 if cell is not None:
                     track_state(pager, optimizer, cell, smallest)
                 pager.pinned = ()
@@ -59,9 +55,8 @@ def stream(optimizer: Optimizer, pager: Pager, smallest: int) -> Handle:
                 group["params"] = params
         if failure is not None:
             raise failure
-        return loss
 
-    return Handle(private.replace_step(optimizer, in_slices))
+    return around_step(optimizer, Depth.STREAMING, in_slices)
 
 
 def _fetch(pager: Pager, slots: list[Slot]) -> None:

@@ -28,6 +28,7 @@ from swaprt.weights import train_state
 from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.origins import Origins, fingerprint
+from swaprt.weights.shares import Shares
 from swaprt.weights.source import Source
 from swaprt.weights.train_state import TrainState
 
@@ -41,7 +42,7 @@ class Weights:
         self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
         self.source, self.memory = source, memory
         self.attributes, self.origins = Attributes(world, anatomy), Origins(world, anatomy)
-        self.placed = False  # by a plan
+        self.placed, self.shares = False, Shares()  # by a plan
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
         own = [None if source.has(state) else fingerprint(state.tensor) for state in anatomy.states]
         self.holders: Holders = []
@@ -53,9 +54,16 @@ class Weights:
     def holds(self, index: int) -> bool:
         return self.world.rank in self.holders[index]
 
+    def keepers(self, state: State) -> frozenset[int]:
+        """The holders that have all of its optimizer state."""
+        return self.shares.among(state.index, self.holders[state.index])
+
+    def keeps(self, state: State) -> bool:
+        return self.shares.keepers.get(state.index) in (None, self.world.rank // self.shares.stages)
+
     def speaks_for(self, state: State) -> bool:
-        """Of several holders, the first saves and counts a weight."""
-        return self.world.rank == min(self.holders[state.index])
+        """Of several keepers, the first saves and counts a weight."""
+        return self.world.rank == min(self.keepers(state))
 
     def local(self) -> list[State]:
         return [state for state in self.anatomy.states if self.holds(state.index)]
@@ -78,6 +86,11 @@ class Weights:
         self.memory.release(state.tensor)
         with companions.following(self.anatomy, state, self.world.device.torch):
             train_state.write(state, new, self.optimizers, self.world.device.torch)
+        self._trim(state)
+
+    def _trim(self, state: State) -> None:
+        for optimizer in () if self.keeps(state) else self.shares.optimizers:
+            optimizer.state.pop(state.tensor, None)
 
     def overwrite(self, state: State, value: Tensor) -> None:
         """Of a weight that this rank holds. A buffer may change its shape."""
@@ -92,12 +105,15 @@ class Weights:
         routes: dict[Parcel, State] = {}
         for state, old, new in zip(states, self.holders, holders, strict=True):
             for target in sorted(new - old) if old else ():
-                nearest = min(old, key=lambda rank: abs(rank - target))
+                stages = self.shares.stages  # only its own replica has its share of the optimizer's state
+                nearest = min(old, key=lambda rank: (rank // stages != target // stages, abs(rank - target)))
                 routes[Parcel(nearest, target, state.name)] = state
 
         def pack(parcel: Parcel) -> object:
             return self._pack(routes[parcel]) if parcel in routes else self.attributes.freezer().read(layers[parcel])
 
+        if any(parcel.target == world.rank for parcel in routes):
+            self.memory.vacate()
         arrived, size = carry(world, [*layers, *routes], pack)
         copies = {state: arrived.pop(parcel) for parcel, state in routes.items() if parcel in arrived}
         newcomers, swapped_before = list(copies), self.memory.plan
@@ -134,6 +150,11 @@ class Weights:
                 self.install(state, copies.pop(state))
             elif not self.holders[state.index] or state.tensor.device != self.world.device.torch:
                 self.install(state, self._first_state(state))
+            elif not self.placed:
+                self._trim(state)
+                for optimizer in self.optimizers:  # an earlier pipeline may have left some on the host
+                    entry = optimizer.state.get(state.tensor)
+                    train_state.write_entry(optimizer, state.tensor, entry, self.world.device.torch)
             self.memory.admit(state)
             self.world.state.progress += 1
         for frozen in layers.values():  # they may refer to the weights
@@ -163,12 +184,13 @@ class Weights:
     def send_to(
         self, targets: Collection[int], states: Sequence[State], read: Callable[[State], object]
     ) -> dict[State, Any]:
-        """What each weight's first holder `read`s of it, on the CPU of those `targets` that do not hold it.
+        """What each weight's first holder `read`s of it, on the CPU of those `targets` that do not hold it."""
+        holders = {state: self.holders[state.index] for state in states}
+        return self.send({state: (min(ranks), sorted(set(targets) - ranks)) for state, ranks in holders.items()}, read)
 
-        Every rank calls this. Only one is on a device at a time.
-        """
+    def send(self, routes: Mapping[State, tuple[int, list[int]]], read: Callable[[State], object]) -> dict[State, Any]:
+        """From each weight's source to the CPU of its targets. Every rank calls this. One is on a device at a time."""
         world, transport, arrived = self.world, self.world.transport, {}
-        routes = {state: (min(ranks := self.holders[state.index]), sorted(set(targets) - ranks)) for state in states}
         transport.warm((source, target) for source, lacking in routes.values() for target in lacking)
         for state, (source, lacking) in routes.items():
             if world.rank == source and lacking:

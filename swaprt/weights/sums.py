@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from swaprt import private
 from swaprt.comm.wire import Work
 from swaprt.comm.world import World
 from swaprt.model.anatomy import State
@@ -29,7 +32,7 @@ def form_teams(weights: Weights, holders: Holders) -> dict[tuple[tuple[int, ...]
     teams = defaultdict(list)
     for state in reversed(weights.anatomy.parameters):  # roughly as backward finishes them
         if len(ranks := holders[state.index]) > 1 and state.tensor.requires_grad:
-            teams[tuple(sorted(ranks)), state.tensor.dtype].append(state)
+            teams[tuple(sorted(ranks)), private.gradient_dtype(state.tensor)].append(state)
     for team, _ in teams:
         weights.world.transport.form_team(team)
     return teams
@@ -43,7 +46,7 @@ class Sums:
         self.buckets: list[Bucket] = []
         for (team, _), states in form_teams(weights, weights.holders).items():
             if self._world.rank in team:
-                self.buckets += [Bucket(team, share) for share in _fill_buckets(states)]
+                self.buckets += [Bucket(team, share) for share in fill_buckets(states)]
         self._started: list[tuple[Bucket, Tensor, Work]] = []
         self.had: Had = {}
 
@@ -54,13 +57,42 @@ class Sums:
                 for state in bucket.states:
                     state.tensor.grad = None
 
+    def waiting(self) -> list[Bucket]:
+        return self.buckets[len(self._started) :]
+
+    @contextlib.contextmanager
+    def during_last_backward(self) -> Iterator[None]:
+        """Start each sum, in their order, once autograd has added to all of its gradients."""
+        final: set[int] = set()
+        nodes = []  # no graph holds those of a reentrant checkpoint yet
+
+        def added(index: int, *_: object) -> None:
+            final.add(index)
+            for bucket in self.waiting()[:-1]:
+                if not all(state.index in final for state in bucket.states):
+                    break
+                with torch.no_grad():
+                    self.start(bucket)
+
+        with contextlib.ExitStack() as stack:
+            for state in (state for bucket in self.waiting()[:-1] for state in bucket.states):
+                with private.no_torch_function():
+                    nodes.append(torch.autograd.graph.get_gradient_edge(state.tensor).node)
+                stack.callback(nodes[-1].register_hook(functools.partial(added, state.index)).remove)
+            yield
+
+    def late(self) -> dict[State, Tensor]:
+        """What has come after its sum began, as a reentrant checkpoint's second use of a weight does."""
+        gradients = {state: state.tensor.grad for bucket in self.buckets for state in bucket.states}
+        return {state: gradient for state, gradient in gradients.items() if gradient is not None}
+
     def start(self, bucket: Bucket) -> None:
         gradients = []
         for state in bucket.states:
             gradient = state.tensor.grad
             if gradient is not None:
                 self.had[state.index] = gradient.coalesce().indices()[0].tolist() if gradient.is_sparse else None
-            gradients.append(torch.zeros_like(state.tensor) if gradient is None else gradient.to_dense())
+            gradients.append(_like(state.tensor).zero_() if gradient is None else gradient.to_dense())
         flat = gradients[0].reshape(-1) if len(gradients) == 1 else torch.cat([g.reshape(-1) for g in gradients])
         for state in bucket.states:  # only now, so that this can be called again if memory ran out
             state.tensor.grad = None
@@ -80,7 +112,7 @@ class Sums:
                 if sparse:
                     gradient = part.view(state.tensor.shape)
                     if not state.tensor.is_contiguous():
-                        gradient = torch.empty_like(state.tensor).copy_(gradient)
+                        gradient = _like(state.tensor).copy_(gradient)
                     if None not in sparse:  # a row of zeros stays in it, since a sparse optimizer updates that too
                         rows = torch.tensor(sorted({row for own in sparse for row in own or ()}), dtype=torch.int64)
                         rows = rows.to(gradient.device)
@@ -90,7 +122,23 @@ class Sums:
                     state.tensor.grad = gradient
 
 
-def _fill_buckets(states: list[State]) -> Iterator[list[State]]:
+def add_late(weights: Weights, late: Mapping[State, Tensor]) -> None:
+    """After the sums have finished. Every rank calls this."""
+    sums = Sums(weights)
+    sums.begin()
+    for state, gradient in late.items():
+        state.tensor.grad = gradient if state.tensor.grad is None else state.tensor.grad + gradient
+    for bucket in sums.buckets:
+        sums.start(bucket)
+    sums.wait()
+    sums.finish(weights.world.exchange("summing late gradients", Had, sums.had))
+
+
+def _like(weight: Tensor) -> Tensor:
+    return torch.empty_like(weight, dtype=private.gradient_dtype(weight))
+
+
+def fill_buckets(states: list[State]) -> Iterator[list[State]]:
     share: list[State] = []
     size = 0
     for state in states:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import tree
+from swaprt import private, tree
 from swaprt.model import absent
 from swaprt.model.anatomy import State
+from swaprt.weights import masters
 
 
 class TrainState(NamedTuple):
@@ -32,7 +33,7 @@ def write(state: State, new: TrainState, optimizers: Sequence[Optimizer], device
         tensor.grad = None
     absent.bring_back(tensor, new.value.to(device))
     if new.gradient is not None:
-        tensor.grad = new.gradient.to(device)
+        tensor.grad = new.gradient.to(device, private.gradient_dtype(tensor))
     for optimizer, entry in zip(optimizers, new.optimizers, strict=False):
         write_entry(optimizer, tensor, entry, device)
 
@@ -44,5 +45,5 @@ def write_entry(optimizer: Optimizer, tensor: Tensor, entry: dict[str, Any] | No
         counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
         optimizer.state[tensor] = {
             key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: t.to(device), value)
-            for key, value in entry.items()
+            for key, value in masters.fitted(entry, tensor).items()
         }

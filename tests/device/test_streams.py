@@ -17,6 +17,7 @@ from swaprt.errors import OutOfStepError, SwapError
 from swaprt.profiler.timing import best_time
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
+from swaprt.weights import sums
 
 
 def shared_folder(job):
@@ -216,3 +217,11 @@ def test_a_link_is_open_when_warming_returns(job):
     transport.warm([(0, 1)])
     assert not transport.wire._lanes[1 - job.rank][0].tasks
     GPU.synchronize()
+
+
+@on_ranks(2, rig="late gpu")
+def test_shares_of_the_optimizer_and_sums_that_start_early(job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sums, "BUCKET_BYTES", 1 << 17)
+        with Twins(lambda: Lm(2), next_token, tokens(), adamw, replicas=2) as twins:
+            twins.train(tokens(), tokens())

@@ -16,12 +16,12 @@ from torch.testing import assert_close
 import swaprt
 from swaprt import tree
 from swaprt.device import Device
-from swaprt.driver.calibration import allocation_seconds, calibrated, enough, later_samples
+from swaprt.driver.calibration import allocation_seconds, enough, later_samples
 from swaprt.model.absent import is_away
-from swaprt.plan.problem import Load, Weight, Work
+from swaprt.plan.problem import Call, Weight
 from swaprt.plan.search import make_plan
+from swaprt.plan.timings import calibrated
 from swaprt.profiler.optimizers import study
-from swaprt.split.record import Visit
 
 
 def convolutions():
@@ -120,19 +120,19 @@ def test_a_step_pays_once_for_allocating_gradients():
 
 @pytest.mark.parametrize(("hiccup", "expected"), [(1.8, 1.1), (60.0, 1.15)])
 def test_a_hiccup_lengthens_the_step_but_moves_no_cut(hiccup, expected):
-    record = SimpleNamespace(visits=[Visit("one", 0, Work(Load(1))), Visit("other", 1, Work(Load(2)))])
+    calls = [Call("one", counts=(1,)), Call("other", counts=(2,))]
     samples = [[{"one": (seconds, 0.0, 0.0)} for seconds in (1.0, 1.0, hiccup, 1.0)], [{"other": (1.0, 0.0, 0.0)}] * 4]
-    found = calibrated(record, samples, [1.0, 1.0]).units
+    found = calibrated(calls, samples, [1.0, 1.0]).units
     assert found["one"] == found["other"] == pytest.approx((expected, 0, 0))
 
 
 def test_calibration_evens_out_a_busy_rank_only_by_layers_that_matter():
     flops = {"block 0": 100, "block 1": 100, "dropout": 0, "norm": 0, "head": 500}
-    record = SimpleNamespace(visits=[Visit(unit, 0, Work(Load(count))) for unit, count in flops.items()])
+    calls = [Call(unit, counts=(count,)) for unit, count in flops.items()]
 
     def forward_seconds(*ranks):
         samples = [[{unit: (seconds, 0.0, 0.0) for unit, seconds in own.items()}] for own in ranks]
-        return {unit: seconds[0] for unit, seconds in calibrated(record, samples, [1.0, 1.0]).units.items()}
+        return {unit: seconds[0] for unit, seconds in calibrated(calls, samples, [1.0, 1.0]).units.items()}
 
     found = forward_seconds({"block 0": 1.0}, {"block 1": 1.5, "head": 6.0})
     assert found == pytest.approx({"block 0": 1.25, "block 1": 1.25, "head": 5.0})

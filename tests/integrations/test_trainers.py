@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from links import FAST, linked
 from ranks import on_ranks
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -85,9 +86,10 @@ def compare(job, kind, config, build, make, settings=(), options=(), tolerance=1
     with shared_folder(job) as folder:
         with alone(), torch.random.fork_rng([]):
             _, expected, lines = run(kind, copy.deepcopy(model), folder / f"plain {job.rank}")
-        trainer, got, printed = run(pipelined(kind, **dict(options)), model, folder / "split")
+        trainer, got, printed = run(pipelined(kind, **{"replicas": 1} | dict(options)), model, folder / "split")
         with trainer.pipeline:
-            assert set(trainer.pipeline.placement.values()) == set(range(job.world_size))
+            stages = job.world_size // trainer.pipeline.plan.replicas
+            assert set(trainer.pipeline.placement.values()) == set(range(stages))
             assert printed == lines * job.is_main
             assert_close(got, expected, rtol=tolerance, atol=tolerance / 10, check_device=False)
             mine, theirs = files(folder / "split"), files(folder / f"plain {job.rank}")
@@ -122,6 +124,48 @@ def test_the_trainer(job, way):
     train, held_out, tolerance = uneven(14), uneven(5), 0.1 if way == "bf16" else 1e-3
     plan = compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llama"][0], make, WAYS[way], (), tolerance, after)
     assert plan.microbatches == (1 if way == "smoothing" else 3)
+
+
+@on_ranks(2, slow=[4], rig="cpu", kind=["Trainer", "Seq2SeqTrainer", "SFTTrainer"])
+def test_the_number_of_replicas_is_picked(job, kind):
+    """TRL's trainers keep metrics in lists of their own, which replicas could not share."""
+    import trl
+
+    settings = EVALUATING | {"gradient_accumulation_steps": 4, "eval_steps": 2, "save_steps": 2}
+    trainer, config, name, more = hub().Trainer, hub().TrainingArguments, "llama", {}
+    train = uneven(14)
+    if kind == "Seq2SeqTrainer":
+        trainer, config, name, train = (
+            hub().Seq2SeqTrainer,
+            hub().Seq2SeqTrainingArguments,
+            "t5",
+            rows(translation()) * 3,
+        )
+        settings |= {"predict_with_generate": True, "generation_max_length": 5}
+        more = {"compute_metrics": lambda p: {"sum": int(p.predictions.sum())}}
+    elif kind == "SFTTrainer":
+        trainer, config, train, more = trl.SFTTrainer, trl.SFTConfig, texts("text"), {"processing_class": tokenizer()}
+    data = {"train_dataset": train, "eval_dataset": train.take(3) if kind == "SFTTrainer" else train[:3], **more}
+    with linked(job, FAST):
+        plan = compare(job, trainer, config, ZOO[name][0], lambda: data, settings, {"replicas": "auto"})
+    assert plan.replicas == (1 if kind == "SFTTrainer" else job.world_size)
+
+
+@on_ranks(2)
+def test_master_weights_are_resumed(job):
+    from swaprt.integrations.transformers import pipelined
+
+    def run(name, resume=None):
+        args = hub().TrainingArguments(str(folder / name), **COMMON, use_cpu=True, save_steps=2)
+        kind = pipelined(hub().Trainer, master_weights=True, replicas=1, placement={"": 0, "model.layers.1": 1})
+        trainer = kind(model=ZOO["llama"][0]().bfloat16(), args=args, train_dataset=train)
+        trainer.train(resume and str(folder / resume / "checkpoint-2"))
+        with trainer.pipeline:
+            return [entry["master"] for entry in trainer.optimizer.state_dict()["state"].values()]
+
+    train = uneven(14)
+    with shared_folder(job) as folder:
+        assert_close(run("first"), run("second", "first"), rtol=0, atol=0)
 
 
 @on_ranks(2)

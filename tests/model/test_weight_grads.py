@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import Twins, deterministic
 
 import swaprt
-from swaprt.driver import calibration
+from swaprt.driver import planner
 from swaprt.model import weight_grads
 from swaprt.plan.schedule import WEIGHT
 
@@ -97,9 +97,9 @@ def test_deterministic_algorithms_make_a_tied_weights_gradient_independent_of_me
             pipe.step(tokens())
             return model.embed.weight.grad.clone() if job.rank == 0 else None
 
-    rng, calibrated = random.Random(0), calibration.calibrated
+    rng, calibrated = random.Random(0), planner.calibrated
     with deterministic(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "calibrated", noisy)
+        patch.setattr(planner, "calibrated", noisy)
         first, *others = map(gradient, [*SCHEDULES, *["zero-bubble"] * 3])
     assert job.rank or all(torch.equal(first, other) for other in others)
     with deterministic(job.rank == 0), pytest.raises(swaprt.SwaprtError, match="use_deterministic_algorithms"):
