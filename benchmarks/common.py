@@ -94,11 +94,16 @@ class DistilGpt2(Workload):
         return cross_entropy(model(batch[0]).logits, batch[1])
 
 
-def llama():
+def llama(width=384, layers=8):
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 6}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": width * 8 // 3,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 6,
+    }
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, use_cache=False, **sizes))
 
 
@@ -149,9 +154,11 @@ def plain_contender(workload, share=0, shares=1):
 def time_step(step, start=None):
     """Seconds until the slowest rank is done."""
     if start is None:
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))
         start = time.perf_counter()
     step()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
     dist.all_reduce(elapsed, dist.ReduceOp.MAX)
     return elapsed.item()

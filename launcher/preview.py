@@ -75,7 +75,6 @@ def run(
 
     hosts = [str(rank // nproc) for rank in range(size)]
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
-    links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
     budget = int((capacity - links) * (1 - HEADROOM))
     build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show)
     job.pretend(size, World(0, 1, torch.device("cpu")))

@@ -286,6 +286,11 @@ _APPLY_OWNER: Any = (
 )
 
 
+def bare_apply(cls: type) -> Function:
+    """A custom Function's `apply` without its Python, which only transforms and interception need."""
+    return _NATIVE_APPLY.__get__(None, cls)
+
+
 def intercept_function_apply(around: Function) -> None:
     """Send every custom Function's `apply` to `around(cls, apply, args, kwargs)`.
 
@@ -293,7 +298,7 @@ def intercept_function_apply(around: Function) -> None:
     """
 
     def apply(cls: type, *args: object, **kwargs: object) -> Any:
-        return around(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
+        return around(cls, bare_apply(cls), args, kwargs)
 
     _APPLY_OWNER.apply = classmethod(apply)
 

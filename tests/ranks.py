@@ -165,7 +165,8 @@ def _work(rig, folder, *flags):
     from swaprt.plan.problem import Link
 
     if rig != "cpu":
-        weight_grads.MIN_ELEMENTS = 1 << 15  # so that small models have weights whose gradients are deferred
+        # So that small models have weights whose gradients are deferred
+        weight_grads.MIN_ELEMENTS = weight_grads.MIN_ELEMENTS_ON_A_GPU = 1 << 15
     if rig == "strict":
         transport.Wire, transport.INLINE = CheckingWire, -1
     if rig in ("strict", "late"):

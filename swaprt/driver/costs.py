@@ -93,7 +93,7 @@ class Costs:
                     optimizer_state,
                     state.index in written,
                     pageable,
-                    weight_grads.qualifies(tensor) and gradient <= size,
+                    weight_grads.qualifies(tensor, self.hardware.rates.overlapped) and gradient <= size,
                     sharded,
                     shares.keepers.get(state.index, 0),
                 )
@@ -141,7 +141,8 @@ class Costs:
 
     def _call(self, visit: Visit, operator: float) -> Call:
         work, rates = visit.work, self.hardware.rates
-        deferred = [(flops, size) for elements, flops, size in work.products if elements >= weight_grads.MIN_ELEMENTS]
+        least = weight_grads.least_elements(rates.overlapped)
+        deferred = [(flops, size) for elements, flops, size in work.products if elements >= least]
         held = sum(size for _, size in deferred)
         backward = rates.seconds(work.backward)
         share = work.backward.resized(sum(flops for flops, _ in deferred) / (work.backward.flops or 1))

@@ -9,16 +9,20 @@ restores the stream in its own way. The user's generators are put back after eac
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 from torch import Tensor
 
 from swaprt.device import Device
+
+_TWISTER_BYTES = 4 * 625  # its words, and its position among them
 
 
 def to_bytes(state: Tensor) -> bytes:
@@ -85,3 +89,26 @@ def python_random() -> object:
     """Changes with each draw from Python's or NumPy's global generator."""
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), numpy[2:]
+
+
+class PythonRandom:
+    """Python's and NumPy's global generators as they are now, for a check that each microbatch repeats."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), cast(Any, np.random.get_state())
+        self._source = mtrand.get_bit_generator()
+        # NumPy copies its state word by word. Its memory says as much, unless it has a normal draw in reserve.
+        self._quick = type(self._source) is np.random.MT19937 and not self._numpy[3]
+        self._seen = self._look()
+
+    def _look(self) -> object:
+        if self._quick and mtrand.get_bit_generator() is self._source:
+            return random.getstate(), ctypes.string_at(self._source.ctypes.state_address, _TWISTER_BYTES)
+        return python_random()
+
+    def moved(self) -> bool:
+        return self._look() != self._seen
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)

@@ -24,7 +24,8 @@ from swaprt.errors import SplitError
 from swaprt.model.absent import Away
 from swaprt.signatures import Args, Function, Kwargs
 
-MIN_ELEMENTS = 1 << 19  # below this, the detour through Python costs as much as deferring gains
+# Below these, the detour through Python costs as much as deferring gains.
+MIN_ELEMENTS, MIN_ELEMENTS_ON_A_GPU = 1 << 16, 1 << 19
 
 
 class Product(NamedTuple):
@@ -47,8 +48,12 @@ _routed: set[int] = set()
 _sink: Callable[[Product], None] | None = None  # a global, as autograd moves deeply nested passes to other threads
 
 
-def qualifies(weight: Tensor) -> bool:
-    return weight.dim() == 2 and weight.numel() >= MIN_ELEMENTS and weight.is_floating_point()
+def least_elements(on_a_gpu: bool) -> int:
+    return MIN_ELEMENTS_ON_A_GPU if on_a_gpu else MIN_ELEMENTS
+
+
+def qualifies(weight: Tensor, on_a_gpu: bool) -> bool:
+    return weight.dim() == 2 and weight.numel() >= least_elements(on_a_gpu) and weight.is_floating_point()
 
 
 def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
@@ -161,6 +166,9 @@ class _Lookup(torch.autograd.Function):
         return None, None, None
 
 
+_apply_linear, _apply_lookup = private.bare_apply(_Linear), private.bare_apply(_Lookup)
+
+
 def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> Any:
     if id(weight) not in _routed or not weight.requires_grad or type(x) is not Tensor or x.layout is not torch.strided:
         return NotImplemented
@@ -172,7 +180,7 @@ def _linear(x: Any, weight: Any, bias: Any = None, *, flipped: bool = True) -> A
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     elif x.dtype is not weight.dtype:
         return NotImplemented
-    return _Linear.apply(x, weight, bias, flipped)
+    return _apply_linear(x, weight, bias, flipped)
 
 
 def _plain_lookup(indices: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **options: Any) -> bool:
@@ -183,7 +191,7 @@ def _plain_lookup(indices: Any, weight: Any, padding_idx: Any = None, max_norm: 
 
 def _embedding(indices: Any, weight: Any, padding_idx: Any = None, *more: Any, **options: Any) -> Any:
     if id(weight) in _routed and weight.requires_grad and _plain_lookup(indices, weight, padding_idx, *more, **options):
-        return _Lookup.apply(indices, weight, padding_idx)
+        return _apply_lookup(indices, weight, padding_idx)
     return NotImplemented
 
 

@@ -7,12 +7,16 @@ halve a rank's speed for seconds, so a slowdown of that size counts only once it
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections import deque
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
+from swaprt.errors import PlacementError
+from swaprt.plan.groups import check_placement
 from swaprt.plan.plan import Plan
-from swaprt.plan.pricing import holders
+from swaprt.plan.pricing import Placement, holders
 from swaprt.plan.problem import Problem, Seconds, Times
 from swaprt.plan.revise import Decision, bytes_to_move, decision
 from swaprt.plan.search import make_plan, plan_for
@@ -128,15 +132,29 @@ def _computing(plan: Plan, rank: int) -> float:
     return computing / (computing + swapping.seconds)
 
 
-def _has_room(problem: Problem, old: Plan, new: Plan) -> bool:
+def _has_room(problem: Problem, old: Plan, new: Placement) -> bool:
     """Arriving layers take the place of a rank's activations, and of the weights that it can swap out."""
-    before, after = holders(problem, old.placement), holders(problem, new.placement)
+    before, after = holders(problem, old.placement), holders(problem, new)
     for rank in old.ranks:
         changing = [i for i in after if (rank.rank in after[i]) != (rank.rank in before[i])]
         size = sum(problem.weights[index].resident for index in changing)
         if (own := rank.swapping) is not None and size > own.activation_bytes + own.capacity:
             return False
     return True
+
+
+def _part_of_the_way(problem: Problem, old: Plan, wanted: Placement) -> Plan:
+    """The cuts shift towards those that are wanted, for as long as the arriving layers have room."""
+    placement, best, units = dict(old.placement), old.placement, problem.units()
+    for _ in units:
+        neighbours = [*itertools.pairwise(units), *itertools.pairwise(reversed(units))]
+        unit = next((u for u, other in neighbours if placement[u] != wanted[u] == placement[other]), None)
+        if unit is None or not _has_room(problem, old, placement := placement | {unit: wanted[unit]}):
+            break
+        with contextlib.suppress(PlacementError):
+            check_placement(problem, placement)
+            best = placement
+    return plan_for(problem, best)
 
 
 def _load(seconds: Sample, units: Sample) -> float:
@@ -148,9 +166,11 @@ def judge(problem: Problem, plan: Plan, times: Times, may_move: bool) -> Verdict
     timed = problem.timed(times)
     current = plan_for(timed, plan.placement)
     best = make_plan(timed) if may_move else current
+    if partly := not _has_room(timed, plan, best.placement):
+        best = _part_of_the_way(timed, plan, best.placement)
     gain = current.seconds - best.seconds
     pause = timed.far.seconds(bytes_to_move(timed, plan.placement, best.placement))
-    if not best.fits or gain < GAIN * current.seconds or gain * HORIZON < pause or not _has_room(timed, plan, best):
+    if not best.fits or gain < GAIN * current.seconds or gain * HORIZON < pause:
         return Verdict(decision(timed, current), "")
     slowest, fastest = min(times.speeds), max(times.speeds)
     if fastest > MILD * slowest:
@@ -158,7 +178,8 @@ def judge(problem: Problem, plan: Plan, times: Times, may_move: bool) -> Verdict
     else:
         cause = _CHANGED
     saving = f"a step should take {format_seconds(best.seconds)} instead of {format_seconds(current.seconds)}"
-    return Verdict(replace(decision(timed, best), seconds_before=current.seconds), f"{cause}, and {saving}")
+    made = replace(decision(timed, best), seconds_before=current.seconds, provisional=partly)
+    return Verdict(made, f"{cause}, and {saving}")
 
 
 def second_opinion(problem: Problem, plan: Plan, samples: list[list[Sample]]) -> Verdict:

@@ -30,7 +30,7 @@ class Decision:
     pins: dict[str, int]
     drained: list[int]
     seconds_before: float = 0.0  # what the placement that it replaces costs at the same times
-    provisional: bool = False  # it rests on a trial alone, so the first real steps get a say
+    provisional: bool = False  # it rests on a trial, or goes only part of the way, so its first steps get a say
 
 
 def decision(problem: Problem, plan: Plan) -> Decision:

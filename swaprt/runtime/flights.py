@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from swaprt import private
 from swaprt.comm import layouts
 from swaprt.model import randomness
 from swaprt.runtime.stopwatch import Lap
@@ -54,7 +55,7 @@ class Flight:
         for index, strides in values.strides:
             tensors[index] = layouts.spread(tensors[index], strides)
         if (needy := values.needy) and torch.is_grad_enabled():
-            entered = _Entry.apply(anchor, lambda: [tensors[index] for index in needy], self.input_gradients)
+            entered = _enter(anchor, lambda: [tensors[index] for index in needy], self.input_gradients)
             for index, tensor in zip(needy, entered, strict=True):
                 tensors[index] = tensor
 
@@ -106,6 +107,9 @@ class _Entry(torch.autograd.Function):
             if new is not None:
                 ctx.gradients[index] = new if old is None else old + new
         return None, None, None
+
+
+_enter = private.bare_apply(_Entry)
 
 
 def _size(tensor: Tensor) -> int:

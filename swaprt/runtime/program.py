@@ -118,7 +118,7 @@ class Binder:
             stages,
             units,
             needs,
-            direct=[state.tensor for state in local if weight_grads.qualifies(state.tensor)],
+            direct=[state.tensor for state in local if weight_grads.qualifies(state.tensor, self.device.asynchronous)],
             # Where autograd adds to the same gradient in the same backward pass, the order of the two must not vary.
             eager={id(state.tensor) for state in local if len(set(users[state.index])) < len(users[state.index])},
             spread=[state.index for state in anatomy.parameters if len(set(users[state.index])) > 1],

@@ -6,12 +6,10 @@ It does so before its values leave the rank, so that no backward pass has seen t
 from __future__ import annotations
 
 import contextlib
-import random
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -23,7 +21,7 @@ from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import SCALARS, Contents, items_of
 from swaprt.model.findings import Findings, findings_of
-from swaprt.model.randomness import python_random
+from swaprt.model.randomness import PythonRandom
 from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
 from swaprt.model.statistics import mergeable
 from swaprt.runtime.program import Program
@@ -114,7 +112,7 @@ class Watch:
         read = {key for key in expected if key in self._findings.carried or key in self.states}
         self._forward_only = read - self._findings.in_backward - self._findings.in_glue
         self._start = [Snapshot(self._modules, UNDONE_BYTES, read), Snapshot(self._modules, only=expected - read)]
-        self._random = None if self._findings.python_random or not strict else self._capture_random()
+        self._random = None if self._findings.python_random or not strict else PythonRandom()
         self._writes = DataWrites(programs[0].constant)
         norms = self._modules.items() if replicated and self._findings.written else ()
         self._modes = {(name, "training") for name, module in norms if mergeable(module)} - self._findings.changed
@@ -132,10 +130,6 @@ class Watch:
         self._note_backward()
         if not at_leisure:
             self._note(in_backward=False)
-
-    @staticmethod
-    def _capture_random() -> tuple[object, Any, Any]:
-        return python_random(), random.getstate(), np.random.get_state()
 
     def _note(self, in_backward: bool) -> None:
         keys, written = self._wire.surprises(thorough=not in_backward), self._writes.written()
@@ -220,13 +214,11 @@ class Watch:
             raise Surprise(f"{min(names)} was updated", found)
 
     def _check_random(self) -> None:
-        if self._random is not None and python_random() != self._random[0]:
-            _, python, numpy = self._random
+        if self._random is not None and self._random.moved():
             if any(not thread.name.startswith(_QUIET_THREADS) for thread in threading.enumerate()):
                 self._random = None  # a loader's thread may have drawn, and its numbers must not be repeated
                 return
-            random.setstate(python)
-            np.random.set_state(numpy)
+            self._random.restore()
             raise Surprise("Python's or NumPy's random generator was used", Findings(python_random=True))
 
     def _check_accesses(self, run: WatchedRun) -> None:

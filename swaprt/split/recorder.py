@@ -165,7 +165,7 @@ class Recorder(Probe):
     def _count_temporary_gradients(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         work = self.visits[-1].work
         for weight in operands:
-            if id(weight) in self._state_ids and weight.requires_grad and weight_grads.qualifies(weight):
+            if id(weight) in self._state_ids and weight.requires_grad and weight_grads.qualifies(weight, False):
                 if not weight_grads.adds_in_place(func, args, kwargs):
                     work.gradient_temp = max(work.gradient_temp, weight.numel() * weight.itemsize)
 

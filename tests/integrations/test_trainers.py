@@ -92,6 +92,7 @@ def compare(job, kind, config, build, make, settings=(), options=(), tolerance=1
             assert set(trainer.pipeline.placement.values()) == set(range(stages))
             assert printed == lines * job.is_main
             assert_close(got, expected, rtol=tolerance, atol=tolerance / 10, check_device=False)
+            job.any(False)  # replicas do not wait for rank 0 to save
             mine, theirs = files(folder / "split"), files(folder / f"plain {job.rank}")
             assert mine[0] == theirs[0]
             assert_close(mine[1], theirs[1], rtol=tolerance, atol=tolerance / 10)

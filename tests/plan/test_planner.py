@@ -13,11 +13,12 @@ from swaprt.errors import PlacementError, UsageError
 from swaprt.plan.groups import expand
 from swaprt.plan.partition import Segment, partition
 from swaprt.plan.pricing import make_stages, price
-from swaprt.plan.problem import Call, Link, Problem, Rank, Weight
-from swaprt.plan.rebalance import WINDOW, Monitor, judge
+from swaprt.plan.problem import Call, Link, Problem, Rank, Times, Weight
+from swaprt.plan.rebalance import FIRST, WINDOW, Monitor, judge, second_opinion
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, partner, preset
 from swaprt.plan.search import check_fits, make_plan
 from swaprt.plan.simulate import DeadlockError, simulate
+from swaprt.plan.timings import calibrated, is_convincing
 from swaprt.runtime.timetable import common_stages
 from swaprt.sizes import parse_bytes
 
@@ -252,3 +253,34 @@ def test_planning_and_control_never_import_torch():
         "swaprt.control.coordinator; print('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout == "False\n"
+
+
+def sampled(plan, seconds, count=FIRST):
+    """By rank, what `seconds(rank, layer, sample)` gives for the forward pass of each of its layers."""
+    own = [[(i, unit) for i, (unit, home) in enumerate(plan.placement.items()) if home == rank] for rank in range(2)]
+    return [
+        [{unit: ((s := seconds(rank, i, n)), 2 * s, 0.0) for i, unit in own[rank]} for n in range(count)]
+        for rank in range(2)
+    ]
+
+
+def test_the_first_steps_mend_what_a_trial_got_wrong():
+    misled = even().timed(
+        Times({f"l{i}": (4.0, 8.0, 0.0) if i == 7 else (1.0, 2.0, 0.0) for i in range(8)}, [1.0, 1.0])
+    )
+    plan = make_plan(misled)
+    assert sum(plan.placement.values()) < 4
+    verdict = second_opinion(misled, plan, sampled(plan, lambda *_: 1.0))
+    assert "real steps differ" in verdict.reason and sum(verdict.decision.plan.placement.values()) == 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_in_a_trial_or_in_the_first_steps_moves_nothing(seed):
+    rng, problem = random.Random(seed), even()
+    plan, moods = make_plan(problem), [rng.uniform(1, 1.7) for _ in range(2)]
+    samples = sampled(
+        plan, lambda rank, *_: moods[rank] * rng.lognormvariate(0, 0.25) * (1 + 4 * (rng.random() < 0.08))
+    )
+    fresh = make_plan(problem.timed(calibrated(problem.calls, samples, [1.0, 1.0])))
+    assert sum(fresh.placement.values()) == 4 or not is_convincing(problem, samples, plan, fresh)
+    assert not second_opinion(problem, plan, samples).reason
