@@ -207,7 +207,9 @@ def _candidates(problem: Problem) -> list[Candidate]:
     ranks = [rank for rank in range(len(problem.ranks)) if rank not in problem.drained]
     if all(group.pin is not None for group in groups):
         placement = {unit: group.pin or 0 for group in groups for unit in group.units}
-        return [Candidate("as placed", placement, price(problem, placement, policy)) for policy in _presets(problem)]
+        loops = problem.schedule == "auto" and problem.training and len(runs(problem, placement)) >= 2 * len(ranks)
+        policies = _presets(problem) + [preset("interleaved", len(ranks))] * loops
+        return [Candidate("as placed", placement, price(problem, placement, policy)) for policy in policies]
     if len(groups) < len(ranks) and not problem.pins:
         reason = next((f" {one} and {other} stay together: {why}." for one, other, why in bonds(problem)), "")
         raise TooFewLayersError(

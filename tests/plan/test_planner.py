@@ -16,7 +16,7 @@ from swaprt.plan.pricing import make_stages, price
 from swaprt.plan.problem import Call, Link, Problem, Rank, Times, Weight
 from swaprt.plan.rebalance import FIRST, WINDOW, Monitor, judge, second_opinion
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, partner, preset
-from swaprt.plan.search import check_fits, make_plan
+from swaprt.plan.search import check_fits, make_plan, plan_for
 from swaprt.plan.simulate import DeadlockError, simulate
 from swaprt.plan.timings import calibrated, is_convincing
 from swaprt.runtime.timetable import common_stages
@@ -155,6 +155,12 @@ def test_auto_runs_all_forwards_first_only_if_that_holds_next_to_nothing(saved, 
 def test_a_thousand_layers_on_64_ranks():
     plan = make_plan(replace(even(1000, 64), microbatches=128))
     assert {len(stage.layers) for stage in plan.stages} == {15, 16}
+
+
+def test_pricing_a_placement_again_keeps_its_best_schedule():
+    problem = even(16, 4, schedule="auto")
+    looped = make_plan(replace(problem, schedule="interleaved"))
+    assert plan_for(problem, looped.placement).seconds <= 1.01 * looped.seconds
 
 
 def test_pins_in_any_order():
