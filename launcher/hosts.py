@@ -15,7 +15,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,7 @@ class Hosts:
         self.environment = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _interface("127.0.0.1"))
         if self._several:
             self._meet()
+        self.reach = options.master_addr if self._several else self.bind  # where the stores are
         self.environment = {key: os.environ.get(key, value) for key, value in self.environment.items()}
 
     def _wait(self, ready: Callable[[], Any], complaint: Callable[[], str]) -> Any:
@@ -156,7 +157,7 @@ class Hosts:
                     f"Cannot listen on port {options.master_port}: {error.strerror}. Leave out --master-port."
                 ) from None
         if not self._several:
-            return Seats(0, 0, count, count, port)
+            return Seats(0, 0, count, count, port, [count])
         keys = [f"{generation}/seats/{node}" for node in range(options.nnodes)]
         self.publish(keys[self.node], [count, port])
 
@@ -168,7 +169,7 @@ class Hosts:
         counts, ports = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
         self._news = {"generation": generation, "heard": time.monotonic()}
         threading.Thread(target=self._listen, args=[self._news], daemon=True).start()
-        return Seats(self.node, sum(counts[: self.node]), count, sum(counts), ports[0])
+        return Seats(self.node, sum(counts[: self.node]), count, sum(counts), ports[0], counts)
 
     def _listen(self, news: dict[str, Any]) -> None:
         """On a thread, since a call to the store blocks while the link is down."""
@@ -178,8 +179,9 @@ class Hosts:
                 if "own" in news and not news.get("told"):
                     self.publish(f"{prefix}/end/{self.node}", news["own"] and asdict(news["own"]))
                     news["told"] = True
-                keys = [key for node in nodes if self._store.check([key := f"{prefix}/end/{node}"])]
-                news["ends"], news["heard"] = ([json.loads(self._store.get(key)) for key in keys], time.monotonic())
+                keys = {node: key for node in nodes if self._store.check([key := f"{prefix}/end/{node}"])}
+                news["ends"] = {node: json.loads(self._store.get(key)) for node, key in keys.items()}
+                news["heard"] = time.monotonic()
                 time.sleep(POLL_SECONDS)
         except dist.DistError:
             news["lost"] = True
@@ -188,12 +190,13 @@ class Hosts:
         """Say how this host's workers ended."""
         self._news.setdefault("own", failure)
 
-    def verdict(self) -> tuple[bool, Failure | None]:
-        """Whether every host has ended, and the failure that came first, if any."""
+    def verdict(self, lost: Collection[int]) -> tuple[bool, Failure | None]:
+        """Whether every host has ended, and the failure that came first, if any. The job does without `lost` ones."""
         news = self._news
-        failures = [Failure(**end) for end in news.get("ends", ()) if end]
+        ends = news.get("ends", {}) | dict.fromkeys(lost)
+        failures = [Failure(**end) for end in ends.values() if end]
         failures += [news["own"]] if news.get("own") else []
-        complete = len(news.get("ends", ())) == self._options.nnodes if self._several else "own" in news
+        complete = len(ends) == self._options.nnodes if self._several else "own" in news
         if (
             self._several
             and not complete

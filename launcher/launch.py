@@ -15,12 +15,14 @@ import torch
 from swaprt.control import registry
 from swaprt.control.client import connect
 from swaprt.control.coordinator import Coordinator
+from swaprt.control.losses import Loss
 from swaprt.errors import ControlError
 from swaprt_launcher.hosts import Hosts
+from swaprt_launcher.losses import Losses
 from swaprt_launcher.options import Options
-from swaprt_launcher.workers import Failure, Workers
+from swaprt_launcher.workers import Failure, Seats, Workers
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.05
 FAILURE_GRACE = 2.0
 OTHER_HOSTS_SECONDS = 5.0  # for them to say how they ended, after a failure
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -60,7 +62,7 @@ class _Launcher:
         for generation in range(options.max_restarts + 1):
             seats = hosts.seats(generation, count)
             self.stall, self.workers = "", Workers(options, seats, generation, folder, hosts.environment)
-            own, failure = self._supervise(self.workers, hosts)
+            own, failure = self._supervise(self.workers, hosts, seats)
             if failure is None:
                 return 0
             _say(failure.text)
@@ -98,17 +100,21 @@ class _Launcher:
                 return True
         return False
 
-    def _supervise(self, workers: Workers, hosts: Hosts) -> tuple[Failure | None, Failure | None]:
+    def _supervise(self, workers: Workers, hosts: Hosts, seats: Seats) -> tuple[Failure | None, Failure | None]:
         """How this host's workers failed, and what ended the job, if anything did."""
-        own = None
+        own, losses = None, self._follow_losses(workers, hosts, seats)
+
+        def verdict() -> tuple[bool, Failure | None]:
+            return hosts.verdict(seats.emptied_by(losses.dead))
+
         try:
             while True:
                 self.check_signals()
                 done = workers.finished()
-                own = workers.failure() or (Failure(self.stall) if self.stall else None)
+                own = workers.failure(losses.tell) or (Failure(self.stall) if self.stall else None)
                 if own is not None or done:
                     hosts.tell(own)
-                complete, failure = hosts.verdict()
+                complete, failure = verdict()
                 if complete or failure is not None:
                     break
                 time.sleep(POLL_SECONDS)
@@ -123,17 +129,33 @@ class _Launcher:
             time.sleep(0.3 * (self.options.nnodes > 1))
             raise
         finally:
-            own = own or (None if self.signals else workers.failure())
+            own = own or (None if self.signals else workers.failure(losses.tell))
+            losses.close()
             workers.stop(signal.SIGTERM, FAILURE_GRACE)
             if self.coordinator is not None:
                 self.coordinator.forget_workers()
         hosts.tell(own)
         deadline = time.monotonic() + OTHER_HOSTS_SECONDS
-        while not hosts.verdict()[0] and time.monotonic() < deadline:
+        while not verdict()[0] and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        failure = hosts.verdict()[1]
+        failure = verdict()[1]
         time.sleep(0.3 * (self.options.nnodes > 1 and hosts.node == 0))  # the others still read from this host's store
+        if losses.pending:  # even if the others have finished, the lost one may have had more to do
+            text = " ".join(why for why in losses.pending if failure is None or why not in failure.text)
+            own = failure = Failure(f"{text}\n{failure.text if failure else ''}".strip(), 137, killed=True)
         return own, failure
+
+    def _follow_losses(self, workers: Workers, hosts: Hosts, seats: Seats) -> Losses:
+        def on_loss(loss: Loss) -> None:
+            workers.kill(loss.worker)  # if it has only stopped, it must never wake up
+            _say(f"{loss.why} The others take over its layers.")
+            if self.coordinator is not None:
+                self.coordinator.lose(loss.worker, loss.why)
+
+        losses = Losses(hosts.reach, seats.store_port, seats.world_size, on_loss)
+        if self.coordinator is not None:
+            self.coordinator.on_silence = lambda worker, why: losses.tell(Loss(worker, why, died=True))
+        return losses
 
 
 def run(options: Options) -> int:

@@ -26,6 +26,8 @@ def render(status: dict[str, Any], layers: bool) -> str:
     head += (
         f", {status['schedule']} with {status['microbatches']} microbatches" if status["placement"] else ", no plan yet"
     )
+    if status["lost"]:
+        head += f", without what started as rank {', '.join(map(str, status['lost']))}"
     rows = []
     for rank in status["ranks"]:
         runs = itertools.groupby(status["placement"], set(rank["layers"]).__contains__)

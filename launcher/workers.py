@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
+from swaprt.control.losses import Loss
 from swaprt.control.registry import JOB_VARIABLE
 from swaprt.gpus import SHARE_VARIABLE
 from swaprt_launcher.options import Options, cores
@@ -35,6 +37,10 @@ class Failure:
     secondhand: bool = False
     killed: bool = False
 
+    @property
+    def brief(self) -> str:
+        return self.text.removesuffix(OUT_OF_MEMORY)
+
 
 @dataclass
 class Seats:
@@ -45,6 +51,12 @@ class Seats:
     count: int
     world_size: int
     store_port: int
+    counts: Sequence[int]  # of all hosts
+
+    def emptied_by(self, dead: Collection[int]) -> list[int]:
+        """The hosts that have no other workers."""
+        spans = itertools.pairwise([0, *itertools.accumulate(self.counts)])
+        return [node for node, span in enumerate(spans) if all(rank in dead for rank in range(*span))]
 
 
 class Workers:
@@ -105,9 +117,21 @@ class Workers:
     def finished(self) -> bool:
         return all(process.poll() is not None for process in self._processes.values())
 
-    def failure(self) -> Failure | None:
-        """The failure that caused the others, once it is known."""
-        failures = [failure for rank in self._processes if (failure := self._failure_of(rank)) is not None]
+    def kill(self, rank: int) -> None:
+        """With all that it has started. It may be on another host."""
+        if rank in self._processes:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._processes[rank].pid, signal.SIGKILL)
+
+    def failure(self, excused: Callable[[Loss], bool]) -> Failure | None:
+        """The failure that caused the others, once it is known. The other workers may make up for a death."""
+        failures = []
+        for rank, process in self._processes.items():
+            ended, failure = process.poll() is not None, self._failure_of(rank)
+            if failure is None and ended:
+                excused(Loss(rank, f"Rank {rank} has reached the end of its script.", died=False))
+            elif failure is not None and not (failure.killed and excused(Loss(rank, failure.brief, died=True))):
+                failures.append(failure)
         if not failures:
             return None
         self._first_seen = self._first_seen or time.monotonic()

@@ -16,6 +16,7 @@ from torch import nn
 
 from swaprt import host, progress, tree
 from swaprt.checkpoint.reading import as_weights, is_checkpoint
+from swaprt.comm import survival
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.comm.world import World
 from swaprt.driver import hardware
@@ -23,11 +24,13 @@ from swaprt.driver.calls import Calls
 from swaprt.driver.costs import Costs, gradient_bytes
 from swaprt.driver.driver import Driver
 from swaprt.driver.planner import Planner
+from swaprt.driver.recovery import redundancy
 from swaprt.driver.replicating import plan_with_replicas
 from swaprt.driver.settings import Settings, inseparable, resolve
 from swaprt.driver.situations import Situations
 from swaprt.errors import OutOfStepError, UsageError
 from swaprt.guards import Guards
+from swaprt.habits import splits
 from swaprt.integrations.accelerate import refuse_device_map
 from swaprt.integrations.files import conventions_of
 from swaprt.model.absent import is_away
@@ -108,6 +111,8 @@ def _build(
         nonlocal anatomy, pins, source, memory
         settings.check(model, size)
         refuse_device_map(model)
+        if settings.redundancy and world.size > 1:
+            _check_redundancy(world)
         try:
             batch_size(example if settings.loss_fn else _as_arguments(example))
         except UsageError as error:
@@ -134,7 +139,7 @@ def _build(
             _warn_of_copies(world, anatomy)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         shared: tuple[object, ...] = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
-        shared += (settings.master_weights, settings.picks_replicas)
+        shared += (settings.master_weights, settings.picks_replicas, settings.redundancy)
         shared += (settings.loss_fn is None, settings.weights is None, bool(settings.scaler), len(settings.optimizers))
         return zlib.crc32(
             repr((shapes, sorted(pins.items()), shared, sorted(map(repr, settings.reduce.items())))).encode()
@@ -148,6 +153,8 @@ def _build(
                 "torch.use_deterministic_algorithms. They must all agree."
             )
         function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
+        if settings.redundancy and world.size > 1:
+            survival.start(world)  # first, so that links are opened only once
         source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
         weights = Weights(world, anatomy, settings.optimizers, source, memory)
         sharding.make_whole(weights, settings.optimizers)  # an earlier pipeline may have ended in an error
@@ -188,7 +195,19 @@ def _build(
         calls.warned = driver.loss_depends_on_the_cut()
         if world.size > 1:
             world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
+    if settings.redundancy and world.size > 1:
+        say("mirroring the weights")
+        cleanup.enter_context(redundancy(driver, weights, calls, lambda: len(splits.living) == 1))
     return Parts(driver, weights, calls)
+
+
+def _check_redundancy(world: World) -> None:
+    if not world.launched:
+        raise UsageError(
+            "redundancy needs swaprt launch. torchrun's agent, like srun, ends all workers when one of them dies."
+        )
+    if survival.active() is not None:
+        raise UsageError("Only one Pipeline at a time can have redundancy. Close the other one first.")
 
 
 def _warn_of_copies(world: World, anatomy: Anatomy) -> None:

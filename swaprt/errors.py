@@ -57,6 +57,10 @@ class PeerLeftError(PeerError, LinkError):
     """Another rank is gone."""
 
 
+class LostWorkerError(SwaprtError):
+    """A worker is gone, and its mirror cannot make up for that."""
+
+
 class SwapError(SwaprtError):
     """The swap folder cannot take what does not fit in memory."""
 

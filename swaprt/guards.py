@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from swaprt import private
+from swaprt.comm.survival import Changes, survives
 from swaprt.driver.calls import Calls
 from swaprt.driver.driver import Driver
 from swaprt.errors import UsageError
@@ -27,13 +28,15 @@ from swaprt.integrations.plain_trainers import refuse_plain_trainers
 from swaprt.profiler.optimizers import Traits
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import in_shares
-from swaprt.weights import sharding
+from swaprt.weights import journal, sharding
 from swaprt.weights.store import Weights
 
 _METHODS: list[tuple[type, str, Function]] = [
     (nn.Module, "state_dict", state_dicts.of_module),
     (nn.Module, "load_state_dict", state_dicts.into_module),
     (nn.Module, private.CONVERT, methods.convert),
+    (nn.Module, "zero_grad", gradients.clear),
+    (Optimizer, "zero_grad", gradients.clear),
     (Optimizer, "state_dict", state_dicts.of_optimizer),
     (Optimizer, "load_state_dict", state_dicts.into_optimizer),
 ]
@@ -86,7 +89,7 @@ class Guards(Handle):
         self.add(calls.open_calls.close)
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
-            self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow))
+            self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow, journal.noting))
         for optimizer in weights.shares.optimizers:
             self.add(around_step(optimizer, Depth.SHARDING, functools.partial(self._step_share, optimizer)).remove)
         if world.size > settings.replicas or weights.shares.optimizers:
@@ -127,6 +130,7 @@ class Guards(Handle):
 
     _call_eagerly = private.never_compiled(_call)
 
+    @survives("the GradScaler's check for overflow", Changes.NOTHING)
     def _any_overflow(self, found: Tensor) -> Tensor:
         with self._world.call("the GradScaler's check for overflow", None, lambda: None):
             _, flags = self._world.exchange_numbers("checking for overflow", None, None, found.double().reshape(1))

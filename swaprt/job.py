@@ -18,6 +18,7 @@ import torch.distributed as dist
 from swaprt import gpus
 from swaprt.arguments import wrong
 from swaprt.comm import sharing
+from swaprt.comm.survival import Changes, survives
 from swaprt.comm.world import World
 from swaprt.control import registry
 from swaprt.control.agent import Agent
@@ -28,13 +29,24 @@ from swaprt.model.randomness import RandomState
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Job:
-    rank: int
-    world_size: int
     device: torch.device
     name: str  # for `swaprt.connect` and `--job`
-    _world: World = field(repr=False, compare=False)
+    _world: World = field(compare=False)
+    _pretended_size: int = 0
+
+    def __repr__(self) -> str:
+        return f"Job(rank={self.rank}, world_size={self.world_size}, device={self.device!r}, name={self.name!r})"
+
+    @property
+    def rank(self) -> int:
+        """With redundancy, the survivors of a loss get new ones."""
+        return self._world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._pretended_size or self._world.size
 
     @property
     def is_main(self) -> bool:
@@ -45,6 +57,7 @@ class Job:
         if self.is_main:
             builtins.print(*args, **{"flush": True, **kwargs})
 
+    @survives("job.any()", Changes.NOTHING)
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on any rank. Signals reach ranks at different steps, so agree on them with this."""
         with self._world.call("job.any()", bool, lambda: _truth(flag)) as flags:
@@ -78,7 +91,7 @@ def init() -> Job:
             rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
             world = World(rank, size, device, joined=arrival.close)
         share_random_state(world)
-        _job = Job(rank, size, device, world.name, world)
+        _job = Job(device, world.name, world)
     return _job
 
 
@@ -90,14 +103,16 @@ def share_random_state(world: World) -> None:
 def _announce_arrival() -> Agent:
     """Tell the launcher that this rank waits for the others, so that it can name one that never comes."""
     name, rank, size = (os.environ.get(variable, "") for variable in (registry.JOB_VARIABLE, "RANK", "WORLD_SIZE"))
-    beat = Heartbeat(int(rank or 0), activity=JOINING, waiting=True, progress=-1, world_size=int(size or 1))
+    beat = Heartbeat(
+        int(rank or 0), int(rank or 0), activity=JOINING, waiting=True, progress=-1, world_size=int(size or 1)
+    )
     return Agent(registry.find(name) if name else None, beat, lambda: (0, False))
 
 
 def pretend(size: int, world: World) -> None:
     """Make `init` report `size` ranks while there is only this one, for `swaprt plan`."""
     global _job
-    _job = Job(0, size, world.device.torch, world.name, world)
+    _job = Job(world.device.torch, world.name, world, size)
 
 
 def _adopt_group() -> torch.device:

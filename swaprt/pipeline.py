@@ -24,6 +24,8 @@ from swaprt.checkpoint.format import Position
 from swaprt.checkpoint.loading import check, exists, install, install_weights, missing_averages
 from swaprt.checkpoint.saving import Run, Saving
 from swaprt.checkpoint.shards import on_host
+from swaprt.comm import survival
+from swaprt.comm.survival import Changes, survives, surviving
 from swaprt.control.client import check_trace, write_trace
 from swaprt.control.messages import Move
 from swaprt.driver.driver import Driver
@@ -40,9 +42,8 @@ from swaprt.runtime.trace import Trace
 from swaprt.signatures import BatchFunction
 from swaprt.sizes import parse_bytes
 from swaprt.tracebacks import UsersFramesOnly
-from swaprt.weights import sharding
+from swaprt.weights import clipping, sharding
 from swaprt.weights.average import Average, MovingAverage
-from swaprt.weights.clipping import clip_by_norm
 from swaprt.weights.store import Weights
 
 LARGEST_SCALE = 1e18
@@ -72,6 +73,7 @@ class Pipeline:
         weights: str | os.PathLike[str] | None = None,
         reduce: Mapping[Any, str] | None = None,
         master_weights: bool = False,
+        redundancy: int = 0,
     ) -> None:
         self._world = init()._world
         optimizers = [optimizer] if optimizer is not None else []
@@ -93,11 +95,14 @@ class Pipeline:
             adopt=keep_local,
             master_weights=arguments.flag("master_weights", master_weights),
             picks_replicas=picks_replicas,
+            redundancy=redundancy,
         )
         with contextlib.ExitStack() as cleanup:
             self._open: Parts | None = build(self._world, model, example, settings, cleanup)
             self._cleanup = cleanup.pop_all()
         self._saving: Saving | None = None
+        if redundancy and (keeper := survival.active()) is not None:
+            keeper.on_loss.append(self._abandon_save)
         if self._world.rank == 0:
             print(self.plan, file=sys.stdout, flush=True)
 
@@ -189,6 +194,7 @@ class Pipeline:
         """The weights that this rank holds now. A tied weight may be on several ranks."""
         return iter([(state.name, cast(nn.Parameter, state.tensor)) for state in self._weights.local_parameters()])
 
+    @survives("pipe.average()", Changes.ANYTHING)
     def average(self, decay: float) -> Average:
         """A moving average that starts from the trainable weights, or from the one in a checkpoint that was loaded."""
         with self._call_alike("average", lambda: f"decay={arguments.number('decay', decay, 0, 1)!r}"):
@@ -209,8 +215,13 @@ class Pipeline:
             given.append(math.inf if infinite else arguments.number("norm_type", norm_type, 0, HIGHEST_NORM, "Or inf."))
             return f"max_norm={given[0]!r} and norm_type={given[1]!r}"
 
-        with self._call_alike("clip_grad_norm_", note):
-            return clip_by_norm(self._weights, *given)
+        def measure() -> Tensor:
+            with self._call_alike("clip_grad_norm_", note):
+                return clipping.whole_norm(self._weights, given[1])
+
+        total = surviving("pipe.clip_grad_norm_()", Changes.NOTHING, measure)
+        clipping.scale_down([state.tensor for state in self._weights.anatomy.parameters], given[0], total)
+        return total
 
     @property
     def layers(self) -> list[str]:
@@ -236,11 +247,13 @@ class Pipeline:
         with self._call_alike(name, note):
             yield pins
 
+    @survives("pipe.reassign()", Changes.LAYERS)
     def reassign(self, placement: Mapping[Any, int]) -> Move:
         """Move the named layers now, with their gradients and optimizer state. The others stay."""
         with self._call_with("reassign", placement) as pins:
             return self._driver.change(Change(pins))
 
+    @survives("pipe.standby()", Changes.LAYERS)
     def standby(self, placement: Mapping[Any, int]) -> None:
         """Keep the unchanging weights of the named layers on those ranks too, so that moving there copies none.
 
@@ -249,6 +262,7 @@ class Pipeline:
         with self._call_with("standby", placement) as pins:
             self._driver.keep_ready(pins)
 
+    @survives("pipe.trace()", Changes.NOTHING)
     def trace(self, path: str | os.PathLike[str], steps: int = 2) -> None:
         """Write the next `steps` steps of all ranks to `path` on rank 0, for Perfetto. It returns at once."""
 
@@ -260,6 +274,7 @@ class Pipeline:
         with self._call_alike("trace", note):
             self._driver.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
 
+    @survives("pipe.state_dict()", Changes.NOTHING)
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
         with self._call("state_dict"):
@@ -274,6 +289,7 @@ class Pipeline:
                 for key, value in state.items()
             )
 
+    @survives("pipe.save()", Changes.NOTHING)
     def save(
         self, folder: str | os.PathLike[str], extra: Any = None, *, background: bool = False, frozen: bool = True
     ) -> None:
@@ -294,10 +310,20 @@ class Pipeline:
     def wait(self) -> None:
         """Wait for a save that runs in the background, and raise if it failed."""
         if self._saving is not None:
+            surviving("pipe.save()", Changes.NOTHING, self._finish_save)
+
+    def _finish_save(self) -> None:
+        with self._world.call("pipe.save()", None, lambda: None, self._driver.number):
             saving, self._saving = self._saving, None
-            with self._world.call("pipe.save()", None, lambda: None, self._driver.number):
+            if saving is not None:
                 saving.finish()
 
+    def _abandon_save(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.abandon()
+
+    @survives("pipe.load()", Changes.ANYTHING)
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, optimizer: bool = True) -> Any:
         """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none.
 
@@ -322,6 +348,7 @@ class Pipeline:
             driver.position = Position(manifest.step, manifest.calls, manifest.seed)
             return checkpoint.value(manifest.extra)
 
+    @survives("pipe.export()", Changes.NOTHING)
     def export(self, folder: str | os.PathLike[str], *, module: nn.Module | None = None, merge: bool = False) -> None:
         """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`.
 

@@ -568,19 +568,25 @@ def replace_step(optimizer: Any, around: Function) -> Callable[[], None]:
 
 
 def share_overflow(
-    scaler: Any, shares: Callable[[list[Tensor]], list[list[Tensor]]], combine: Callable[[Tensor], Tensor]
+    scaler: Any,
+    shares: Callable[[list[Tensor]], list[list[Tensor]]],
+    combine: Callable[[Tensor], Tensor],
+    noting: Function,
 ) -> Callable[[], None]:
     """Make `scaler` unscale the parameters in `shares`, and pass its overflow flag through `combine`.
 
-    Returns the function that undoes this.
+    It unscales within `noting(name, parameters, repeat)`. Returns the function that undoes this.
     """
     unscale = scaler._unscale_grads_
 
     def unscale_everywhere(optimizer: Any, inverse: Tensor, found: Tensor, allow_fp16: bool) -> Any:
-        total = found
-        for share in shares([parameter for group in optimizer.param_groups for parameter in group["params"]]):
-            flags = unscale(types.SimpleNamespace(param_groups=[{"params": share}]), inverse, found, allow_fp16)
-            total = sum((flag.to(found.device) for flag in flags.values()), total)
+        def flags(share: list[Tensor]) -> list[Tensor]:
+            own = unscale(types.SimpleNamespace(param_groups=[{"params": share}]), inverse, found, allow_fp16)
+            return [flag.to(found.device) for flag in own.values()]
+
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        with noting("unscaling", parameters, lambda weight: flags([weight])):
+            total = sum((flag for share in shares(parameters) for flag in flags(share)), found)
         return {found.device: combine(total)}
 
     scaler._unscale_grads_ = unscale_everywhere
@@ -601,6 +607,20 @@ def set_allocator(settings: str) -> None:
 
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def abandon_process_groups() -> None:
+    """Forget the default group and all that were made from it, without a word to the peers."""
+    c10d = torch.distributed.distributed_c10d
+    c10d._abort_process_group() if "nccl" in c10d.get_backend_config() else c10d.destroy_process_group()
+
+
+@contextlib.contextmanager
+def keeping_excepthook() -> Iterator[None]:
+    """`init_process_group` wraps it in one that prints."""
+    hook = sys.excepthook
+    yield
+    sys.excepthook = hook
 
 
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:

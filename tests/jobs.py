@@ -40,11 +40,13 @@ def alive(process):
 
 
 class Running:
-    def __init__(self, folder, *args, prefix=(), env=()):
+    def __init__(self, folder, *args, prefix=(), env=(), cwd=None):
         self.log = folder / f"log-{time.monotonic_ns()}"
         with self.log.open("w") as log:
             command = [*prefix, *SWAPRT, "launch", *map(str, args)]
-            self.launcher = subprocess.Popen(command, env=environment(folder) | dict(env), stdout=log, stderr=log)
+            self.launcher = subprocess.Popen(
+                command, env=environment(folder) | dict(env), stdout=log, stderr=log, cwd=cwd
+            )
         self.family = []
 
     def output(self):

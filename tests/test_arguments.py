@@ -40,7 +40,10 @@ def test_of_a_new_pipeline(job):
 
     net = Net(count=1)
     names = "model loss_fn example optimizer microbatches loss_weight scaler schedule placement memory_budget swap_dir"
-    calls = {name: given(name) for name in [*names.split(), "rebalance", "replicas", "weights", "master_weights"]}
+    calls = {
+        name: given(name)
+        for name in [*names.split(), "rebalance", "replicas", "weights", "master_weights", "redundancy"]
+    }
     sweep(calls, allowed=[("example", 6), ("example", 7)])
     with pytest.raises(swaprt.SwaprtError, match=r"microbatches is 1000000000\. .* at most 4,096"):
         calls["microbatches"](10**9)

@@ -175,9 +175,8 @@ class Saving:
         notes = [self._data / f"rank-{rank}.json" for rank in range(self._world.size)]
         while missing := [rank for rank, note in enumerate(notes) if not note.exists()]:
             if time.monotonic() > self._deadline:
-                raise CheckpointError(
-                    f"Rank {missing[0]}'s files are not in {self._folder}. All hosts must share that folder."
-                )
+                cause = "All hosts must share that folder." if self._deadline else "The last whole checkpoint stays."
+                raise CheckpointError(f"Rank {missing[0]}'s files are not in {self._folder}. {cause}")
             time.sleep(0.005)
         whole = Part({}, {}, {}, {})
         for note in notes:
@@ -196,6 +195,11 @@ class Saving:
         if self._error is not None:
             raise self._error
 
+    def abandon(self) -> None:
+        """A worker is lost, and maybe its part with it. The last whole checkpoint stays."""
+        self._deadline = 0.0
+        self._thread.join()
+
     def finish(self) -> None:
         self._written.wait()
         try:
@@ -204,8 +208,7 @@ class Saving:
             self._thread.join()
             self._world.together("committing a checkpoint", self._raise)
         except SwaprtError:
-            self._deadline = 0.0
-            self._thread.join()
+            self.abandon()
             if self._world.rank == 0:
                 self._remove_unused()
             raise

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from swaprt.comm.wire import Group, Work
+from swaprt.comm.groups import Group, Work
 
 FRAME = 48 << 10  # a longer string comes in two parts
 AHEAD = 16  # strings whose receives are posted at once

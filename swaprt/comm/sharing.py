@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -10,13 +12,16 @@ from torch import Tensor
 from swaprt import arguments, tree
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
+from swaprt.comm.survival import Changes, survives, surviving
 from swaprt.comm.world import World
+from swaprt.errors import LostWorkerError
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
 
 _NAME, _ITEM = "job.share()", "a shared item"
 
 
+@survives(_NAME, Changes.NOTHING)
 def share(world: World, iterable: Any) -> Shared:
     def length() -> int | None:
         if world.rank:
@@ -37,25 +42,22 @@ class Shared:
         self._world, self._iterable = world, iterable
 
     def __iter__(self) -> Iterator[Any]:
-        def pull() -> Iterator[object]:
-            yield from self._iterable
-
-        items = pull()  # it starts inside the first call, so that its errors reach all ranks
-        while next_item := self._next(items):
+        cursor = _Cursor(self._world, self._iterable)
+        while next_item := surviving(f"next({_NAME})", Changes.NOTHING, lambda: self._next(cursor)):
+            cursor.advance()
             yield next_item.pop()
 
-    def _next(self, items: Iterator[object]) -> list[object]:
+    def _next(self, cursor: _Cursor) -> list[object]:
         """Rank 0's random state comes along, since loading may have drawn from it."""
         world, transport = self._world, self._world.transport
         item: list[object] = []
         message: list[tuple[Outline, list[Tensor]]] = []
 
         def load() -> tuple[bool, RandomState]:
-            for own in items:
-                item.append(own)
-                message.extend([layouts.take_apart(_without_extras(own), "The item")] if world.size > 1 else [])
-                break
-            return bool(item), randomness.capture(world.device)
+            own, state = cursor.current()
+            item.extend(own)
+            message.extend(layouts.take_apart(_without_extras(own), "The item") for own in item if world.size > 1)
+            return bool(item), state
 
         with world.call(f"next({_NAME})", None, lambda: None, may_stop=True):
             more, state = world.from_main("loading an item", tuple[bool, RandomState], load)
@@ -69,6 +71,38 @@ class Shared:
                     item.append(layouts.put_together(Outline(*outline), tensors))
                 transport.flush()
         return item
+
+
+class _Cursor:
+    """A pass over the items. Only rank 0 reads them, so a rank that takes its place has to catch up."""
+
+    def __init__(self, world: World, iterable: Any) -> None:
+        self._device, self._iterable, self._start = world.device, iterable, randomness.capture(world.device)
+        self._items: Iterator[object] | None = None
+        self._current: tuple[list[object], RandomState] | None = None
+        self._count = 0
+
+    def advance(self) -> None:
+        self._count, self._current = self._count + 1, None
+
+    def current(self) -> tuple[list[object], RandomState]:
+        """One item or none, with the random state after it."""
+        if self._items is None:
+            self._items = self._catch_up()
+        self._current = self._current or (list(itertools.islice(self._items, 1)), randomness.capture(self._device))
+        return self._current
+
+    def _catch_up(self) -> Iterator[object]:
+        if self._iterable is None:
+            raise LostWorkerError("The rank that read the items is lost. Give job.share the iterable on every rank.")
+        if not self._count:
+            return iter(self._iterable)
+        now = randomness.capture(self._device)
+        randomness.restore(self._device, self._start)  # so that it shuffles alike
+        items = iter(self._iterable)
+        collections.deque(itertools.islice(items, self._count), maxlen=0)
+        randomness.restore(self._device, now)
+        return items
 
 
 class SharedSized(Shared):

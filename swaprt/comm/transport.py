@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import re
 from collections import defaultdict, deque
@@ -20,9 +21,10 @@ from torch import Tensor
 from swaprt import tree
 from swaprt.comm import layouts
 from swaprt.comm.failures import is_out_of_memory
+from swaprt.comm.groups import Groups, Work
 from swaprt.comm.headers import FRAME, Headers
 from swaprt.comm.layouts import Layout
-from swaprt.comm.wire import Wire, Work, make_group
+from swaprt.comm.wire import Wire
 from swaprt.control.messages import Heartbeat
 from swaprt.device import Device
 from swaprt.errors import LinkError, PeerLeftError
@@ -58,22 +60,20 @@ class Incoming:
 
 
 class Transport:
-    def __init__(self, rank: int, size: int, device: Device, state: Heartbeat) -> None:
-        self.rank, self.size, self.device, self._state = rank, size, device, state
+    def __init__(self, rank: int, size: int, device: Device, state: Heartbeat, groups: Groups) -> None:
+        self.rank, self.size, self.device, self._state, self.groups = rank, size, device, state, groups
         self.inline = -1 if device.asynchronous else INLINE
-        host = None
+        self._failed, self._timed, host = False, True, None
         if size > 1:
-            with device.starting_polite_threads():
-                host, self.wire = make_group("headers", rank, range(size)), Wire(rank, size, device.torch)
-        peers = range(size)
-        self._messages = [Headers(host, self.wait, peer, _MESSAGES, FRAME + max(self.inline, 0)) for peer in peers]
-        self._exchanges = [Headers(host, self.wait, peer, _EXCHANGES, FRAME) for peer in peers]
+            with self.blaming(None), device.starting_polite_threads():
+                host, self.wire = groups.make("headers", rank, range(size)), Wire(rank, size, device.torch, groups)
+        peers, wait = range(size), self.wait_on_host
+        self._messages = [Headers(host, wait, peer, _MESSAGES, FRAME + max(self.inline, 0)) for peer in peers]
+        self._exchanges = [Headers(host, wait, peer, _EXCHANGES, FRAME) for peer in peers]
         self._unread: dict[int, deque[Incoming]] = defaultdict(deque)
         self._sending: dict[int, deque[tuple[int, list[tuple[Work, Tensor]]]]] = defaultdict(deque)
         self._tails: list[tuple[Work, Tensor, int]] = []  # of long headers: only a peer that reads one takes it
         self._sent = 0
-        self._failed = False
-        self._timed = True
         self._warm: set[tuple[int, int]] = set()
         self._teams: set[tuple[int, ...]] = set()
 
@@ -91,11 +91,11 @@ class Transport:
     @contextlib.contextmanager
     def unhurried(self) -> Iterator[None]:
         """However long a wait in this context takes, the coordinator sees no stall in it."""
-        self._timed = False
+        outer, self._timed = self._timed, False
         try:
             yield
         finally:
-            self._timed = True
+            self._timed = outer
 
     def _lost(self, peer: int | None, error: Exception) -> BaseException:
         """The exception for a transfer that failed."""
@@ -116,13 +116,19 @@ class Transport:
         )
 
     def close(self, failed: bool) -> None:
-        if self.size > 1:
-            self.wire.close(failed or self._failed)
+        self.groups.close(failed or self._failed)
 
     def wait(self, work: Work, peer: int | None) -> None:
+        """For a work of the wire's. On a GPU it is the current stream that waits."""
+        if not self.device.asynchronous:
+            return self.wait_on_host(work, peer)
+        with self.blaming(peer):
+            work.wait()
+
+    def wait_on_host(self, work: Work, peer: int | None) -> None:
         self._state.waiting = self._timed
         try:
-            work.wait()
+            self.groups.blocking(work.wait)
         except RuntimeError as error:
             raise self._lost(peer, error) from error
         finally:
@@ -246,7 +252,9 @@ class Transport:
     def _retire(self, peer: int, through: int) -> None:
         sending = self._sending[peer]
         while sending and sending[0][0] <= through:
-            for work, _ in sending.popleft()[1]:
+            header, *payloads = sending.popleft()[1]
+            self.wait_on_host(header[0], peer)
+            for work, _ in payloads:
                 self.wait(work, peer)
 
     def flush(self) -> None:
@@ -255,7 +263,7 @@ class Transport:
             self._retire(peer, self._sent)
         while self._tails:
             work, _, peer = self._tails.pop()
-            self.wait(work, peer)
+            self.wait_on_host(work, peer)
 
     def warm(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Open links before a step needs them: the first use of one blocks the host. Every rank gives all pairs."""
@@ -269,7 +277,8 @@ class Transport:
                 byte = self._zeros(1)
                 for sender in pair:  # NCCL connects each direction by itself
                     with self.blaming(peer):
-                        self.wait((self.wire.send if self.rank == sender else self.wire.receive)(byte, peer), peer)
+                        post = self.wire.send if self.rank == sender else self.wire.receive
+                        self.wait(self.groups.blocking(functools.partial(post, byte, peer)), peer)
                 with self.blaming(peer):
                     self.device.wait_for(self.device.mark())
         self._state.activity = activity
@@ -283,7 +292,7 @@ class Transport:
                 with self.blaming(None), self.device.starting_polite_threads():
                     self.wire.form_team(ranks)
                     number = torch.zeros(1, device=self.device.torch)
-                    self.wait(self.wire.sum(number, ranks), None)
+                    self.wait(self.groups.blocking(lambda: self.wire.sum(number, ranks)), None)
 
     def open_usual_links(self) -> None:
         """Those that nearly every plan needs, so that they have their memory before the weights come."""
@@ -325,7 +334,7 @@ class Transport:
             for peer in peers:
                 send(peer, answer)
         for work, _, peer in sends:
-            self.wait(work, peer)
+            self.wait_on_host(work, peer)
         self._state.progress += 1
         return runs
 

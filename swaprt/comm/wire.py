@@ -7,53 +7,25 @@ Callers keep to NCCL's rules, which gloo would let them break:
 - A tensor stays alive and unchanged until its work has been waited for, which happens exactly once.
 
 No operation is batched, so a batched one never meets an unbatched one.
-
-The groups are built straight on the job's store. `new_group` would derive them from a default group
-that has a `device_id`, and then all pairs of ranks would share one communicator and its one stream.
 """
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Sequence
-from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from swaprt import private
+from swaprt.comm.groups import Group, Groups, Work
 
-# Heartbeats find a stuck rank. A timeout here would close healthy links and blame the wrong one.
-PATIENCE = datetime.timedelta(days=20)
 LINK_BLOCKS = 4  # a receive that is posted early is a kernel that spins, on at most this many multiprocessors
 
 
-Group = Any  # a ProcessGroupGloo or ProcessGroupNCCL. torch has no types for their methods.
-
-
-class Work(Protocol):
-    def wait(self) -> object: ...
-
-
-def make_group(name: str, rank: int, ranks: Sequence[int], nccl: bool = False, blocks: int | None = None) -> Group:
-    """Only `ranks` call this. NCCL connects on first use."""
-    store = dist.PrefixStore(f"swaprt/{name}", private.default_store())
-    if not nccl:
-        return dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), PATIENCE)
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options.group_name, options.global_ranks_in_group = f"swaprt {name}", list(ranks)
-    private.set_timeout(options, PATIENCE)
-    if blocks is not None:
-        options.config.min_ctas, options.config.max_ctas = 1, blocks
-    return dist.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
-
-
 class Wire:
-    def __init__(self, rank: int, size: int, device: torch.device, name: str = "job") -> None:
-        self._name = name
+    def __init__(self, rank: int, size: int, device: torch.device, groups: Groups) -> None:
+        self._groups = groups
         self._rank, self._everyone, self._nccl = rank, tuple(range(size)), device.type == "cuda"
-        self._links = make_group(f"{name} links", rank, self._everyone, self._nccl, LINK_BLOCKS)
+        self._links = groups.make("links", rank, self._everyone, self._nccl, LINK_BLOCKS)
         self._teams: dict[tuple[int, ...], Group] = {}  # sums run at full width, and never queue behind a transfer
 
     def send(self, tensor: Tensor, peer: int) -> Work:
@@ -64,7 +36,7 @@ class Wire:
 
     def form_team(self, ranks: tuple[int, ...]) -> None:
         """Prepare sums among `ranks`. Each of them calls this once, and all form their teams in the same order."""
-        self._teams[ranks] = make_group(f"{self._name} sums {ranks}", self._rank, ranks, self._nccl)
+        self._teams[ranks] = self._groups.make(f"sums {ranks}", self._rank, ranks, self._nccl)
 
     def sum(self, tensor: Tensor, ranks: tuple[int, ...]) -> Work:
         return self._teams[ranks].allreduce([tensor])
@@ -75,11 +47,3 @@ class Wire:
     def gather(self, gathered: Sequence[Tensor], tensor: Tensor) -> Work:
         """On the team of all ranks."""
         return self._teams[self._everyone].allgather([list(gathered)], [tensor])
-
-    def close(self, failed: bool) -> None:
-        """After a failure the peers may never answer, and an orderly end would wait for them."""
-        groups = [self._links, *self._teams.values()] if self._nccl else []
-        if failed and groups:
-            private.abort_together(groups)
-        for group in () if failed else groups:
-            group.shutdown()

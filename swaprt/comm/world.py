@@ -23,6 +23,7 @@ from torch import Tensor
 
 from swaprt import gpus, tree
 from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
+from swaprt.comm.groups import Groups
 from swaprt.comm.interrupts import ASKED, NONE, RAISED, Interrupts
 from swaprt.comm.transport import Transport
 from swaprt.control import registry
@@ -63,19 +64,16 @@ def spare_links(size: int) -> int:
 
 class World:
     def __init__(self, rank: int, size: int, device: torch.device, joined: Callable[[], None] = lambda: None) -> None:
-        self.rank, self.size, self.device = rank, size, open_device(device)
-        self.state = Heartbeat(rank)
+        self.device = open_device(device)
+        self.state = Heartbeat(rank, worker=rank)
         self.interrupts = Interrupts(self.state)
-        self._someone_leaves = False
-        self.transport = Transport(rank, size, self.device, self.state)
+        self.connect(range(size), Groups())
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
-        self.seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
-        self.hosts = [seat.host for seat in self.seats]
+        self._seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
         if device.type == "cuda":
             gpus.prepare_nccl(rank, self.seats)
         self.pipeline_numbers = itertools.count()
         self._coordinator: Coordinator | None = None
-        self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
         self._issued = self.device.mark()
         address = self._find_coordinator()
         joined()
@@ -83,10 +81,27 @@ class World:
         self._pid = os.getpid()
         atexit.register(self._close)
 
+    def connect(self, workers: Sequence[int], groups: Groups) -> None:
+        """Build the links among these workers, whose ranks follow their order. Each of them calls this."""
+        self.workers, self._someone_leaves = list(workers), False
+        self.rank, self.size = self.workers.index(self.state.worker), len(workers)
+        self.state.rank = self.rank
+        self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
+        self.transport = Transport(self.rank, self.size, self.device, self.state, groups)
+
+    @property
+    def seats(self) -> list[gpus.Seat]:
+        return [self._seats[worker] for worker in self.workers]
+
+    @property
+    def hosts(self) -> list[str]:
+        return [seat.host for seat in self.seats]
+
     def _find_coordinator(self) -> registry.Address | None:
         """The launcher's, or else one in a thread of rank 0."""
         self.name: str = os.environ.pop(registry.JOB_VARIABLE, "")  # a child process is no part of this job
-        if self.name:
+        self.launched = bool(self.name)  # by swaprt's own launcher
+        if self.launched:
             return registry.find(self.name)
         if self.rank == 0:
             timeout = float(os.environ.get("SWAPRT_TIMEOUT", DEFAULT_TIMEOUT)) if self.size > 1 else float("inf")

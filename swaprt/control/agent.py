@@ -90,7 +90,7 @@ class Agent:
     def close(self) -> None:
         if self._thread.is_alive():
             self._closing = True
-            self.tell("goodbye", self.state.rank)
+            self.tell("goodbye", self.state.worker)
             self._thread.join(timeout=2)
 
     def _run(self, address: Address) -> None:

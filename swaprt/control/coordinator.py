@@ -51,6 +51,8 @@ class Coordinator:
         key: str | None = None,
     ) -> None:
         self._on_stall = on_stall
+        self.on_silence: Callable[[int, str], bool] = lambda worker, why: False  # whether the job can do without it
+        self._lost: dict[int, str] = {}  # by worker
         self._health = Health(timeout)
         self._pipelines: dict[int, tuple[Adoption, Monitor]] = {}
         self._orders: deque[Pending] = deque()
@@ -78,10 +80,26 @@ class Coordinator:
 
         def forget() -> None:
             self._health.pulses.clear()
+            self._lost.clear()
             for pipeline in list(self._pipelines):
                 self._close_pipeline(pipeline)
 
         self._server.call_soon(forget)
+
+    def lose(self, worker: int, why: str) -> None:
+        """The others go on without it."""
+        self._server.call_soon(lambda: self._lose(worker, why))
+
+    def _lose(self, worker: int, why: str) -> None:
+        if worker not in self._lost:
+            self._note(why)
+            self._lost[worker] = why
+            self._health.pulses.pop(worker, None)
+            while self._orders:  # they name ranks by their old numbers
+                self._orders.pop().answer.set_exception(ControlError(f"The request was dropped, since {why}"))
+
+    def _note(self, event: str) -> None:
+        self._events.append(f"step {self._step()}: {event}")
 
     def _handle(self, op: str, body: object) -> Any:
         handlers: dict[str, tuple[Any, Callable[[Any], object]]] = {
@@ -90,8 +108,9 @@ class Coordinator:
             "adopted": (Adoption, self._adopted),
             "outcome": (Outcome, self._outcome),
             "postponed": (int, self._postponed),
+            "event": (str, self._note),
             "closed": (int, self._close_pipeline),
-            "goodbye": (int, lambda rank: bool(self._health.pulses.pop(rank, None))),
+            "goodbye": (int, lambda worker: bool(self._health.pulses.pop(worker, None))),
             "status": (Any, lambda _: self._status()),
             "reassign": (Reassign, self._reassign),
             "trace": (messages.Trace, self._trace),
@@ -108,6 +127,9 @@ class Coordinator:
             pending.answer.set_exception(
                 ControlError("The job did not answer in time." if pending.taken else messages.TOO_LATE)
             )
+        for worker, why in self._health.silent(now).items():
+            if self.on_silence(worker, why):
+                self._lose(worker, why)
         if diagnosis := self._health.diagnose(now):
             self._health.pulses.clear()
             self._on_stall(diagnosis)
@@ -115,6 +137,8 @@ class Coordinator:
     # Workers
 
     def _heartbeat(self, beat: Heartbeat) -> Order | None:
+        if beat.worker in self._lost:
+            return None
         self._health.hear(beat, time.monotonic())
         for adoption, monitor in self._pipelines.values():
             if adoption.decision.plan.number == beat.plan and beat.samples:
@@ -146,7 +170,11 @@ class Coordinator:
     def _adopted(self, adoption: Adoption) -> None:
         plan = adoption.decision.plan
         monitor = self._pipelines.pop(adoption.pipeline, (None, None))[1]
-        if monitor is not None and monitor.plan.placement == plan.placement:
+        if (
+            monitor is not None
+            and monitor.plan.placement == plan.placement
+            and len(monitor.plan.ranks) == len(plan.ranks)
+        ):
             monitor.retime(adoption.problem, plan)
         else:
             monitor, self._placed = Monitor(adoption.problem, plan), time.monotonic()
@@ -165,7 +193,7 @@ class Coordinator:
             pending.answer.set_exception(errors.by_name(outcome.error)(str(outcome.result)))
             return
         if pending.order.reason and outcome.result:
-            self._events.append(f"step {self._step()}: rebalanced, because {pending.order.reason}")
+            self._note(f"rebalanced, because {pending.order.reason}")
         pending.answer.set_result(outcome.result)
 
     def _close_pipeline(self, pipeline: int) -> None:
@@ -257,7 +285,7 @@ class Coordinator:
         return max((pulse.beat.step for pulse in self._health.pulses.values()), default=0)
 
     def _status(self) -> dict[str, Any]:
-        now, pulses = time.monotonic(), self._health.pulses
+        now, pulses = time.monotonic(), {pulse.beat.rank: pulse for pulse in self._health.pulses.values()}
         status: dict[str, Any] = {"job": self.address.name, "step": self._step(), "placement": {}, "layers": {}}
         stages = 1
         if self._pipelines:
@@ -284,6 +312,7 @@ class Coordinator:
         status["ranks"] = [
             {
                 "rank": rank,
+                "started_as": pulse.beat.worker,
                 "pid": pulse.beat.pid,
                 "layers": [unit for unit, home in status["placement"].items() if home == rank % stages],
                 "busy": pulse.beat.busy,
@@ -294,7 +323,7 @@ class Coordinator:
             }
             for rank, pulse in sorted(pulses.items())
         ]
-        return status | {"events": list(self._events)}
+        return status | {"events": list(self._events), "lost": sorted(self._lost)}
 
 
 def _predict(problem: Problem, plan: Plan, change: Change) -> Move:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from swaprt.control.messages import JOINING, Heartbeat
 
+AFTER_A_BREAK = 5.0  # seconds of silence that suffice once another rank has seen a link break
+
 
 @dataclass
 class Pulse:
@@ -24,21 +26,27 @@ class Pulse:
 class Health:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.pulses: dict[int, Pulse] = {}
+        self.pulses: dict[int, Pulse] = {}  # by worker
 
     def hear(self, beat: Heartbeat, now: float) -> None:
-        last = self.pulses.get(beat.rank)
+        last = self.pulses.get(beat.worker)
         still = last is not None and last.beat.progress == beat.progress
-        self.pulses[beat.rank] = Pulse(beat, now, last.advanced if last and still else now)
+        self.pulses[beat.worker] = Pulse(beat, now, last.advanced if last and still else now)
+
+    def silent(self, now: float) -> dict[int, str]:
+        """By worker: what can be said of those that have stopped answering."""
+        broken = any(pulse.beat.cut_off and now - pulse.heard < 1 for pulse in self.pulses.values())
+        return {
+            worker: f"rank {worker} has sent no heartbeat for {now - pulse.heard:.0f} s. It was last {pulse.doing()}. "
+            "It is stopped, or its host cannot be reached."
+            for worker, pulse in sorted(self.pulses.items())
+            if now - pulse.heard > (min(self.timeout, AFTER_A_BREAK) if broken else self.timeout)
+        }
 
     def diagnose(self, now: float) -> str:
         """Why the job cannot go on, or nothing."""
-        for rank, pulse in sorted(self.pulses.items()):
-            if now - pulse.heard > self.timeout:
-                return (
-                    f"rank {rank} has sent no heartbeat for {now - pulse.heard:.0f} s. It was last {pulse.doing()}. "
-                    "It is stopped, or its host cannot be reached."
-                )
+        for why in self.silent(now).values():
+            return why
         # While any rank advances, or none waits, the job is slow at worst.
         waiting = [rank for rank, pulse in sorted(self.pulses.items()) if pulse.beat.waiting]
         if not waiting or any(pulse.heard - pulse.advanced <= self.timeout for pulse in self.pulses.values()):

@@ -69,9 +69,11 @@ def decode(data: bytes, kind: type[T]) -> T:
 @dataclass
 class Heartbeat:
     rank: int
+    worker: int = 0  # the rank that it started with
     pid: int = 0
     activity: str = ""  # the pipeline call and action under way, or nothing in the user's own code
     waiting: bool = False  # for another rank
+    cut_off: bool = False  # a link has broken, and it waits to hear who is lost
     progress: int = 0  # grows with every action
     step: int = 0
     step_seconds: float = 0.0  # from the start of one step to the next

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from swaprt import private, tree
 from swaprt.checkpoint.format import Position
+from swaprt.comm import survival
+from swaprt.comm.survival import Changes, survives, surviving
 from swaprt.driver import cuts, opening
 from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
@@ -69,6 +71,9 @@ class Calls:
             raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
         return self._settings.loss_fn
 
+    def forget_batches(self) -> None:
+        self._digests.forget()
+
     @UsersFramesOnly()
     def loss(
         self,
@@ -78,13 +83,16 @@ class Calls:
         training: bool,
         scale: Callable[[], float] = lambda: 1.0,
     ) -> Any:
-        settings, world = self._settings, self._world
-        request = Request(name, function or self._loss_fn(name), batch, training, settings.loss_weight, scale)
+        request = Request(name, function or self._loss_fn(name), batch, training, self._settings.loss_weight, scale)
+        return surviving(name, Changes.GRADIENTS if training else Changes.LAYERS, lambda: self._loss(request))
+
+    def _loss(self, request: Request) -> Any:
+        settings, world, batch, training = self._settings, self._world, request.batch, request.training
         with self._open(request) as (call, shares):
             if settings.averages_rows and not self.warned and microbatches.has_uneven_labels(batch, call.microbatches):
                 self.warned = True
                 microbatches.warn_of_uneven_labels()
-            losses = Losses(world.device, shares, settings.reduce, training, scale(), settings.scaler)
+            losses = Losses(world.device, shares, settings.reduce, training, request.scale(), settings.scaler)
             outcome = self._run_timed(call, losses)
             self.stepped = training
             ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries, range(world.size))]
@@ -95,6 +103,7 @@ class Calls:
             return result
 
     @UsersFramesOnly()
+    @survives("pipe.check()", Changes.GRADIENTS)
     def check(self, batch: object) -> float:
         name, driver = "pipe.check()", self._driver
         with self._open(Request(name, self._loss_fn(name), batch, True, self._settings.loss_weight)) as (call, shares):
@@ -102,6 +111,7 @@ class Calls:
             return driver.adapter.persist(call, lambda call: checker.run(driver.deployment, call))
 
     @UsersFramesOnly()
+    @survives("the pipeline for its outputs", Changes.LAYERS)
     def outputs(self, name: str, function: BatchFunction, batch: object, target: int | None, gradients: bool) -> Any:
         with self._open(Request(name, function, batch, gradients, backward_later=gradients)) as (call, _):
             sizes = [microbatch.size for microbatch in call.microbatches]
@@ -112,6 +122,7 @@ class Calls:
             return join([part.value() for part in parts], sizes, growing) if parts else None
 
     @UsersFramesOnly()
+    @survives("the model", Changes.LAYERS)
     def module(self, path: str, args: Args, kwargs: Kwargs) -> object:
         """What the module with this name would return in one process."""
         name, batch = f"{'model.' * bool(path)}{path or 'model'}(...)", WholeBatch.of(args, kwargs)
@@ -159,6 +170,8 @@ class Calls:
         world, driver, function, training = self._world, self._driver, request.function, request.training
         parts, shares, kinds = list[Microbatch](), list[float](), list[Microbatch]()
         self.stepped, side = False, SideState() if request.whole else driver.planner.side_state(function)
+        if (keeper := survival.active()) is not None:
+            keeper.undo.append(side.keep().restore)
 
         def note() -> Opening:
             self._anatomy.check_unchanged()

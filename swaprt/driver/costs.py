@@ -51,11 +51,15 @@ class Costs:
         return [Rank(min(r.budget for r in own), min(r.speed for r in own), own[0].host) for own in places]
 
     def shares(self, replicas: int) -> Shares:
-        """Another library's optimizer may use its state outside its step, so only torch's own are sharded."""
+        """Another library's optimizer may use its state outside its step, so only torch's own are sharded.
+
+        With redundancy, the replicas keep all of it, and are each other's mirrors.
+        """
         sharded = [
             optimizer
             for optimizer, traits in zip(self.settings.optimizers, self.traits, strict=True)
             if traits.streamable
+            and not self.settings.redundancy
             and not isinstance(optimizer, MovingAverage)
             and (self.settings.master_weights or any(size for group in traits.state for size in group.values()))
         ]
@@ -116,6 +120,7 @@ class Costs:
             training=training,
             replicas=replicas,
             deterministic=settings.deterministic,
+            mirrored=bool(settings.redundancy) and len(self.all_ranks) > 1,
             near=self.hardware.near,
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,

@@ -24,10 +24,12 @@ from swaprt.driver.situations import Situations
 from swaprt.driver.trial import time_layers
 from swaprt.errors import ControlError, LinkError, OverBudgetError, PlacementError, UsageError
 from swaprt.model import randomness
+from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Times
 from swaprt.plan.revise import Change, Decision
+from swaprt.plan.search import check_fits
 from swaprt.profiler.optimizers import Traits
 from swaprt.runtime import microbatches
 from swaprt.runtime.deployment import Blueprint
@@ -133,10 +135,28 @@ class Driver:
         try:
             self.swap_in(self.planner.changed(self.blueprint, Change()))
         except PlacementError:
-            for own in lists:
-                own.pop()
+            self.forget_averages(len(self._settings.optimizers) - 1)
             raise
         return holder
+
+    def forget_averages(self, kept: int) -> None:
+        """Those after the first `kept` optimizers."""
+        optimizers, streamable = self._settings.optimizers, self._weights.memory.streamable
+        streamable[:] = [optimizer for optimizer in streamable if optimizer not in optimizers[kept:]]
+        del optimizers[kept:], self.planner.costs.traits[kept:]
+
+    def start_over(self, old: Blueprint) -> None:
+        """On fewer ranks, with the same microbatches. Pins named ranks that now have other numbers."""
+        planner, costs = self.planner, self.planner.costs
+        self.trace, self._too_large, self._proven, self.runner.noted = None, math.inf, {}, Findings()
+        self.adapter = Adapter(weakref.proxy(self), planner, self.situations)
+        self._settings.replicas, costs.hints = 1, []
+        problem = planner.problem(old, {}, Times(old.decision.times.units, [rank.speed for rank in costs.ranks]))
+        decision = planner.solve(problem)
+        check_fits(problem, decision.plan)
+        self._weights.memory.lift_limit()
+        self.deployment, _ = deploy(new := replace(old, decision=decision, standby={}), None, costs, self._weights)
+        planner.announce(new)
 
     def keep_ready(self, pins: Mapping[str, int]) -> None:
         self.swap_in(self.planner.with_standby(self.blueprint, pins))

@@ -134,9 +134,9 @@ def measure(world: World) -> Hardware:
         by_seat[seat].append(typical.seconds(sample) / rates.seconds(sample))
     speeds = [statistics.median_high(by_seat[seat]) for seat in world.seats]
     speeds = [1.0 if abs(speed - 1) < ALIKE else speed for speed in speeds]
-    peers = range(1, world.size)
-    near = next((measure_link(world, 0, p) for p in peers if world.hosts[p] == world.hosts[0]), None)
-    far = next((measure_link(world, 0, p) for p in peers if world.hosts[p] != world.hosts[0]), near)
+    peers, hosts = range(1, world.size), world.hosts
+    near = next((measure_link(world, 0, p) for p in peers if hosts[p] == hosts[0]), None)
+    far = next((measure_link(world, 0, p) for p in peers if hosts[p] != hosts[0]), near)
     return Hardware(typical, nominal, speeds, near or far or Link(), far or Link())
 
 

@@ -42,6 +42,7 @@ class Settings:
     reduce: Rules
     adopt: Callable[[object], None]  # gets each metric that calls keep the same on all ranks
     master_weights: bool = False
+    redundancy: int = 0
     picks_replicas: bool = False  # then `replicas` is 1 until the first plan is made
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
@@ -88,6 +89,8 @@ class Settings:
             raise UsageError(
                 'A placement counts ranks within one replica, so it cannot go with replicas="auto". Give a number.'
             )
+        if type(self.redundancy) is not int or self.redundancy not in (0, 1):
+            raise arguments.wrong("redundancy", self.redundancy, "Give 1 to outlive a worker, or 0.")
         if self.master_weights and not self.optimizers:
             raise UsageError("master_weights are updated by the optimizer, so pass Pipeline optimizer= too.")
         if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):

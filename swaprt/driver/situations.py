@@ -8,7 +8,6 @@ Sizes and contents are no part of that.
 from __future__ import annotations
 
 import functools
-import itertools
 import types
 from collections.abc import Hashable
 
@@ -46,7 +45,7 @@ def _identify(function: object, depth: int = 3) -> object:
 class Situations:
     def __init__(self, anatomy: Anatomy, device: torch.device) -> None:
         self._anatomy, self._device_type = anatomy, device.type
-        self._numbers = itertools.count()
+        self.count = 0  # of the recordings so far
         self._intercepted: dict[str, Handle] = {}
         self._functions = interception.intercepting_functions()
         self.outside: calls.Around | None = None  # gets the calls that are made outside any stage
@@ -83,7 +82,8 @@ class Situations:
             if name not in self._intercepted:
                 self._intercepted[name] = calls.intercept(self._anatomy.named[name], self._around, runtime=True)
         situation = self.of(function, training, [microbatch], self.modes())[0]
-        return Recording(next(self._numbers), situation, record, training, microbatch.elements())
+        self.count += 1
+        return Recording(self.count - 1, situation, record, training, microbatch.elements())
 
     def _around(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
         if interception.current.run is None and self.outside is not None:

@@ -16,10 +16,17 @@ import threading
 import torch.distributed as dist
 
 from swaprt import private
+from swaprt.comm.survival import Changes, surviving
 from swaprt.comm.world import World
 from swaprt.signatures import Function
 
 _NAMES = "barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather"  # those on objects call these
+
+
+def barrier(world: World, name: str) -> None:
+    """However long it takes, the coordinator sees no stall in it."""
+    with world.transport.unhurried():
+        surviving(name, Changes.NOTHING, lambda: world.wait_for_all(name))
 
 
 @functools.cache
@@ -32,7 +39,7 @@ def watch(world: World) -> None:
         group = signature.bind_partial(*args, **kwargs).arguments.get("group")
         of_all = group is None or (isinstance(group, dist.ProcessGroup) and group.size() == world.size)
         if of_all and not world.in_call and threading.current_thread() is threading.main_thread():
-            world.wait_for_all(f"torch.distributed.{name}()")
+            barrier(world, f"torch.distributed.{name}()")
         return collective(*args, **kwargs)
 
     for name in _NAMES:

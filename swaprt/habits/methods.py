@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from swaprt.comm.survival import Changes, surviving
 from swaprt.errors import UsageError
 from swaprt.habits.splits import Split, shares_in
 from swaprt.habits.state_dicts import StateDict, with_weights_on_main
@@ -54,10 +55,14 @@ def generate(split: Split, method: Function, *args: object, **kwargs: object) ->
     world = split.weights.world
     if world.in_call:
         return method(*args, **kwargs)
-    with world.call("model.generate()", None, lambda: None, split.number):
-        pass  # the loop's own calls follow
-    with world.leaving_together("model.generate()"):
-        return method(*args, **kwargs)
+
+    def loop() -> object:
+        with world.call("model.generate()", None, lambda: None, split.number):
+            pass  # the loop's own calls follow
+        with world.leaving_together("model.generate()"):
+            return method(*args, **kwargs)
+
+    return surviving("model.generate()", Changes.LAYERS, loop)
 
 
 def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwargs: object) -> object:

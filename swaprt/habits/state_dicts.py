@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swaprt.comm.survival import Changes, survives, surviving
 from swaprt.errors import UsageError
 from swaprt.habits.splits import Share, call_on, shares_in, shares_of
 from swaprt.model import absent
-from swaprt.signatures import Function
+from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import cell_of, on_the_host
 from swaprt.weights.shares import parameters_of
 
@@ -24,6 +25,11 @@ def of_module(original: Function, module: nn.Module, *args: object, **options: o
     """This rank's weights are in it as they are, and the others as copies on the CPU."""
     if options.get("keep_vars") or not (shares := shares_in(module)):
         return original(module, *args, **options)
+    return _whole(shares, original, module, args, options)
+
+
+@survives("model.state_dict()", Changes.NOTHING)
+def _whole(shares: list[Share], original: Function, module: nn.Module, args: Args, options: Kwargs) -> StateDict:
     with call_on(shares, "model.state_dict()"), contextlib.ExitStack() as stack:
         for split, states in shares:
             stack.enter_context(split.weights.lent_to(range(split.weights.world.size), states))
@@ -37,11 +43,14 @@ def of_module(original: Function, module: nn.Module, *args: object, **options: o
         return result
 
 
+@survives("a save of the model", Changes.NOTHING)
 def with_weights_on_main(
     module: nn.Module, name: str, note: str, needed: Collection[str] | None, work: Callable[[StateDict | None], T]
 ) -> T | None:
     """Rank 0 borrows the weights and does the `work`. If some keys are `needed`, that gets a state dict of them."""
-    shares, results = shares_in(module), list[T]()
+    if not (shares := shares_in(module)):  # this rank is the last one left
+        return work(None)
+    results = list[T]()
     weights, states = shares[0].split.weights, shares[0].states
     if needed is not None:
         wanted = {id(tensor) for key, tensor in module.state_dict(keep_vars=True).items() if key in needed}
@@ -64,11 +73,15 @@ def into_module(
         return original(module, state_dict, strict, assign)
     if assign:
         raise UsageError("assign=True would replace the parameters that the Pipeline has placed. Leave it out.")
-    results = []
-    with call_on(shares, "model.load_state_dict()", lambda: f"{len(state_dict)} keys for "), absent.in_state_dicts():
-        world = shares[0].split.weights.world
-        world.together("loading a state dict", lambda: results.append(original(module, state_dict, strict, assign)))
-    return results[0]
+    results, name = [], "model.load_state_dict()"
+
+    def load() -> None:
+        with call_on(shares, name, lambda: f"{len(state_dict)} keys for "), absent.in_state_dicts():
+            world = shares[0].split.weights.world
+            world.together("loading a state dict", lambda: results.append(original(module, state_dict, strict, assign)))
+
+    surviving(name, Changes.ANYTHING, load)
+    return results[-1]
 
 
 def _shares(optimizer: Optimizer) -> list[Share]:
@@ -76,16 +89,17 @@ def _shares(optimizer: Optimizer) -> list[Share]:
 
 
 def of_optimizer(original: Function, optimizer: Optimizer) -> StateDict:
-    with whole_state(optimizer, everywhere=True):
-        return original(optimizer)
+    return with_whole_state(optimizer, True, lambda: original(optimizer))
 
 
-@contextlib.contextmanager
-def whole_state(optimizer: Optimizer, everywhere: bool) -> Iterator[None]:
-    """Meanwhile rank 0's optimizer, or every rank's, has the state of all weights. Every rank calls this."""
-    if not (shares := _shares(optimizer)):
-        yield
-        return
+def with_whole_state(optimizer: Optimizer, everywhere: bool, work: Callable[[], T]) -> T:
+    """During `work`, rank 0's optimizer, or every rank's, has the state of all weights. Every rank calls this."""
+    shares = _shares(optimizer)
+    return _with_whole_state(shares, optimizer, everywhere, work) if shares else work()
+
+
+@survives("optimizer.state_dict()", Changes.NOTHING)
+def _with_whole_state(shares: list[Share], optimizer: Optimizer, everywhere: bool, work: Callable[[], T]) -> T:
     with call_on(shares, "optimizer.state_dict()"):
         own = optimizer.state
         entries = {parameter: on_the_host(entry) for parameter, entry in own.items()}
@@ -96,7 +110,7 @@ def whole_state(optimizer: Optimizer, everywhere: bool) -> Iterator[None]:
             entries |= {state.tensor: entry for state, entry in arrived.items()}
         optimizer.state = {p: entries[p] for p in parameters_of(optimizer) if entries.get(p) is not None}  # type: ignore[assignment]
         try:
-            yield
+            return work()
         finally:
             optimizer.state = own
 
@@ -104,7 +118,11 @@ def whole_state(optimizer: Optimizer, everywhere: bool) -> Iterator[None]:
 def into_optimizer(original: Function, optimizer: Optimizer, state_dict: StateDict) -> None:
     if not (shares := _shares(optimizer)):
         return original(optimizer, state_dict)
+    _load_own(shares, original, optimizer, state_dict)
 
+
+@survives("optimizer.load_state_dict()", Changes.ANYTHING)
+def _load_own(shares: list[Share], original: Function, optimizer: Optimizer, state_dict: StateDict) -> None:
     elsewhere = {
         id(state.tensor)
         for split, states in shares

@@ -23,6 +23,7 @@ class Depth(enum.IntEnum):
     MASTERS = enum.auto()  # it steps float32 copies
     STREAMING = enum.auto()  # of one parameter at a time
     SHARDING = enum.auto()  # among those whose state this replica keeps
+    JOURNAL = enum.auto()  # and the step is noted, to be repeated for a lost worker
 
 
 class _Chain:

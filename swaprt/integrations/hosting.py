@@ -19,7 +19,9 @@ from torch.optim import Optimizer
 from torch.utils.serialization import config
 
 from swaprt.checkpoint.format import Position
+from swaprt.comm import survival
 from swaprt.errors import UsageError
+from swaprt.habits.collectives import barrier
 from swaprt.habits.methods import wrap
 from swaprt.job import init
 from swaprt.model.side_state import Keeper
@@ -42,9 +44,9 @@ def mapped_files() -> contextlib.AbstractContextManager[object]:
 
 
 class Host:
-    def __init__(self, options: Mapping[str, Any], advice: str) -> None:
-        """`advice` names the trainer's setting for accumulation."""
-        self.job, self._advice = init(), advice
+    def __init__(self, options: Mapping[str, Any], advice: str, renumbered: Callable[[], object]) -> None:
+        """`advice` names the trainer's setting for accumulation. `renumbered` is called when a worker has been lost."""
+        self.job, self._advice, self._renumbered = init(), advice, renumbered
         self._options = {key: value for key, value in options.items() if key != "microbatches"}  # batches stay whole
         self.pipeline: Pipeline | None = None
         self._built_for: list[object] = []  # the model, and the optimizers if it trains
@@ -54,7 +56,7 @@ class Host:
         return self.pipeline is not None and self._built_for[0] is model
 
     def barrier(self) -> None:
-        self.job._world.wait_for_all("the trainer's barrier")
+        barrier(self.job._world, "the trainer's barrier")
 
     def once_filled(self, model: nn.Module, load: Callable[[], object]) -> None:
         """Loading into weights on the meta device would do nothing, and before there are masters it would round."""
@@ -76,6 +78,8 @@ class Host:
         with torch.inference_mode(False), torch.enable_grad():
             self.pipeline = Pipeline(model, function, example=example, **options, **more)
             self._built_for = [model, *more.get("optimizer", ())]
+            if (keeper := survival.active()) is not None:
+                keeper.on_recovery.append(self._renumbered)
             while self._waiting:
                 self._waiting.pop(0)()
         return self.pipeline

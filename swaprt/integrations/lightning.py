@@ -7,6 +7,7 @@ as one step of the pipeline. It then hands each `training_step` its own result, 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections import deque
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
 from swaprt import private, tree
@@ -132,10 +134,13 @@ class PipelineStrategy(SingleDeviceStrategy):
     def __init__(self, **options: Any) -> None:
         check_options(options)
         super().__init__(device=init().device)
-        self._host = Host(options, "accumulate_grad_batches")
-        self.global_rank = self.local_rank = self._host.job.rank
+        self._host = Host(options, "accumulate_grad_batches", self._take_rank)
+        self._take_rank()
         self._steps: _Steps | None = None
         self._cleanup = contextlib.ExitStack()
+
+    def _take_rank(self) -> None:
+        self.global_rank = self.local_rank = rank_zero_only.rank = self._host.job.rank
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -279,8 +284,8 @@ class PipelineStrategy(SingleDeviceStrategy):
         )
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
-        with state_dicts.whole_state(getattr(optimizer, "_optimizer", optimizer), everywhere=False):
-            return super().optimizer_state(optimizer)
+        read = functools.partial(super().optimizer_state, optimizer)
+        return state_dicts.with_whole_state(getattr(optimizer, "_optimizer", optimizer), False, read)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module, state = self._current.module, checkpoint["state_dict"]

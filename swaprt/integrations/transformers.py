@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from swaprt import tree
 from swaprt.checkpoint.format import Position
+from swaprt.comm.survival import Changes, surviving
 from swaprt.errors import UsageError
 from swaprt.habits import state_dicts
 from swaprt.habits.methods import wrap
@@ -122,6 +123,8 @@ class _Pipelined:
     _pipeline_options: Mapping[str, Any]
     accelerator: Any
     args: Any
+    callback_handler: Any
+    control: Any
     model: Any
     optimizer: Any
     state: Any
@@ -140,7 +143,8 @@ class _Pipelined:
         return super()
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._pipeline_host, self._noted_batches = Host(self._pipeline_options, "gradient_accumulation_steps"), _Noted()
+        self._pipeline_host = Host(self._pipeline_options, "gradient_accumulation_steps", self._take_new_rank)
+        self._noted_batches = _Noted()
         self._stage_function, self._late_logs = _Loss(self), list[tuple[Args, Kwargs]]()
         self._first_use_triggers = contextlib.ExitStack()
         _as_one_process(self.args, self._pipeline_host.job)
@@ -160,6 +164,17 @@ class _Pipelined:
         accelerator.prepare_optimizer = lambda optimizer, device_placement=None: prepare_optimizer(optimizer, False)
         accelerator.wait_for_everyone = self._pipeline_host.barrier
         self._split_on_first_use()
+
+    def _take_new_rank(self) -> None:
+        job = self._pipeline_host.job
+        for state in (self.args.distributed_state, self.accelerator.state):
+            vars(state).update(process_index=job.rank, local_process_index=job.rank)
+        self.state.is_world_process_zero = self.state.is_local_process_zero = job.is_main
+        for callback in self.callback_handler.callbacks if job.is_main else ():
+            if getattr(callback, "training_bar", False) is None:  # only the first rank has opened one
+                callback.on_train_begin(self.args, self.state, self.control)
+                callback.training_bar.update(self.state.global_step)
+                callback.current_step = self.state.global_step
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Each rank moves only its own layers."""
@@ -269,13 +284,20 @@ class _Pipelined:
             save(state_dict)
 
     def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
-        self._plain._save_checkpoint(*args, **kwargs)
-        self._pipeline_host.barrier()
+        def save() -> None:
+            self._plain._save_checkpoint(*args, **kwargs)
+            self._pipeline_host.barrier()
+
+        surviving("the trainer's save", Changes.NOTHING, save)  # as a whole, since the writer may be the one lost
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         world, save = self._pipeline_host.job._world, self._plain._save_optimizer_and_scheduler
-        with state_dicts.whole_state(self._own_optimizer(), everywhere=False), world.transport.unhurried():
-            world.from_main("saving the optimizer", None, lambda: save(output_dir))
+
+        def write() -> None:
+            with world.transport.unhurried():
+                world.from_main("saving the optimizer", None, lambda: save(output_dir))
+
+        state_dicts.with_whole_state(self._own_optimizer(), False, write)
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from swaprt.plan.cleared import cleared_peak
-from swaprt.plan.pricing import Placement, Price, runs
+from swaprt.plan.pricing import Placement, Price, holders, runs
 from swaprt.plan.problem import Problem
 from swaprt.plan.schedule import Policy
 from swaprt.plan.swapping import Swapping
@@ -124,6 +124,27 @@ def _hints(problem: Problem) -> list[str]:
     ]
 
 
+def _mirror_note(problem: Problem, placement: Placement) -> list[str]:
+    """A rank keeps its own state and its ward's, and of what changes a second copy until the ranks have voted."""
+    if not problem.mirrored:
+        return []
+    whole, changing, gradients = ([0] * len(problem.ranks) for _ in range(3))
+    for index, ranks in holders(problem, placement).items():
+        weight = problem.weights[index]
+        for rank in ranks:
+            whole[rank] += weight.resident
+            changing[rank] += weight.resident * bool(weight.gradient or weight.written)
+            gradients[rank] += weight.gradient
+    if problem.replicas > 1:
+        return [f"The replicas are each other's mirrors. A rank takes {format_bytes(max(whole))} of host memory."]
+    memory, sent, waited = 2 * max(whole) + max(changing), max(changing), problem.far.seconds(max(gradients))
+    return [
+        f"Mirrors take up to {format_bytes(memory)} of host memory a rank. In a step it sends up to "
+        f"{format_bytes(sent)}, which takes {format_seconds(problem.far.seconds(sent))}, and waits for "
+        f"{format_seconds(waited)} of that."
+    ]
+
+
 def describe(
     problem: Problem, placement: Placement, price: Price, swapping: dict[int, Swapping], reasons: list[str]
 ) -> Plan:
@@ -144,6 +165,7 @@ def describe(
         StagePlan(rank, [call.unit for call in calls], stage.forward + stage.backward * problem.training)
         for (rank, calls), stage in zip(runs(problem, placement), price.stages, strict=True)
     ]
+    notes = [_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping)
     return Plan(
         placement={unit: placement[unit] for unit in problem.units()},
         policy=price.policy,
@@ -157,5 +179,5 @@ def describe(
         bubble=max(0.0, 1 - sum(timeline.busy.values()) / len(timeline.busy) / timeline.seconds),
         measured=problem.measured,
         reasons=reasons,
-        notes=[_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping) + _hints(problem),
+        notes=notes + _mirror_note(problem, placement) + _hints(problem),
     )

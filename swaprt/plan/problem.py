@@ -163,6 +163,7 @@ class Problem:
     hints: list[str] = field(default_factory=list)  # for any plan to pass on
     divisible: bool = True  # the batch could be cut into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times
+    mirrored: bool = False  # each rank's state is kept on another one's host too
     measured: bool = False  # times come from a clock, not from counts
 
     def link(self, one: int, other: int) -> Link:

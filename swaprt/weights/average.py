@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from swaprt.comm.survival import Changes, survives
 from swaprt.errors import UsageError
 from swaprt.model.anatomy import State
 from swaprt.weights.store import Weights
@@ -51,6 +52,7 @@ class Average:
         with self._weights.world.call(name, None, note, self._pipeline), torch.inference_mode(False), torch.no_grad():
             yield [state.tensor for state in self._holder.local(self._weights)]
 
+    @survives("average.update()", Changes.ANYTHING)
     def update(self) -> None:
         """average = decay * average + (1 - decay) * weights"""
         with self._call("average.update()") as parameters:
@@ -58,15 +60,19 @@ class Average:
                 values, average = self._weights.contents(parameter), self._holder.state[parameter]["average"]
                 average.lerp_(values.to(average.dtype), 1 - self._decay)
 
+    @survives("average.applied()", Changes.ANYTHING)
+    def _apply(self) -> None:
+        with self._call("average.applied()") as parameters:
+            for parameter in parameters:
+                entry = self._holder.state[parameter]
+                entry["own"] = [self._weights.contents(parameter).to("cpu", copy=True)]  # a list is never swapped
+                parameter.data.copy_(entry["average"])
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Meanwhile the model has the averages for its weights. Its own wait on the host."""
         holder = self._holder
-        with self._call("average.applied()") as parameters:
-            for parameter in parameters:
-                entry = holder.state[parameter]
-                entry["own"] = [self._weights.contents(parameter).to("cpu", copy=True)]  # a list is never swapped
-                parameter.data.copy_(entry["average"])
+        self._apply()
         holder.applied = True
         try:
             yield

@@ -13,6 +13,7 @@ from torch import Tensor
 from swaprt import private
 from swaprt.comm.world import World
 from swaprt.swap.pager import in_shares
+from swaprt.weights import journal
 from swaprt.weights.store import Weights
 
 
@@ -46,15 +47,20 @@ def total_norm(
 
 def scale_down(parameters: Sequence[Tensor], max_norm: float, total: Tensor) -> None:
     """Gradients that may be swapped out are taken one at a time."""
-    for share in in_shares([p for p in parameters if p.grad is not None]) if max_norm < math.inf else ():
+
+    def scale(share: Sequence[Tensor]) -> None:
         torch.nn.utils.clip_grads_with_norm_(share, max_norm, total)
+
+    if max_norm < math.inf:
+        total = total.clone()  # the script gets the other one
+        with journal.noting("clipping", parameters, lambda weight: scale([weight])):
+            for share in in_shares([p for p in parameters if p.grad is not None]):
+                scale(share)
 
 
 @torch.no_grad()
-def clip_by_norm(weights: Weights, max_norm: float, order: float) -> Tensor:
+def whole_norm(weights: Weights, order: float) -> Tensor:
     parameters = [state.tensor for state in weights.anatomy.parameters]
     counted = {id(state.tensor) for state in weights.local_parameters() if weights.speaks_for(state)}
     total, _ = total_norm(weights.world, parameters, counted, order)
-    total = total.to(torch.float64 if any(p.dtype is torch.float64 for p in parameters) else torch.float32)
-    scale_down(parameters, max_norm, total)
-    return total
+    return total.to(torch.float64 if any(p.dtype is torch.float64 for p in parameters) else torch.float32)

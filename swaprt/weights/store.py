@@ -12,6 +12,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -82,11 +83,18 @@ class Weights:
         with private.no_torch_function():
             return tensor.detach()
 
-    def install(self, state: State, new: TrainState) -> None:
+    def install(self, state: State, new: TrainState, device: torch.device | None = None) -> None:
         self.memory.release(state.tensor)
-        with companions.following(self.anatomy, state, self.world.device.torch):
-            train_state.write(state, new, self.optimizers, self.world.device.torch)
+        with companions.following(self.anatomy, state, device := device or self.world.device.torch):
+            train_state.write(state, new, self.optimizers, device)
         self._trim(state)
+
+    def park(self, state: State, new: TrainState) -> None:
+        """On the host, until the next move takes it in."""
+        self.install(state, new, torch.device("cpu"))
+
+    def let_go(self, states: Iterable[State]) -> None:
+        self._let_go(states, [frozenset()] * len(self.holders))
 
     def _trim(self, state: State) -> None:
         for optimizer in () if self.keeps(state) else self.shares.optimizers:

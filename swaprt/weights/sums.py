@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from swaprt import private
-from swaprt.comm.wire import Work
+from swaprt.comm.groups import Work
 from swaprt.comm.world import World
 from swaprt.model.anatomy import State
 from swaprt.weights.store import Holders, Weights

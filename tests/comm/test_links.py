@@ -11,6 +11,7 @@ from ranks import on_ranks
 
 import swaprt
 from swaprt import gpus
+from swaprt.comm.groups import Groups
 from swaprt.comm.transport import Transport
 from swaprt.control.messages import Heartbeat
 from swaprt.device import Device
@@ -18,7 +19,7 @@ from swaprt.errors import LinkError, OutOfStepError, PeerLeftError, UsageError
 
 
 def lone_transport():
-    return Transport(0, 1, Device(torch.device("cpu")), Heartbeat(0, activity="pipe.step()"))
+    return Transport(0, 1, Device(torch.device("cpu")), Heartbeat(0, activity="pipe.step()"), Groups())
 
 
 def test_the_exchange_that_opens_a_call_is_linear_in_the_ranks():

@@ -182,9 +182,9 @@ def test_slow_work_is_not_taken_for_a_stall():
     health = Health(timeout=10)
     for now in range(100):  # rank 0 waits all the time, while rank 1 gets on with a long save
         health.hear(Heartbeat(0, activity="pipe.save()", waiting=True), now)
-        health.hear(Heartbeat(1, activity="pipe.save()", progress=now // 8), now)
+        health.hear(Heartbeat(1, 1, activity="pipe.save()", progress=now // 8), now)
         assert not health.diagnose(now)
     for now in range(100, 200):  # both are in the script's own code
         health.hear(Heartbeat(0), now)
-        health.hear(Heartbeat(1), now)
+        health.hear(Heartbeat(1, 1), now)
         assert not health.diagnose(now)

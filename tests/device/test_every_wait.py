@@ -12,13 +12,13 @@ import test_streams
 SOURCE = ranks.ROOT / "swaprt"
 WAITS = {"synchronize", "wait", "wait_event", "wait_for", "compute_after", "result"}
 WAITS |= {"record_stream", "hand_to_compute", "leave_to_copies"}  # these make the allocator wait
-NO_STREAMS = ("control/", "checkpoint/saving.py", "pipeline.py")  # they wait for sockets, threads and files
-ON_GLOO = {"read", "exchange", "flush"}  # the transport's functions that wait for headers, on the host
+# These wait for sockets, threads and files, or for an abort that only NCCL could show.
+NO_STREAMS = ("control/", "checkpoint/saving.py", "pipeline.py", "comm/groups.py", "comm/survival.py")
 
 
 def calls_that_wait(tree):
     for function in ast.walk(tree):
-        if isinstance(function, ast.FunctionDef) and function.name not in ON_GLOO:
+        if isinstance(function, ast.FunctionDef):
             for node in ast.walk(function):
                 if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in WAITS:
                     yield node

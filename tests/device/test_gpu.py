@@ -13,6 +13,7 @@ from ranks import GPU, SWAPRT, on_ranks
 from twins import Twins, adamw
 
 import swaprt
+from swaprt.comm.groups import Groups
 from swaprt.comm.wire import Wire
 from swaprt.device import open_device
 from swaprt.swap.store import Store
@@ -116,7 +117,7 @@ def test_segments_expand_and_links_take_no_more_than_is_set_aside(job):
     world, held = job._world, torch.empty(1 << 24, device=job.device)
     assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     world.transport.open_usual_links()
-    wire = Wire(job.rank, job.world_size, job.device, "a test")
+    wire = Wire(job.rank, job.world_size, job.device, groups := Groups("a test"))
 
     def free():
         torch.cuda.synchronize()
@@ -130,7 +131,7 @@ def test_segments_expand_and_links_take_no_more_than_is_set_aside(job):
     wire.form_team((0, 1))
     wire.sum(held, (0, 1)).wait()
     assert 0 < between - free() <= sharing * world.device.link_bytes
-    wire.close(failed=False)
+    groups.close(failed=False)
 
 
 def test_doctor():

@@ -10,6 +10,7 @@ import pytest
 import torch
 from nets import Block, Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
+from torch.utils.checkpoint import checkpoint
 from twins import Twins, adamw
 
 import swaprt
@@ -225,3 +226,16 @@ def test_shares_of_the_optimizer_and_sums_that_start_early(job):
         patch.setattr(sums, "BUCKET_BYTES", 1 << 17)
         with Twins(lambda: Lm(2), next_token, tokens(), adamw, replicas=2) as twins:
             twins.train(tokens(), tokens())
+
+
+@on_ranks(2, rig="late gpu")
+def test_gradients_that_come_after_their_sum_began(job):
+    def glue(net, x):
+        for block in [*net.blocks, *net.blocks]:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sums, "BUCKET_BYTES", 512)
+        with Twins(lambda: Net(glue, count=1), mse, pairs(), replicas=2) as twins:
+            twins.train(pairs())
