@@ -73,6 +73,7 @@ class Hosts:
         self._store: Any = None
         self._worker_store: Any = None
         self._news: dict[str, Any] = {}
+        self._listener: threading.Thread | None = None
         self.node, self.bind, self.key = options.node_rank or 0, "127.0.0.1", ""
         self.environment = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _interface("127.0.0.1"))
         if self._several:
@@ -168,8 +169,15 @@ class Hosts:
         self._wait(lambda: self._store.check(keys), absent)
         counts, ports = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
         self._news = {"generation": generation, "heard": time.monotonic()}
-        threading.Thread(target=self._listen, args=[self._news], daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, args=[self._news], daemon=True)
+        self._listener.start()
         return Seats(self.node, sum(counts[: self.node]), count, sum(counts), ports[0], counts)
+
+    def close(self) -> None:
+        """A thread that returned from the store while Python ends would abort the process."""
+        self._news = {}
+        if self._listener is not None:
+            self._listener.join(1)
 
     def _listen(self, news: dict[str, Any]) -> None:
         """On a thread, since a call to the store blocks while the link is down."""

@@ -56,7 +56,7 @@ class _Launcher:
 
     def run(self, count: int, stack: contextlib.ExitStack) -> int:
         options = self.options
-        hosts = Hosts(options, self.check_signals)
+        hosts = stack.enter_context(contextlib.closing(Hosts(options, self.check_signals)))
         self._join_control_plane(hosts, stack)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="swaprt-", ignore_cleanup_errors=True)))
         for generation in range(options.max_restarts + 1):

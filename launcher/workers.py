@@ -133,6 +133,7 @@ class Workers:
             elif failure is not None and not (failure.killed and excused(Loss(rank, failure.brief, died=True))):
                 failures.append(failure)
         if not failures:
+            self._first_seen = None
             return None
         self._first_seen = self._first_seen or time.monotonic()
         first = min(failures, key=lambda failure: (not failure.killed, failure.secondhand, failure.time))

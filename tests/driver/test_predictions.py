@@ -104,8 +104,8 @@ def test_an_optimizers_temporaries_are_measured(kind, for_gpu, expected):
 
 
 def test_a_trial_goes_on_while_it_is_short_and_unsteady():
-    assert not any(map(enough, ([], [60], [5, 1], [5, 1, 1.1])))
-    assert all(map(enough, ([60, 30], [5, 1, 1.01], [5, 1, 1.1, 2])))
+    assert not any(map(enough, ([], [1], [5, 1], [5, 1, 1.1])))
+    assert all(map(enough, ([60], [1, 30], [5, 1, 1.01], [5, 1, 1.1, 2])))
 
 
 def test_a_step_pays_once_for_allocating_gradients():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import random
 import re
 import signal
@@ -18,7 +19,7 @@ from swaprt.weights.mirrors import buddies
 MORTAL = TESTS / "scripts/mortal.py"
 
 
-def run(folder, nproc, *flags, status=0, **given):
+def run(folder, nproc, /, *flags, status=0, **given):
     with Running(folder, "--nproc", nproc, *flags, MORTAL, json.dumps(given), cwd=folder) as job:
         job.wait_for("step 0 of")
         assert job.end(200) == status, job.output()
@@ -166,6 +167,23 @@ def test_a_whole_host(tmp_path, calm, hosts, how):  # noqa: F811
         assert outcome(first.output()) == calm() and "the end, on 2 ranks" in first.output()
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param("late", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_on_a_device(tmp_path, device):
+    """The double cannot abort a transfer, so there the worker dies between two calls."""
+
+    def train(nproc, *deaths):
+        script = [TESTS / "scripts/on_late_device.py"] * (device == "late") + [MORTAL]
+        given = json.dumps({"steps": 3, "deaths": deaths, "habit": "plain"})
+        visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0") if device == "gpu" else ""}
+        with Running(tmp_path, "--nproc", nproc, "--share-gpus", *script, given, env=visible) as job:
+            assert job.end(200) == 0
+        return [float.fromhex(loss) for _, loss in outcome(job.output())[1]]
+
+    assert train(3, [0, 1, "backward" if device == "gpu" else "update"]) == pytest.approx(train(1), rel=1e-4)
+
+
 @pytest.mark.slow
 def test_torchrun_is_refused(tmp_path):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"
@@ -177,13 +195,15 @@ def test_torchrun_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_the_trainer(tmp_path):
+    """Rank 0 dies just before it would print a step."""
     from safetensors.torch import load_file
 
     def train(name, nproc, *deaths):
         done = swaprt(
             tmp_path, "launch", "--nproc", nproc, TESTS / "scripts/mortal_trainer.py", tmp_path / name, *deaths
         )
-        assert done.returncode == 0 and done.stdout.count("'loss'") == 6, done.stdout + done.stderr
+        assert done.returncode == 0 and done.stdout.count("'loss'") == 6 - bool(deaths), done.stdout + done.stderr
+        assert len(json.loads((tmp_path / name / "checkpoint-6/trainer_state.json").read_text())["log_history"]) == 6
         assert (tmp_path / name / "checkpoint-4/optimizer.pt").exists()
         return load_file(tmp_path / name / "model.safetensors")
 
