@@ -101,6 +101,7 @@ class Pipeline:
             self._open: Parts | None = build(self._world, model, example, settings, cleanup)
             self._cleanup = cleanup.pop_all()
         self._saving: Saving | None = None
+        self._first_stages = len(self.plan.ranks)
         if redundancy and (keeper := survival.active()) is not None:
             keeper.on_loss.append(self._abandon_save)
         if self._world.rank == 0:
@@ -241,7 +242,9 @@ class Pipeline:
         pins: dict[str, int] = {}
 
         def note() -> str:
-            pins.update(resolve(placement, self._weights.anatomy, len(self.plan.ranks)))
+            stages = len(self.plan.ranks)  # after a loss, the last rank stands for those beyond it
+            named = resolve(placement, self._weights.anatomy, max(stages, self._first_stages))
+            pins.update({unit: min(rank, stages - 1) for unit, rank in named.items()})
             return f"the placement {dict(sorted(pins.items()))}"
 
         with self._call_alike(name, note):

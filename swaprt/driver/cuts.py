@@ -66,10 +66,11 @@ def loss_depends_on_the_cut(
 ) -> bool:
     """Every rank calls this, with a call on the example. It warns if so.
 
-    It compares two microbatches with their union. Eval mode keeps dropout and BatchNorm out of that.
+    It compares two microbatches with their union. Eval mode keeps dropout and BatchNorm out of that. Only torch's own
+    modules are put in it, since another may then take a path that was never recorded, and change its weights for good.
     """
     pair, world = [call.microbatches[0], call.microbatches[-1]], weights.world
-    modules, found = weights.anatomy.modules, []
+    modules, found = [m for m in weights.anatomy.modules if type(m).__module__.startswith("torch.nn.")], []
     for parts in (pair, [microbatches.united(*pair)]):
         own = replace(call, training=False, microbatches=parts, programs=call.programs[:1] * len(parts))
         modes = [module.training for module in modules]

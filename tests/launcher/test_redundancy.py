@@ -110,9 +110,9 @@ def test_survivors_swap_what_no_longer_fits(tmp_path, calm):
 @pytest.mark.slow
 def test_what_cannot_fit_is_saved(tmp_path):
     options = {"memory_budget": "3.6MiB", "swap_dir": False}
-    output = run(tmp_path, 3, "--name", "tight", status=137, deaths=[[1, 2, "script"]], habit="large", options=options)
-    assert f"after step 6, in {tmp_path / 'tight-rescue'}" in output
-    run(tmp_path, 1, habit="large", steps=8, deaths=[[0, 3, "forward"]], folder=str(tmp_path), status=137)
+    output = run(tmp_path, 3, "--name", "tight", status=137, deaths=[[1, 1, "script"]], habit="large", options=options)
+    assert f"after step 4, in {tmp_path / 'tight-rescue'}" in output
+    run(tmp_path, 1, habit="large", deaths=[[0, 2, "forward"]], folder=str(tmp_path), status=137)
     rescued, expected = (read_manifest(tmp_path / name).tensors for name in ("tight-rescue", "saved"))
     assert all(rescued[key].crc32 == stored.crc32 for key, stored in expected.items() if "random" not in key)
 

@@ -317,3 +317,16 @@ def test_rank_0_loads_for_all(job):
         next(stream)
     with refused("iterable is 3"):
         job.share(3)
+
+
+@on_ranks(2)
+def test_building_a_pipeline_sends_no_layer_down_its_path_for_eval_mode(job):
+    class Repacking(torch.nn.Linear):
+        def forward(self, x):
+            if not self.training:
+                self.weight.data = self.weight.data.flip(0)
+            return super().forward(x)
+
+    with Twins(lambda: Net(block=lambda: Repacking(8, 8)), mse, pairs()) as twins:
+        twins.train(pairs())
+        twins.check_state_dict()
