@@ -123,7 +123,7 @@ def _build(
         if not _split_modules.isdisjoint(anatomy.modules):
             raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
         pins = resolve(settings.placement, anatomy, size // settings.replicas)
-        if size > settings.replicas:
+        if settings.may_split(size):
             _refuse_shared_memory(anatomy)
         source = Source(anatomy, draw_seed(), conventions_of(model))
         memory = Memory(world, anatomy, settings.swap_dir)
@@ -245,7 +245,7 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) 
         lambda: [optimizers.study(optimizer, device, machines.rates.overlapped) for optimizer in settings.optimizers],
     )
     for optimizer, found in zip(settings.optimizers, traits, strict=True):
-        if found.separable is False and len(hosts) > settings.replicas:
+        if found.separable is False and settings.may_split(len(hosts)):
             raise inseparable(optimizer)
         if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
             largest = max(optimizer.param_groups[0]["params"], key=torch.numel, default=torch.empty(1))

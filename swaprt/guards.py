@@ -92,11 +92,11 @@ class Guards(Handle):
             self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow, journal.noting))
         for optimizer in weights.shares.optimizers:
             self.add(around_step(optimizer, Depth.SHARDING, functools.partial(self._step_share, optimizer)).remove)
-        if world.size > settings.replicas or weights.shares.optimizers:
+        if settings.may_split(world.size) or weights.shares.optimizers:
             collectives.watch(world)
-        if world.size > settings.replicas or settings.master_weights:
+        if settings.may_split(world.size) or settings.master_weights:
             self.add(register_optimizer_step_pre_hook(functools.partial(_adopt, weakref.ref(driver))).remove)
-        if world.size == settings.replicas:
+        if not settings.may_split(world.size):
             return
         driver.situations.outside = self._call
         self.add(lambda: setattr(driver.situations, "outside", None))

@@ -106,9 +106,9 @@ def forecast(operator, args, kwargs):
         hollow[1].update({"device": "meta"} if "device" in kwargs else {})
         positions = {id(leaf): position for position, leaf in enumerate(tree_leaves(hollow))}
         try:
-            _forecasts[key] = [
-                tree_map_only(Tensor, lambda t: positions.get(id(t), t), operator(*hollow[0], **hollow[1]))
-            ]
+            result = operator(*hollow[0], **hollow[1])
+            plain = any(isinstance(leaf, int | float) for leaf in tree_leaves(result))
+            _forecasts[key] = None if plain else [tree_map_only(Tensor, lambda t: positions.get(id(t), t), result)]
         except (RuntimeError, NotImplementedError):
             _forecasts[key] = None
     return _forecasts[key]

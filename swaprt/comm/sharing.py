@@ -40,12 +40,14 @@ def share(world: World, iterable: Any) -> Shared:
 class Shared:
     def __init__(self, world: World, iterable: Any) -> None:
         self._world, self._iterable = world, iterable
+        self._only = _Cursor(world, iterable) if isinstance(iterable, Iterator) else None  # it has only one pass
 
     def __iter__(self) -> Iterator[Any]:
-        cursor = _Cursor(self._world, self._iterable)
+        cursor = self._only or _Cursor(self._world, self._iterable)
         while next_item := surviving(f"next({_NAME})", Changes.NOTHING, lambda: self._next(cursor)):
             cursor.advance()
             yield next_item.pop()
+        cursor.advance()
 
     def _next(self, cursor: _Cursor) -> list[object]:
         """Rank 0's random state comes along, since loading may have drawn from it."""

@@ -18,7 +18,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -69,10 +69,10 @@ class Survival:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._store: Any = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))  # the launcher's
+        self._store = cast(Any, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
         self._root = self._store.clone()
         self.guardian: Guardian | None = None
-        self.busy = False
+        self.running = ""  # the name of the script's call
         self.undo: list[Callable[[], object]] = []  # for what the running call does outside the model
         self.on_loss: list[Callable[[], object]] = []  # before the ranks get new numbers
         self.on_recovery: list[Callable[[], object]] = []
@@ -136,7 +136,7 @@ class Survival:
             raise PeerLeftError(f"Another rank left the job while rank {world.rank} was ending a call.")
 
     def run(self, name: str, changes: Changes, work: Callable[[], T]) -> T:
-        guardian, self.busy = self.guardian, True
+        guardian, self.running = self.guardian, name
         assert guardian is not None
         try:
             guardian.begin(name, changes)
@@ -159,7 +159,7 @@ class Survival:
             guardian.fail()
             raise
         finally:
-            self.busy = False
+            self.running = ""
             self.undo.clear()
         guardian.commit()
         if self._made_good < self._handled and self._world.rank == 0:
@@ -220,7 +220,7 @@ def active() -> Survival | None:
 def surviving(name: str, changes: Changes, work: Callable[[], T]) -> T:
     """`work` makes calls that every rank makes. With redundancy, it runs again if a worker is lost meanwhile."""
     survival = active()
-    return work() if survival is None or survival.busy else survival.run(name, changes, work)
+    return work() if survival is None or survival.running else survival.run(name, changes, work)
 
 
 def survives(name: str, changes: Changes) -> Callable[[Callable[P, T]], Callable[P, T]]:

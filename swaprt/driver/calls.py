@@ -20,7 +20,7 @@ from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
 from swaprt.driver.open_calls import OpenCalls
 from swaprt.driver.opening import Opening
-from swaprt.errors import PlacementError, SplitError, UsageError
+from swaprt.errors import LostWorkerError, PlacementError, SplitError, UsageError
 from swaprt.model import randomness
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState
@@ -39,6 +39,12 @@ from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split.shadows import Shadow
 from swaprt.tracebacks import UsersFramesOnly
 from swaprt.weights.store import Weights
+
+_THE_MODEL = "the model"
+
+
+def _lose_cache() -> None:
+    raise LostWorkerError("A worker is lost, and its part of the cache with it. Only model.generate can start again.")
 
 
 @dataclass
@@ -122,7 +128,7 @@ class Calls:
             return join([part.value() for part in parts], sizes, growing) if parts else None
 
     @UsersFramesOnly()
-    @survives("the model", Changes.LAYERS)
+    @survives(_THE_MODEL, Changes.LAYERS)
     def module(self, path: str, args: Args, kwargs: Kwargs) -> object:
         """What the module with this name would return in one process."""
         name, batch = f"{'model.' * bool(path)}{path or 'model'}(...)", WholeBatch.of(args, kwargs)
@@ -172,6 +178,8 @@ class Calls:
         self.stepped, side = False, SideState() if request.whole else driver.planner.side_state(function)
         if (keeper := survival.active()) is not None:
             keeper.undo.append(side.keep().restore)
+            if keeper.running == _THE_MODEL and request.whole and request.whole.arguments.holds_cache():
+                keeper.undo.append(_lose_cache)
 
         def note() -> Opening:
             self._anatomy.check_unchanged()

@@ -23,7 +23,9 @@ from swaprt.driver.driver import Driver
 from swaprt.errors import LinkError, LostWorkerError, PlacementError, SwapError
 from swaprt.hooks.steps import Depth, around_step
 from swaprt.model import randomness
+from swaprt.model.snapshot import Key, spell
 from swaprt.sizes import format_seconds
+from swaprt.swap.pager import cell_of
 from swaprt.weights import journal, restoring
 from swaprt.weights.journal import GRADIENT, Journal, Part
 from swaprt.weights.mirrors import ATTRIBUTES, Mirrors
@@ -63,11 +65,18 @@ class Recovery:
         self._driver, self._weights, self._calls, self._alone = driver, weights, calls, alone
         self._world, self._anatomy = weights.world, weights.anatomy
         self._mirrors = Mirrors(weights)
-        self.journal = Journal(self._anatomy, weights.holds, lambda: getattr(survival.active(), "busy", True))
+        self.journal = Journal(weights, lambda: bool(getattr(survival.active(), "running", True)))
         self._count, self._name, self._recovered, self._unsure = 0, "", False, False
-        self._habits: dict[tuple[str, ...], str] = {}  # by stretch of the script: what it meddled with last time
+        self._habits: dict[tuple[str, ...], str] = {}  # by stretch of the script: what it has meddled with there
         self._hardware = dict(zip(self._world.workers, driver.planner.costs.all_ranks, strict=True))
+        self._prints: dict[Key, int] = {}
         self._mirrors.connect()
+
+    def _layer_state(self) -> dict[Key, int]:
+        """Fingerprints of what only this rank's layers carry from call to call."""
+        attributes, rank = self._weights.attributes, self._world.rank
+        keys = [key for key in attributes.carried if attributes.holders[key] == {rank}]
+        return attributes.freezer().fingerprints(keys, journal.sample) if keys else {}
 
     # A call
 
@@ -77,6 +86,8 @@ class Recovery:
         self._count, self._name, self._changes, self._recovered = self._count + 1, name, changes, False
         own.look(self._mirrors.held())
         self._meddled = "" if own.meddled is None else self._anatomy.states[own.meddled[0]].name
+        if reset := [key for key, now in self._layer_state().items() if self._prints.get(key, now) != now]:
+            self._meddled = spell(reset[0])
         self._mirrors.keep(self._mirrors.held() if self._unsure else {ATTRIBUTES, *own.changed})
         own.changed = set()
         self._blueprint, self._position, self._holders = driver.blueprint, driver.position, self._weights.holders
@@ -88,7 +99,10 @@ class Recovery:
     def open(self, vote: Callable[[], None]) -> None:
         """What a buddy could not work out from its journal is confirmed at once."""
         with self._world.call(self._name, tuple[str, bool], lambda: (self._meddled, self._unsure)) as notes:
-            self._habits[self._stretch] = meddled = max(name for name, _ in notes)
+            if meddled := max(name for name, _ in notes):
+                self._habits[self._stretch] = meddled
+            else:
+                self._stretch = ()
             self._mirrors.send_kept()
             if meddled or any(unsure for _, unsure in notes):
                 self._mirrors.flush()
@@ -121,8 +135,9 @@ class Recovery:
         self._meddled, self._unsure, self._stretch = "", False, ()
 
     def commit(self) -> None:
-        if self._count == 1:
-            self.journal.mark(self._mirrors.held())
+        states, held = self._anatomy.states, self._mirrors.held() - {ATTRIBUTES}
+        self.journal.mark(part for part in held if self._count == 1 or cell_of(states[part[0]].tensor))  # calls swap
+        self._prints = self._layer_state()
         self._confirm()
         if self._recovered and self._world.size > 1:
             self._tell("the mirrors are whole again", aloud=False)
@@ -148,7 +163,7 @@ class Recovery:
         if self._unsure:
             return "the last call raised, so the mirrors were out of date"
         if name := self._meddled or self._habits.get(self._stretch):
-            return f"the script changes {name} or its gradient by itself, and the mirrors did not have that yet"
+            return f"the script changes {name} by itself, and the mirrors did not have that yet"
         return ""
 
     def recover(self, lost: Sequence[Loss]) -> None:

@@ -55,6 +55,10 @@ class Settings:
     def averages_rows(self) -> bool:
         return self.loss_weight is None and self.reduce.get("loss") != "sum"
 
+    def may_split(self, world_size: int) -> bool:
+        """Replicas of one rank each become a pipeline when a worker is lost."""
+        return world_size > (1 if self.redundancy else self.replicas)
+
     def check(self, model: nn.Module, world_size: int) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"Pipeline needs a torch.nn.Module as its model, and got a {type(model).__name__}.")
@@ -101,7 +105,7 @@ class Settings:
             )
         if is_compiled(model):
             raise UsageError("A model that is compiled as a whole cannot be split. Compile its blocks one by one.")
-        if private.backward_hook_tables(model) and world_size > self.replicas:
+        if private.backward_hook_tables(model) and self.may_split(world_size):
             raise UsageError("A backward hook on the whole model would span ranks. Put it on a layer.")
         for optimizer in self.optimizers:
             name = type(optimizer).__name__

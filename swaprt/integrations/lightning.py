@@ -140,7 +140,7 @@ class PipelineStrategy(SingleDeviceStrategy):
         self._cleanup = contextlib.ExitStack()
 
     def _take_rank(self) -> None:
-        self.global_rank = self.local_rank = rank_zero_only.rank = self._host.job.rank
+        self.global_rank = self.local_rank = vars(rank_zero_only)["rank"] = self._host.job.rank
 
     @property
     def pipeline(self) -> Pipeline | None:

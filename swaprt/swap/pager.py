@@ -34,6 +34,7 @@ class Slot:
     def __init__(self, pager: Pager, size: int) -> None:
         self.pager, self.size = pager, size
         self.out = False
+        self.writes = 0  # fetches for work that may have changed it
         self.ticket: Ticket | None = None  # while resident too, if the copy is still good
         self.where: Geometry = ()
         self.uses: list[int] = []  # positions in the pager's order
@@ -347,7 +348,7 @@ class Pager:
                     if type(slot) is DataSlot:
                         self._index(slot)
                 if changing:
-                    slot.ticket = None
+                    slot.ticket, slot.writes = None, slot.writes + 1
                 self._look_ahead()
             finally:
                 self.pinned = pinned

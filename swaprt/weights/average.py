@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt.comm.survival import Changes, survives
+from swaprt.comm.survival import Changes, survives, surviving
 from swaprt.errors import UsageError
 from swaprt.model.anatomy import State
 from swaprt.weights.store import Weights
@@ -71,12 +71,16 @@ class Average:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Meanwhile the model has the averages for its weights. Its own wait on the host."""
-        holder = self._holder
         self._apply()
-        holder.applied = True
+        self._holder.applied = True
         try:
             yield
+            surviving("the end of average.applied()", Changes.ANYTHING, self._put_back)
         finally:
-            holder.applied = False
-            for state in holder.local(self._weights):  # layers may have moved
-                state.tensor.data.copy_(holder.state[state.tensor].pop("own")[0])
+            self._holder.applied = False
+            self._put_back()  # after an error, the other ranks may not be coming
+
+    def _put_back(self) -> None:
+        for state in self._holder.local(self._weights):  # layers may have moved
+            for own in self._holder.state[state.tensor].pop("own", ()):
+                state.tensor.data.copy_(own)

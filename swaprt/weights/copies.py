@@ -39,7 +39,8 @@ class Pool:
 
     def take(self, size: int) -> Tensor:
         """It is the caller's for as long as the result, or a view of it, lives."""
-        own = self._slabs[size := max(size, SLAB_BYTES)]
+        grain = 1 << max(size.bit_length() - 3, 0)  # so that a tensor that grows leaves few behind
+        own = self._slabs[size := max(-(-size // grain) * grain, SLAB_BYTES)]
         if (slab := next((slab for slab in own if private.storage_users(slab) == 1), None)) is None:
             own.append(slab := torch.empty(size, dtype=torch.uint8, device="cpu"))
         return slab.detach()

@@ -8,23 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import private
+from swaprt import private, tree
 from swaprt.hooks.steps import Step
-from swaprt.model.anatomy import Anatomy, State
-from swaprt.swap.pager import cell_of
+from swaprt.model.anatomy import State
+from swaprt.swap.pager import Proxy, cell_of
 from swaprt.weights.shares import parameters_of
+from swaprt.weights.store import Weights
 
 WEIGHT, GRADIENT = range(2)  # the value with its optimizer state, and the gradient
 Part = tuple[int, int]  # a state's index, and one of those
 SAMPLED = 32  # elements, by which a write through `.data` is noticed
-_FROM_A_SCALER = "grad_scale", "found_inf"  # what a GradScaler sets on a fused optimizer for one step
 
 
 class Entry(NamedTuple):
@@ -33,39 +33,51 @@ class Entry(NamedTuple):
     repeat: Callable[[Tensor], object]  # for one of them
 
 
-def _mark(state: State, kind: int) -> object:
-    """Differs once this part has changed."""
-    paged = cell_of(state.tensor)
-    tensor = state.tensor if kind == WEIGHT else state.tensor.grad
-    if tensor is None or paged:  # swapping changes all that could be seen of it
-        return tensor is None
-    if tensor.layout is not torch.strided or not tensor.is_contiguous() or not tensor.numel():
-        return id(tensor), private.version(tensor)
+def sample(tensor: Tensor) -> object:
+    if type(tensor) is Proxy or tensor.layout is not torch.strided or not tensor.is_contiguous() or not tensor.numel():
+        return None
     step = tensor.numel() // SAMPLED | 1
-    sample = tensor.detach().as_strided(((tensor.numel() - 1) // step + 1, 1), (step, 1)).contiguous()
-    return tensor.data_ptr(), private.version(tensor), sample.view(torch.uint8).cpu().numpy().tobytes()
+    some = tensor.detach().as_strided(((tensor.numel() - 1) // step + 1, 1), (step, 1)).contiguous()
+    return some.view(torch.uint8).cpu().numpy().tobytes()
+
+
+def _mark(state: State, kind: int, optimizers: Sequence[Optimizer]) -> object:
+    """Differs once this part has changed."""
+    tensor, cell = state.tensor if kind == WEIGHT else state.tensor.grad, cell_of(state.tensor)
+    if cell is not None and kind == WEIGHT:
+        return [slot.writes for slot in cell.slots() if slot is not cell.gradient]
+    own = None if tensor is None else (id(tensor), private.version(tensor), sample(tensor))
+    if kind == GRADIENT:
+        return own, cell and (cell.gradient.writes, cell.gradient.out)
+    entries = tree.tensors([optimizer.state.get(tensor) for optimizer in optimizers])  # type: ignore[arg-type]
+    return own, [(id(entry), private.version(entry)) for entry in entries]
 
 
 class Journal:
-    def __init__(self, anatomy: Anatomy, holds: Callable[[int], bool], in_call: Callable[[], bool]) -> None:
-        self._anatomy, self._holds, self._in_call = anatomy, holds, in_call
-        self._states = {id(state.tensor): state for state in anatomy.parameters}
+    def __init__(self, weights: Weights, in_call: Callable[[], bool]) -> None:
+        self._weights, self._in_call = weights, in_call
+        self._states = {id(state.tensor): state for state in weights.anatomy.parameters}
         self.entries: list[Entry] = []
         self.changed: set[Part] = set()  # on this rank, in any way
         self.meddled: Part | None = None  # one of those that no entry explains
         self._marks: dict[Part, object] = {}
 
+    def _mark(self, part: Part) -> object:
+        return _mark(self._weights.anatomy.states[part[0]], part[1], self._weights.optimizers)
+
     def mark(self, parts: Iterable[Part]) -> None:
         with private.no_torch_function():
-            self._marks |= {part: _mark(self._anatomy.states[part[0]], part[1]) for part in parts if part[0] >= 0}
+            self._marks |= {part: self._mark(part) for part in parts if part[0] >= 0}
 
     def look(self, parts: Iterable[Part]) -> None:
         """For changes since they were marked."""
         with private.no_torch_function():
             for part in filter(self._marks.__contains__, parts):
-                if (mark := _mark(self._anatomy.states[part[0]], part[1])) != self._marks[part]:
-                    self.meddled, self._marks[part] = part, mark
+                if (mark := self._mark(part)) != self._marks[part]:
+                    self._marks[part] = mark
                     self.changed.add(part)
+                    if len(self._weights.holders[part[0]]) < self._weights.world.size:  # or any survivor has it
+                        self.meddled = part
 
     def clear(self) -> None:
         self.entries, self.changed, self.meddled = [], set(), None
@@ -79,8 +91,7 @@ class Journal:
         if self._in_call() or not states:
             yield
             return
-        with private.no_torch_function():
-            own = [state for state in states if self._holds(state.index) and state.tensor.grad is not None]
+        own = [state for state in states if self._weights.holds(state.index) and state.tensor.grad is not None]
         parts = [(state.index, part) for state in own for part in (GRADIENT, WEIGHT)[: 1 + stepping]]
         self.look(parts)
         self.changed.update(parts)
@@ -92,26 +103,22 @@ class Journal:
         def settings() -> list[dict[str, object]]:
             return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
 
-        then, scaling = (
-            copy.deepcopy(settings()),
-            {name: vars(optimizer)[name] for name in _FROM_A_SCALER if name in vars(optimizer)},
-        )
-        places = {
-            id(weight): number for number, group in enumerate(optimizer.param_groups) for weight in group["params"]
-        }
+        def counters() -> dict[str, object]:
+            """Such as another library's count of steps, and what a GradScaler sets on a fused optimizer."""
+            return {name: value for name, value in vars(optimizer).items() if type(value) in (int, float, Tensor)}
+
+        groups, before = copy.deepcopy(settings()), tree.map_tensors(Tensor.clone, counters())
+        places = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
 
         def repeat(weight: Tensor) -> None:
-            groups, optimizer.param_groups = (
-                optimizer.param_groups,
-                [copy.deepcopy(then[places[id(weight)]]) | {"params": [weight]}],
-            )
-            vars(optimizer).update(scaling)
+            slots, now = vars(optimizer), dict(vars(optimizer))
+            slots.update(tree.map_tensors(Tensor.clone, before))
+            optimizer.param_groups = [copy.deepcopy(groups[places[id(weight)]]) | {"params": [weight]}]
             try:
                 step()
             finally:
-                optimizer.param_groups = groups
-                for name in scaling:
-                    del vars(optimizer)[name]
+                slots.clear()
+                slots.update(now)
 
         with self.noting("optimizer.step()", parameters_of(optimizer), repeat, stepping=True):
             step()

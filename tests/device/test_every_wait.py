@@ -33,7 +33,7 @@ def every_wait():
 def first_failure(folder):
     """Runs the late device's cases on the copy of swaprt in `folder`."""
     tests = [test for test in vars(test_streams).values() if "late" in getattr(test, "rigs", ())]
-    for nproc in (1, 2, 3):
+    for nproc in (2, 1, 3):
         cases = [["test_streams", t.case.__name__, choice] for t in tests if nproc in t.counts for choice in t.choices]
         (folder / "cases.json").write_text(json.dumps(cases))
         command = [*ranks.SWAPRT, "launch", "--nproc", str(nproc), "--timeout", "30", ranks.__file__, "late", folder]

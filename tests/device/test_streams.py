@@ -239,3 +239,14 @@ def test_gradients_that_come_after_their_sum_began(job):
         patch.setattr(sums, "BUCKET_BYTES", 512)
         with Twins(lambda: Net(glue, count=1), mse, pairs(), replicas=2) as twins:
             twins.train(pairs())
+
+
+@on_ranks(2, rig="late gpu")
+def test_the_gradient_of_an_input_reaches_every_rank(job):
+    def script(model):
+        x = torch.linspace(0, 1, 16).view(2, 8).to(job.device).requires_grad_()
+        model(x).square().sum().backward()
+        return x.grad
+
+    with Twins(Net, mse, pairs()) as twins:
+        twins.both(script)

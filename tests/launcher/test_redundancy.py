@@ -80,20 +80,27 @@ def test_two_hundred_kills_at_random_moments(tmp_path, calm, seed):
     assert outcome(output) == calm(steps=13) and output.count("dying at") == nproc - 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "given",
-    [{"habit": "scaling"}, {"dtype": "bfloat16", "options": {"master_weights": True}}, {"habit": "meddling"}],
-    ids=["a scaler", "masters", "meddling"],
-)
-def test_other_ways_to_train(tmp_path, calm, given):
-    place = "backward" if given.get("habit") == "meddling" else "update"
-    assert outcome(run(tmp_path, 3, deaths=[[2, 2, "clipping"], [1, 5, place]], **given)) == calm(**given)
+WAYS = {
+    "a scaler": ({"habit": "scaling"}, "clipping", "update"),
+    "masters": ({"dtype": "bfloat16", "options": {"master_weights": True}}, "clipping", "update"),
+    "meddling": ({"habit": "meddling"}, "clipping", "backward"),
+    "resetting": ({"habit": "resetting"}, "forward", "backward"),
+    "an average": ({"habit": "averaging"}, "script", "averaged"),
+}
 
 
 @pytest.mark.slow
-def test_replicas_and_the_scripts_own_collectives(tmp_path, calm):
-    output = run(tmp_path, 4, deaths=[[0, 2, "update"], [2, 5, "forward"]], habit="plain", options={"replicas": 2})
+@pytest.mark.parametrize("way", WAYS)
+def test_other_ways_to_train(tmp_path, calm, way):
+    given, first, second = WAYS[way]
+    assert outcome(run(tmp_path, 3, deaths=[[2, 2, first], [1, 5, second]], **given)) == calm(**given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_replicas_and_the_scripts_own_calls(tmp_path, calm, replicas):
+    deaths, options = [[0, 2, "update"], [2, 5, "forward"]], {"replicas": replicas}
+    output = run(tmp_path, 4, deaths=deaths, habit="plain", options=options)
     losses = [[float.fromhex(loss) for _, loss in steps] for _, steps in (outcome(output), calm(habit="plain"))]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and "each other's mirrors" in output
 
@@ -101,7 +108,7 @@ def test_replicas_and_the_scripts_own_collectives(tmp_path, calm):
 @pytest.mark.slow
 def test_survivors_swap_what_no_longer_fits(tmp_path, calm):
     output = run(
-        tmp_path, 3, deaths=[[1, 2, "update"], [0, 5, "backward"]], habit="large", options={"memory_budget": "3.6MiB"}
+        tmp_path, 3, deaths=[[1, 2, "update"], [0, 5, "update"]], habit="large", options={"memory_budget": "3.6MiB"}
     )
     assert "swapped out" not in output.partition("dying")[0] and "1 ranks, swapping" in output
     assert outcome(output) == calm(habit="large")

@@ -24,7 +24,7 @@ from swaprt import hooks
 from swaprt.checkpoint import saving
 from swaprt.weights import migration, restoring
 
-PLACES = "forward", "backward", "clipping", "update", "between", "move", "save", "recovery", "script"
+PLACES = "forward", "backward", "clipping", "update", "between", "move", "save", "recovery", "script", "averaged"
 given = {"steps": 8, "deaths": [], "options": {}, "habit": "", **json.loads(sys.argv[1])}
 job = swaprt.init()
 worker, step = job.rank, -1
@@ -77,6 +77,7 @@ before(migration, "_transfer", "move")
 before(saving.Saving, "_write", "save")
 before(restoring, "restore", "recovery")
 batches = torch.utils.data.DataLoader([tokens() for _ in range(given["steps"])], batch_size=None, shuffle=True)
+average = pipe.average(0.5) if given["habit"] == "averaging" else None
 
 seconds, began = 0.1, time.monotonic()
 for step, batch in enumerate(job.share(batches)):
@@ -94,6 +95,13 @@ for step, batch in enumerate(job.share(batches)):
     if given["habit"] == "meddling":
         with torch.no_grad():
             [weight.mul_(0.99) for name, weight in pipe.named_parameters() if name == "head.weight"]
+    if given["habit"] == "resetting":
+        model.blocks[4].calls = step
+    if average is not None:
+        average.update()
+        with average.applied():
+            at("averaged")
+            loss = pipe.evaluate(batch)
     scheduler.step()
     optimizer.zero_grad()
     at("script")
@@ -101,6 +109,8 @@ for step, batch in enumerate(job.share(batches)):
         pipe.reassign({"blocks.2": step % len(pipe.plan.ranks)})
         pipe.save(Path(given["folder"], "saved"), extra=step, background=step % 2 == 0)
     if given["habit"] == "plain":
+        with torch.no_grad():
+            loss = loss + model(batch["ids"].to(job.device)).mean()
         dist.barrier()
         assert dist.get_world_size() == job.world_size and dist.get_rank() == job.rank
     print(f"step {step} of worker {worker} has loss {float(loss).hex()}", flush=True)
