@@ -46,7 +46,9 @@ def test_the_culprits_traceback_comes_last_and_two_jobs_do_not_collide(tmp_path)
 
         (tmp_path / "a" / "raise").touch()
         assert a.end() == 1
-        assert a.output().endswith("ZeroDivisionError: [bold]the real cause\n") and a.output().count("Traceback") == 1
+        cause, place = a.output().splitlines()[-2:]
+        assert cause == "ZeroDivisionError: [bold]the real cause" and "on rank 1, in pipe.step()" in place
+        assert a.output().count("Traceback") == 1
         assert "rank 1 failed" in a.output() and b.launcher.poll() is None
 
         (tmp_path / "b" / "leave").touch()
