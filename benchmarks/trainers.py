@@ -51,11 +51,20 @@ def make(kind, config, steps, **more):
     )
 
 
-def by_hand(stack):
+def own_loss(model):
+    return lambda model, ids: model(ids, labels=ids, use_cache=False).loss
+
+
+def trl_loss(model):
+    """SFTTrainer computes the head in chunks, twice, and takes entropies for its log."""
+    trl.trainer.add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    return lambda model, ids: -model(ids, labels=ids, use_cache=False, fused_lm_head=True).log_probs.mean()
+
+
+def by_hand(stack, make_loss):
     model, ids = llama(), torch.randint(8192, (ACCUMULATED, 1, LENGTH))
     optimizer, batch = torch.optim.AdamW(model.parameters(), 5e-5, fused=True), swaprt.Microbatches(list(ids))
-    loss_fn = lambda model, ids: model(ids, labels=ids, use_cache=False).loss  # noqa: E731
-    pipe = stack.enter_context(quiet_pipeline(model, loss_fn, example=batch, optimizer=optimizer))
+    pipe = stack.enter_context(quiet_pipeline(model, make_loss(model), example=batch, optimizer=optimizer))
 
     def step():
         pipe.step(batch)
@@ -87,20 +96,25 @@ def in_one_process(job, kind, config):
 
 def compare(job, kind, config):
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(io.StringIO()):
-        turns = Turns({"by hand": by_hand(stack), "one process": in_one_process(job, kind, config)})
+        others = {"by hand": by_hand(stack, own_loss), "one process": in_one_process(job, kind, config)}
+        if config is trl.SFTConfig:
+            others["by hand, with TRL's loss"] = by_hand(stack, trl_loss)
+        turns = Turns(others)
         trainer = make(pipelined(kind), config, WARM_UP + ROUNDS)
         trainer.add_callback(turns)
         trainer.train()
         trainer.pipeline.close()
-    own, hand, alone = (times[WARM_UP:] for times in turns.times.values())
-    ratios = [statistics.median(a / b for a, b in zip(*pair, strict=True)) for pair in ((own, hand), (alone, own))]
-    return [kind.__name__, summary(own), summary(hand), summary(alone), *(f"{ratio:.2f}×" for ratio in ratios)]
+    times = {name: seconds[WARM_UP:] for name, seconds in turns.times.items()}
+    ratios = {
+        name: statistics.median(a / b for a, b in zip(own, times["trainer"], strict=True))
+        for name, own in times.items()
+    }
+    rows = [[name, summary(own), f"{ratios[name]:.2f}×"] for name, own in times.items()]
+    print_table([kind.__name__, "update", "against the pipelined trainer"], rows)
 
 
 if __name__ == "__main__":
     job = launch(2, *sys.argv[1:])
     datasets.disable_progress_bars()
-    kinds = (transformers.Trainer, transformers.TrainingArguments), (trl.SFTTrainer, trl.SFTConfig)
-    header = ["", "pipelined", "by hand", "one process", "time against by hand", "speed against one process"]
-    for kind in kinds:
-        print_table(header, [compare(job, *kind)])
+    compare(job, transformers.Trainer, transformers.TrainingArguments)
+    compare(job, trl.SFTTrainer, trl.SFTConfig)

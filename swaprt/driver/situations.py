@@ -77,8 +77,11 @@ class Situations:
         return [(shared, microbatch.signature()) for microbatch in microbatches]
 
     def file(self, record: Record, function: BatchFunction, training: bool, microbatch: Microbatch) -> Recording:
-        """Number a new record, and intercept its layers and the modules around them from now on."""
-        for name in {outer for layer in record.layers for outer in (layer, *ancestors(layer))} | {""}:
+        """Number a new record, and from now on intercept its layers, weights' owners beside them, and all around."""
+        anatomy, layers = self._anatomy, set(record.layers)
+        owners = [name for name, module in anatomy.distinct.items() if anatomy.own_states(module)]
+        beside = [name for name in owners if layers.isdisjoint(ancestors(name))]
+        for name in {outer for inner in (*layers, *beside) for outer in (inner, *ancestors(inner))} | {""}:
             if name not in self._intercepted:
                 self._intercepted[name] = calls.intercept(self._anatomy.named[name], self._around, runtime=True)
         situation = self.of(function, training, [microbatch], self.modes())[0]

@@ -159,7 +159,7 @@ def test_hosts_that_have_different_checkpoints_load_neither(job):
             twins.pipe.save(root / name)
             twins.train(pairs())
         with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError, match="different checkpoints"):
-            patch.setattr(job._world, "hosts", ["one", "another"])
+            patch.setattr(type(job._world), "hosts", ["one", "another"])
             twins.pipe.load(root / str(job.rank))
         twins.train(pairs())
 

@@ -110,7 +110,9 @@ def test_parts_of_the_model(job):
         loss.backward()
         return loss, encoded
 
-    with Twins(build, loss_fn, batch) as twins:
+    # The function uses the weight of the input embedding, but never calls that module.
+    placement = {"": 0, "decoder.block.1": 1, "decoder.final_layer_norm": 1, "lm_head": job.world_size - 1}
+    with Twins(build, loss_fn, batch, placement=placement) as twins:
         twins.both(in_parts)
         twins.both(trained(lambda model, batch: model.forward(**batch).loss, batch))
 
