@@ -28,14 +28,14 @@ def test_a_cache_that_nobody_reads_opens_no_layer(job):
         assert twins.pipe.layers == ["model.embed_tokens", *blocks, "model.norm", "lm_head"]
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_microbatches_with_and_without_images_in_one_step(job):
     build, loss_fn, _ = ZOO["llava"]
     with Twins(build, loss_fn, illustrated(False)) as twins:
         twins.at_every_cut(lambda: swaprt.Microbatches(map(illustrated, (False, True, False))))
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_router_loss_above_frozen_layers(job):
     def build():
         model = ZOO["mixtral_router"][0]().requires_grad_(False)
@@ -52,7 +52,7 @@ def continued(model, batch):
     return model(input_ids=ids[:, 3:], past_key_values=cache, labels=ids[:, 3:]).loss
 
 
-@on_ranks(2, how=["reused", "prefix"])
+@on_ranks(slow=[2], how=["reused", "prefix"])
 def test_caches_that_are_read(job, how):
     import peft
 

@@ -78,7 +78,7 @@ def test_distillation(job):
         assert_close(type(model).from_pretrained(folder).state_dict(), plain.student.state_dict())
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_dpo(job):
     import peft
 
@@ -90,7 +90,7 @@ def test_dpo(job):
         assert all(value.any() for key, value in plain.state_dict().items() if "lora_B" in key)
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_quantised_models(job):
     import peft
 

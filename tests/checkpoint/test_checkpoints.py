@@ -27,7 +27,8 @@ from swaprt.model.absent import is_away
 from swaprt.weights.source import Source
 
 
-def test_resuming_on_other_ranks_is_bit_identical(tmp_path):
+@pytest.mark.parametrize("counts", [(2,), pytest.param((4, 1), marks=pytest.mark.slow)], ids=str)
+def test_resuming_on_other_ranks_is_bit_identical(tmp_path, counts):
     def losses(nproc, *args):
         command = [*SWAPRT, "launch", "--nproc", str(nproc), TESTS / "scripts/resume.py", tmp_path / "saved", *args]
         done = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True, timeout=200)
@@ -41,7 +42,7 @@ def test_resuming_on_other_ranks_is_bit_identical(tmp_path):
         1: '{"memory_budget": "2MiB"}',
     }
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(losses, options, options.values())) == [undisturbed] * 3
+        assert list(pool.map(losses, counts, map(options.get, counts))) == [undisturbed] * len(counts)
 
 
 class Counting(Block):
@@ -202,7 +203,7 @@ def test_the_checkpoint_is_whole_at_every_point_of_a_save(job):
     assert not job.is_main or (len(seen) > 4 and seen == ["old"] * (len(seen) - 1) + ["new"])
 
 
-@on_ranks(1, 2)
+@on_ranks(slow=[1, 2])
 def test_exports_open_elsewhere(job):
     build, loss_fn, make_batch = ZOO["gpt2"]
     with shared_folder(job) as folder, Twins(build, loss_fn, make_batch()) as twins:

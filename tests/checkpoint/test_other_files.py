@@ -80,7 +80,7 @@ def test_converted_keys_in_and_a_current_description_out(job):
     assert reopened.generation_config.eos_token_id == [2, 5]
 
 
-@on_ranks(2, name=["mixtral", "gpt2", "llava"])
+@on_ranks(slow=[2], name=["mixtral", "gpt2", "llava"])
 def test_lora_on_the_meta_device_and_its_exports(job, name):
     import peft
 

@@ -63,7 +63,7 @@ LOOKUPS = {
 }
 
 
-@on_ranks(1, rig="cpu", name=list(LOOKUPS))
+@on_ranks(slow=[1], rig="cpu", name=list(LOOKUPS))
 def test_a_large_embeddings_temporary_gradient_is_counted(job, name):
     dtype, look = LOOKUPS[name]
     model, ids = Looked(look).to(dtype), torch.randint(40_000, (4, 8))

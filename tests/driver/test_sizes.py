@@ -157,7 +157,7 @@ def test_a_fast_dtype_recomputes_where_a_slow_one_swaps(job, precision):
     assert set(visits[1].work.backward.by_dtype) == {precision.replace("autocast", "bfloat16")}
 
 
-@on_ranks(1, rig="cpu")
+@on_ranks(slow=[1], rig="cpu")
 def test_a_faster_device_gets_fewer_and_larger_microbatches(job):
     with torch.device("meta"):
         model = Lm(8, width=2048).bfloat16()

@@ -405,7 +405,7 @@ def test_an_exception_on_one_rank_reaches_all(job, where, culprit):
         twins.both(trained(mse, pairs()))
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_dropped_outputs_free_their_graphs(job):
     model, made = Lm(), []
     for block in model.blocks:

@@ -230,7 +230,7 @@ def tokens_match(name):
     return "equal"
 
 
-@on_ranks(2, rig="cpu", name=["jamba", "qwen3_next", "rwkv"])
+@on_ranks(slow=[2], rig="cpu", name=["jamba", "qwen3_next", "rwkv"])
 def test_unusual_caches(job, name):
     assert tokens_match(name) == "equal"
 

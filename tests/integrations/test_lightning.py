@@ -148,7 +148,7 @@ def test_fit_validate_test_and_predict(job, way):
     assert_close(got, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_resuming_and_refusals(job):
     from swaprt.integrations.lightning import PipelineStrategy
 

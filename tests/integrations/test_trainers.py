@@ -169,7 +169,7 @@ def test_master_weights_are_resumed(job):
         assert_close(run("first"), run("second", "first"), rtol=0, atol=0)
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_images_that_are_not_one_a_row(job):
     def collate(examples):
         batch = {key: torch.stack([own[key] for own in examples]) for key in ("input_ids", "labels")}
@@ -184,7 +184,7 @@ def test_images_that_are_not_one_a_row(job):
     compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llava"][0], make)
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_seq2seq_with_generation(job):
     def make():
         return {
@@ -203,7 +203,7 @@ def test_seq2seq_with_generation(job):
     compare(job, hub().Seq2SeqTrainer, hub().Seq2SeqTrainingArguments, ZOO["t5"][0], make, settings | {"save_steps": 9})
 
 
-@on_ranks(2, own=["compute_loss", "training_step"])
+@on_ranks(slow=[2], own=["compute_loss", "training_step"])
 def test_a_subclass_of_the_users(job, own):
     class Weighted(hub().Trainer):
         seen = 0
@@ -262,7 +262,7 @@ def test_sft(job, way):
     compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings)
 
 
-@on_ranks(2, reference=["a model", "the base"])
+@on_ranks(slow=[2], reference=["a model", "the base"])
 def test_dpo(job, reference):
     import trl
 
@@ -275,7 +275,7 @@ def test_dpo(job, reference):
     compare(job, trl.DPOTrainer, trl.DPOConfig, ZOO["llama"][0], seeded(make))
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_grpo(job):
     import trl
 
@@ -289,7 +289,7 @@ def test_grpo(job):
     compare(job, trl.GRPOTrainer, trl.GRPOConfig, ZOO["llama"][0], make, settings)
 
 
-@on_ranks(3, 2, start=["cpu", "meta"])
+@on_ranks(slow=[3, 2], start=["cpu", "meta"])
 def test_resuming_under_another_split_and_in_one_process(job, start):
     from swaprt.integrations.transformers import pipelined
 

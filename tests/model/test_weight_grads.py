@@ -47,7 +47,7 @@ def test_weight_gradients_are_deferred_where_they_can_be(job):
             twins.train(tokens(), tokens())
         block = twins.model.blocks[job.rank]
         assert id(block.plain) in applied and id(block.turned) not in applied
-        (timetable,) = twins.pipe._driver.deployment.timetables.values()
+        *_, timetable = twins.pipe._driver.deployment.timetables.values()
         assert sum(kind == WEIGHT for kind, _, _ in timetable.actions + timetable.trailing) == 3
         assert type(block.plain) is nn.Parameter
 

@@ -116,6 +116,7 @@ print(found.param_bytes, found.forward_flops, peak)
 """
 
 
+@pytest.mark.slow
 def test_a_7b_llama_on_the_meta_device():
     done = subprocess.run([sys.executable, "-c", LLAMA], capture_output=True, text=True, timeout=200)
     parameters, flops, kilobytes = map(int, done.stdout.split() or pytest.fail(done.stderr))

@@ -166,7 +166,7 @@ def test_a_metric_that_cannot_be_kept_is_refused_unharmed(job):
     assert_close(metric.metric_state, before)
 
 
-@on_ranks(2, swap_dir=[False, None])
+@on_ranks(slow=[2], swap_dir=[False, None])
 def test_a_long_batch_is_cut_finer(job, swap_dir):
     options = {"microbatches": "auto", "memory_budget": 9 << 20, "swap_dir": swap_dir, "schedule": "auto"}
     with Twins(Lm, next_token, tokens(32, 8), **options) as twins, contextlib.redirect_stderr(io.StringIO()) as said:

@@ -263,7 +263,7 @@ def test_state_that_a_backward_hook_changes(job, read):
         assert job.rank == 0 or twins.model.blocks[1].seen == 6
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_dynamic_rope(job):
     def build():
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}

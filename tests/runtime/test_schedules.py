@@ -126,7 +126,7 @@ def test_a_layer_too_coarse_to_balance_is_opened(job):
         twins.train(tokens())
 
 
-@on_ranks(4, rig="strict", schedule=["1f1b", "zero-bubble"])
+@on_ranks(slow=[4], rig="strict", schedule=["1f1b", "zero-bubble"])
 def test_two_replicas_of_two_stages(job, schedule):
     options = {"replicas": 2, "microbatches": 5, "schedule": schedule, "placement": {"embed": 0, "head": 1}}
     with Twins(lambda: Lm(tied=True), next_token, tokens(), adamw, **options) as twins:

@@ -209,7 +209,7 @@ def test_a_full_disk_loses_nothing(job):
         twins.check_state_dict()
 
 
-@on_ranks(1)
+@on_ranks(slow=[1])
 def test_files_are_private_and_use_is_flat(job):
     def loss_fn(model, batch):
         model(batch["ids"])  # a forward that has no backward

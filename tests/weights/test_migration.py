@@ -26,7 +26,7 @@ def tensor_bytes():
     return sum(size for size in sizes.values() if size != FRAME + INLINE)  # a peer's frames are kept for reuse
 
 
-@on_ranks(3)
+@on_ranks(slow=[3])
 def test_a_hundred_random_moves_change_no_bit(job):
     def train(moving):
         torch.manual_seed(1)
