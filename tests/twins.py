@@ -42,6 +42,9 @@ def chunks(batch, count):
 
 def cuts(layers, ranks):
     """Contiguous placements. With two ranks, every one; with more, every cut is the first one once."""
+    if ranks == 1:
+        yield dict.fromkeys(layers, 0)
+        return
     for first in range(1, len(layers) - ranks + 2):
         rest = len(layers) - first
         yield {name: 0 if i < first else 1 + (i - first) * (ranks - 1) // rest for i, name in enumerate(layers)}
