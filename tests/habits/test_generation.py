@@ -244,4 +244,4 @@ def test_all_architectures(job):
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         outcomes = {name: worst_of(job, lambda name=name: tokens_match(name)) for name in names}
     assert not {name: fault for name, (_, fault) in outcomes.items() if fault}
-    assert sum(outcome == "equal" for outcome, _ in outcomes.values()) >= 120
+    assert sum(outcome == "equal" for outcome, _ in outcomes.values()) >= 180
