@@ -140,7 +140,9 @@ class Late(TorchDispatchMode):
             launch(Tensor.copy_, *args[:2])
             return args[0]
         to_host = target == HOST or (operator._schema.is_mutable and not on_device_first(args, kwargs))
-        results = None if to_host or any(t.is_sparse for t in tensors) else forecast(operator, args, kwargs)
+        draws_by_input = operator in (aten.multinomial.default, aten.bernoulli.default, aten.poisson.default)
+        at_once = to_host or draws_by_input or any(t.is_sparse for t in tensors)
+        results = None if at_once else forecast(operator, args, kwargs)
         if results is None:
             finish_stream()
             result = operator(*args, **kwargs)
