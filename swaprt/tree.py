@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import sys
 import types
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -38,11 +39,14 @@ def class_name(cls: type) -> str:
 
 
 def find_class(name: str) -> Any:
+    """It imports nothing by name. But a package that is loaded here may define an export only when asked for it."""
     if name not in _classes:
+        module, _, qualified = name.partition(":")
+        getattr(sys.modules.get(module.partition(".")[0]), qualified, None)
         pending: list[type] = [object]
         while pending:
             cls = pending.pop(0)
-            if cls.__qualname__ == name.partition(":")[2] and name.startswith(f"{cls.__module__}:"):
+            if cls.__qualname__ == qualified and cls.__module__ == module:
                 _classes[name] = cls
             pending += type.__subclasses__(cls)
     if name not in _classes:

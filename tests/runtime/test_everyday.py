@@ -299,10 +299,10 @@ class Augmenting(torch.utils.data.Dataset):
 @on_ranks(1, 3, 2, rig="cpu strict late gpu")
 def test_rank_0_loads_for_all(job):
     def failing():
-        yield hub().BatchEncoding({"ids": torch.ones(2), "array": np.arange(3)}, encoding=[Average()])
+        yield transformers.BatchEncoding({"ids": torch.ones(2), "array": np.arange(3)}, encoding=[Average()])
         raise KeyError("on purpose")
 
-    data = Augmenting()
+    transformers, data = hub(), Augmenting()  # the other ranks may never have asked it for that class
     loader = job.share(DataLoader(data, 6, shuffle=True) if job.is_main else None)
     with Twins(Net, mse, pairs()) as twins:
         for stop in (2, None, None):
