@@ -3,8 +3,9 @@
 import json
 import shutil
 import tempfile
+import time
 from pathlib import Path
-from unittest.mock import Mock
+from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from twins import Twins, adamw
 
 import swaprt
+from swaprt.comm.wire import Wire
 from swaprt.errors import OutOfStepError, SwapError
 from swaprt.profiler.timing import best_time
+from swaprt.runtime import runner
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
 from swaprt.weights import sums
@@ -51,7 +54,7 @@ def test_steps_sums_and_moves(job, schedule):
         twins.check_state_dict()
 
 
-@on_ranks(2, 3, rig="late gpu")
+@on_ranks(3, 2, rig="late gpu")
 def test_the_host_runs_several_steps_ahead(job):
     batches = [tokens(12) for _ in range(3)]
     options = {
@@ -189,7 +192,7 @@ def test_the_store_waits_for_producers_and_its_consumers_wait_for_it(job, pool_b
         assert (store.get(ticket) == value).all()
     if not pool_bytes:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SwapError, match="full"):
-            patch.setattr(store.disk, "transfer", Mock(side_effect=SwapError("full")))
+            patch.setattr(store.disk, "transfer", mock.Mock(side_effect=SwapError("full")))
             ticket = store.put(filled(1))
             store.drain()
     earlier = device.mark()
@@ -228,6 +231,11 @@ def test_shares_of_the_optimizer_and_sums_that_start_early(job):
             twins.train(tokens(), tokens())
 
 
+def slow_sums():
+    """Or the sum would be over by the time the hosts have met."""
+    return mock.patch.object(Wire, "sum", lambda *args, real=Wire.sum: (time.sleep(0.5), real(*args))[1])
+
+
 @on_ranks(2, rig="late gpu")
 def test_gradients_that_come_after_their_sum_began(job):
     def glue(net, x):
@@ -237,8 +245,11 @@ def test_gradients_that_come_after_their_sum_began(job):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sums, "BUCKET_BYTES", 512)
-        with Twins(lambda: Net(glue, count=1), mse, pairs(), replicas=2) as twins:
+        patch.setattr(runner, "add_late", add_late := mock.Mock(wraps=sums.add_late))
+        with Twins(lambda: Net(glue, count=1), mse, pairs(), replicas=2) as twins, slow_sums():
+            add_late.reset_mock()
             twins.train(pairs())
+        assert add_late.called
 
 
 @on_ranks(2, rig="late gpu")
@@ -248,5 +259,5 @@ def test_the_gradient_of_an_input_reaches_every_rank(job):
         model(x).square().sum().backward()
         return x.grad
 
-    with Twins(Net, mse, pairs()) as twins:
+    with Twins(Net, mse, pairs()) as twins, slow_sums():
         twins.both(script)
