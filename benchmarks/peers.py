@@ -79,11 +79,13 @@ def draw(shares, path):
         "torch, best": "#5c5c5c",
         "swaprt, auto": "#0b69c7",
     }
+    colours = {label: colour for label, colour in colours.items() if all(label in row for row in shares.values())}
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
     for offset, (label, colour) in enumerate(colours.items()):
-        heights = [100 * row.get(label, 0) for row in shares.values()]
-        bars = axes.bar([i + 0.2 * offset - 0.3 for i in range(len(shares))], heights, 0.19, label=label, color=colour)
+        heights = [100 * row[label] for row in shares.values()]
+        places = [i + 0.2 * offset - 0.1 * (len(colours) - 1) for i in range(len(shares))]
+        bars = axes.bar(places, heights, 0.19, label=label, color=colour)
         axes.bar_label(bars, fmt="%.0f", fontsize=8)
     axes.set_xticks(range(len(shares)), list(shares))
     axes.set_ylabel("speed, % of the ideal")

@@ -10,7 +10,7 @@ A case runs on the cpu rig, and in `make test-all` on the strict one too, unless
 - late: a double of a GPU whose streams run late
 - gpu: a real one, which the ranks share if they must
 
-`make test` runs every fourth choice of a case, on its first rig and with its last number of ranks.
+`make test` runs every eighth choice of a case, on its first rig and with its last number of ranks.
 """
 
 import collections
@@ -90,7 +90,7 @@ def rig_of(item):
 def is_sampled(item):
     test, params = item.function, item.callspec.params
     first = params["rig"] == (test.rigs or ["cpu"])[0] and params["nproc"] in test.counts[-1:]
-    return first and test.choices.index(params["choice"]) % 4 == 0
+    return first and test.choices.index(params["choice"]) % 8 == 0
 
 
 class Launches:

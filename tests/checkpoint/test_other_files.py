@@ -62,7 +62,7 @@ def test_the_index_decides_between_shards(job):
     assert_close(state, dict(new) if job.is_main else {})
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_converted_keys_in_and_a_current_description_out(job):
     saved, auto, batch = ZOO["mixtral"][0]().bfloat16(), hub().AutoModelForCausalLM, text()
     saved.generation_config.eos_token_id = [2, 5]

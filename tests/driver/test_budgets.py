@@ -105,7 +105,7 @@ def test_a_cgroups_limit(tmp_path, monkeypatch, membership, limit_file, usage):
     assert host.free_bytes() == GIB // 8
 
 
-@on_ranks(3, rig="late")
+@on_ranks(slow=[3], rig="late")
 def test_links_are_open_before_the_weights_come_and_spare_ones_are_set_aside(job):
     world, open_then = job._world, []
     with pytest.MonkeyPatch.context() as patch:

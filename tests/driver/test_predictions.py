@@ -65,7 +65,7 @@ def test_peak_memory_with_and_without_accumulation(job, name, schedule):
         assert_close([planned.cleared_peak_bytes, planned.peak_bytes], measured, rtol=0.1, atol=0)
 
 
-@on_ranks(1)
+@on_ranks(slow=[1])
 def test_layers_are_timed_beside_the_users_phase_hooks(job):
     """On a clock that moves only when a layer's hook says so, each pass is charged to its own layer."""
     net, clock, samples = Net(), [0.0], []

@@ -82,7 +82,7 @@ class WithLargeGlue(Net):
         return self.last(self.blocks[1](self.blocks[0](hidden, mask), mask))
 
 
-@on_ranks(2, rig="cpu", name=list(LARGE))
+@on_ranks(slow=[2], rig="cpu", name=list(LARGE))
 def test_a_large_tensor_that_comes_from_the_inputs_is_no_site(job, name):
     options = {"placement": {"blocks.0": 0, "blocks.1": 1}, "microbatches": 1}
     with Twins(lambda: WithLargeGlue(LARGE[name]), mse, pairs(), **options) as twins:

@@ -47,7 +47,7 @@ def generation(inputs, **options):
     return script
 
 
-@on_ranks(2, 3, name=["llama", "gemma2", "t5", "whisper", "lora", "llava", "mamba", "gpt2", "mixtral"])
+@on_ranks(3, 2, name=["llama", "gemma2", "t5", "whisper", "lora", "llava", "mamba", "gpt2", "mixtral"])
 def test_every_way_between_steps_and_moves(job, name):
     build, loss_fn, batches = ZOO[name]
     inputs = {"whisper": speech, "llava": lambda: illustrated(True)}.get(name, prompts)()
@@ -173,7 +173,7 @@ def test_a_decoder_of_the_users_own_and_an_exception_between_its_tokens(job, cul
         assert job._world.exchange("testing", object, str(tokens)) == [str(tokens)] * job.world_size
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_stopping_criteria_and_a_compiled_static_cache(job):
     class Even(hub().StoppingCriteria):
         def __call__(self, ids, scores, **_):

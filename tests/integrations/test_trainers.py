@@ -152,7 +152,7 @@ def test_the_number_of_replicas_is_picked(job, kind):
     assert plan.replicas == (1 if kind == "SFTTrainer" else job.world_size)
 
 
-@on_ranks(2)
+@on_ranks(slow=[2])
 def test_master_weights_are_resumed(job):
     from swaprt.integrations.transformers import pipelined
 

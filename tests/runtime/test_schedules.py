@@ -38,7 +38,7 @@ def test_every_schedule(job, schedule):
         twins.check_state_dict()
 
 
-@on_ranks(3, rig="strict")
+@on_ranks(slow=[3], rig="strict")
 def test_random_schedules_deliver_every_message(job):
     """Follow the transfers of random schedules, with no model. Each message says where it belongs."""
     transport = job._world.transport
