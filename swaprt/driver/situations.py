@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import nn
@@ -77,16 +77,23 @@ class Situations:
         return [(shared, microbatch.signature()) for microbatch in microbatches]
 
     def file(self, record: Record, function: BatchFunction, training: bool, microbatch: Microbatch) -> Recording:
-        """Number a new record, and from now on intercept its layers, weights' owners beside them, and all around."""
-        anatomy, layers = self._anatomy, set(record.layers)
-        owners = [name for name, module in anatomy.distinct.items() if anatomy.own_states(module)]
-        beside = [name for name in owners if layers.isdisjoint(ancestors(name))]
-        for name in {outer for inner in (*layers, *beside) for outer in (inner, *ancestors(inner))} | {""}:
+        """Number a new record, and from now on intercept the modules that a script may call, and all around them."""
+        for name in {outer for inner in self._callable(set(record.layers)) for outer in (inner, *ancestors(inner))}:
             if name not in self._intercepted:
                 self._intercepted[name] = calls.intercept(self._anatomy.named[name], self._around, runtime=True)
         situation = self.of(function, training, [microbatch], self.modes())[0]
         self.count += 1
         return Recording(self.count - 1, situation, record, training, microbatch.elements())
+
+    def _callable(self, layers: set[str]) -> Iterator[str]:
+        """Inside layers, where each interception slows every call, only embeddings and the heads tied to them."""
+        anatomy = self._anatomy
+        tables = {i for own in anatomy.modules if isinstance(own, nn.Embedding) for i in anatomy.own_states(own)}
+        yield from ("", *layers)
+        for name, module in anatomy.distinct.items():
+            if states := anatomy.own_states(module):
+                if layers.isdisjoint(ancestors(name)) or tables.intersection(states):
+                    yield name
 
     def _around(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
         if interception.current.run is None and self.outside is not None:

@@ -117,6 +117,33 @@ def test_parts_of_the_model(job):
         twins.both(trained(lambda model, batch: model.forward(**batch).loss, batch))
 
 
+@on_ranks(2, compiled=[False, True])
+def test_embeddings_inside_a_layer(job, compiled):
+    build, loss_fn, batches = ZOO["bert"]
+    batch = batches()
+
+    def built():
+        model = build()
+        if compiled:
+            model.bert.embeddings.compile(backend="eager")
+        return model
+
+    def perturbed(model):
+        embedded = model.get_input_embeddings()(batch["input_ids"])
+        (slope,) = torch.autograd.grad(model(inputs_embeds=embedded, labels=batch["labels"]).loss, embedded)
+        loss = model(inputs_embeds=embedded + 0.01 * slope, labels=batch["labels"]).loss
+        (loss + model.get_output_embeddings()(embedded).square().mean()).backward()
+        return loss, slope
+
+    placement = {"": 0, "bert.encoder.layer.1": 1, "cls": 1}
+    with Twins(built, loss_fn, batch, placement=placement) as twins:
+        assert "bert.embeddings" in twins.pipe.layers
+        for _ in range(2):
+            twins.both(perturbed)
+            twins.update()
+            twins.train(batches())
+
+
 def contrastive(left, right):
     return F.cross_entropy(F.normalize(left) @ F.normalize(right).T * 5, torch.arange(len(left), device=left.device))
 
