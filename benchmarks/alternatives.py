@@ -17,7 +17,7 @@ import threading
 
 import torch
 import torch.distributed as dist
-from common import launch, llama, print_table, quiet_pipeline, summary, take_turns, with_update
+from common import launch, llama, print_table, quiet_pipeline, ratio, summary, take_turns, with_update
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -173,10 +173,10 @@ def compare(row):
     best = min(PEERS, key=lambda name: statistics.median(times[name]))
     rows = []
     for name, (step, peak) in built.items():
-        ratio = statistics.median(theirs / own for own, theirs in zip(times[name], times[best], strict=True))
+        speed = ratio(times[best], times[name])
         plan = step.pipe.plan if name in OURS else None
         chosen = f"{plan.replicas} × {plan.schedule} on {[stage.rank for stage in plan.stages]}" if plan else ""
-        rows.append([name, summary(times[name]), f"{peak / 2**20:.0f} MiB", f"{ratio:.2f}×", chosen])
+        rows.append([name, summary(times[name]), f"{peak / 2**20:.0f} MiB", f"{speed:.2f}×", chosen])
     print_table([ROWS[row], "step", "peak", f"speed against {best}", "plan"], rows)
     for name in OURS:
         built[name][0].pipe.close()

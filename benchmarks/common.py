@@ -180,6 +180,11 @@ def summary(values):
     return f"{median * 1e3:.1f} ms ± {(high - low) / 2 / median:.0%}"
 
 
+def ratio(times, others):
+    """The median of the ratios, turn by turn."""
+    return statistics.median(own / other for own, other in zip(times, others, strict=True))
+
+
 def print_table(header, rows):
     if dist.get_rank() == 0:
         lines = [header, ["---"] * len(header), *rows]

@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 import transformers
-from common import WORKLOADS, launch, print_table, quiet_pipeline, summary, take_turns
+from common import WORKLOADS, launch, print_table, quiet_pipeline, ratio, summary, take_turns
 
 from swaprt import objects
 from swaprt.split.shadows import Shadow
@@ -51,9 +51,9 @@ def tokens(job, plain, schedule):
                 dist.barrier()
             sizes = [None] * job.world_size
             dist.all_gather_object(sizes, size)
-            ratio = statistics.median(a / b for a, b in zip(split, alone, strict=True))
             shares = " and ".join(f"{size / whole:.0%}" for size in sizes)
-            yield [len(pipe.plan.stages), len(ids), summary(alone), summary(split), f"{ratio:.2f}×", shares]
+            times = summary(alone), summary(split), f"{ratio(split, alone):.2f}×"
+            yield [len(pipe.plan.stages), len(ids), *times, shares]
 
 
 def forward_beside_step():
@@ -69,8 +69,7 @@ def forward_beside_step():
             ).backward(),
         }
         times = take_turns(contenders, 40)
-    ratios = {name: [a / b for a, b in zip(own, times["step"], strict=True)] for name, own in times.items()}
-    rows = [[name, summary(own), f"{statistics.median(ratios[name]):.2f}×"] for name, own in times.items()]
+    rows = [[name, summary(own), f"{ratio(own, times['step']):.2f}×"] for name, own in times.items()]
     print_table(["uniform, GPipe", "time", "ratio"], rows)
 
 

@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from unittest import mock
 
 import torch
 from alternatives import adapted, loss_fn, trainable
-from common import WORKLOADS, launch, llama, print_table, quiet_pipeline, summary, take_turns, with_update
+from common import WORKLOADS, launch, llama, print_table, quiet_pipeline, ratio, summary, take_turns, with_update
 
 import swaprt
 from swaprt.comm import survival
@@ -75,8 +74,8 @@ def overhead(name, build, rows, rounds):
     with contextlib.ExitStack() as stack:
         plain = contender(0)
         times = take_turns({"with": contender(1), "without": without}, rounds, warm_up=3)
-    ratio = statistics.median(a / b for a, b in zip(times["with"], times["without"], strict=True))
-    return [name, summary(times["without"]), summary(times["with"]), f"{ratio - 1:+.1%}"]
+    added = ratio(times["with"], times["without"]) - 1
+    return [name, summary(times["without"]), summary(times["with"]), f"{added:+.1%}"]
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ python benchmarks/trainers.py
 import contextlib
 import io
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from common import launch, llama, print_table, quiet_pipeline, summary, time_step
+from common import launch, llama, print_table, quiet_pipeline, ratio, summary, time_step
 
 import swaprt
 from swaprt.integrations.transformers import pipelined
@@ -105,11 +104,7 @@ def compare(job, kind, config):
         trainer.train()
         trainer.pipeline.close()
     times = {name: seconds[WARM_UP:] for name, seconds in turns.times.items()}
-    ratios = {
-        name: statistics.median(a / b for a, b in zip(own, times["trainer"], strict=True))
-        for name, own in times.items()
-    }
-    rows = [[name, summary(own), f"{ratios[name]:.2f}×"] for name, own in times.items()]
+    rows = [[name, summary(own), f"{ratio(own, times['trainer']):.2f}×"] for name, own in times.items()]
     print_table([kind.__name__, "update", "against the pipelined trainer"], rows)
 
 
