@@ -37,7 +37,7 @@ GPU = {
 }
 CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
-LIMIT = 7200  # seconds for all the cases of one launch
+LIMIT = 3600  # seconds in which some case of a launch must end
 RIGS = ["cpu", "strict", "late", "gpu"]
 
 
@@ -51,7 +51,7 @@ def on_ranks(*counts, rig=None, slow=(), **parameters):
         choices = [dict(zip(parameters, values, strict=True)) for values in itertools.product(*parameters.values())]
         ids = ["-".join(map(str, choice.values())) or "all" for choice in choices]
 
-        @pytest.mark.timeout(2 * LIMIT)
+        @pytest.mark.timeout(0)  # it waits for whole launches, which have their own limit
         @pytest.mark.parametrize("choice", choices, ids=ids)
         @pytest.mark.parametrize("nproc", sizes)
         @pytest.mark.parametrize("rig", rigs)
@@ -135,8 +135,11 @@ class Launches:
                 env = GPU if self._rig == "gpu" else CPU
                 launcher = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=log)
             self._launchers.append(launcher)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                launcher.wait(LIMIT)
+            before, written = -1, 0
+            while written > before:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    launcher.wait(LIMIT)
+                before, written = written, sum(path.stat().st_size for path in Path(folder).glob("*.out"))
             launcher.kill()  # its workers die with it
             launcher.wait()
             outcomes = {}

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import io
 import random
+import sys
 import traceback
+import types
 import warnings
 
 import numpy as np
@@ -317,6 +320,13 @@ def test_rank_0_loads_for_all(job):
         next(stream)
     with refused("iterable is 3"):
         job.share(3)
+
+
+def test_a_class_that_its_package_defines_only_when_asked(monkeypatch):
+    package = types.ModuleType("lazy")
+    package.__getattr__ = functools.cache(lambda name: type(name, (), {"__module__": "lazy.inner"}))
+    monkeypatch.setitem(sys.modules, "lazy", package)
+    assert swaprt.tree.find_class("lazy.inner:Encoding") is package.Encoding
 
 
 @on_ranks(2)
