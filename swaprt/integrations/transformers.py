@@ -52,7 +52,8 @@ def pipelined(trainer: T, /, **options: Any) -> T:
         raise UsageError("pipelined takes a Trainer class, as in pipelined(SFTTrainer)(model=model, args=args).")
     check_options(options)
     init()
-    bases = (trainer,) if issubclass(trainer, _Pipelined) else (_Pipelined, trainer)
+    subclass = () if trainer is transformers.Trainer else (trainer,)
+    bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _SavingTogether)
     return type(trainer.__name__, bases, {"_pipeline_options": options, "__module__": __name__})  # type: ignore[return-value]
 
 
@@ -117,6 +118,17 @@ class _Noted:
     def __init__(self) -> None:
         self.batches: list[dict[str, Any]] = []
         self.open = False  # `compute_loss` only notes its arguments
+
+
+class _SavingTogether(transformers.Trainer):
+    """It stands below the user's subclass. Some versions of transformers call `_save` only on the rank that writes."""
+
+    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with contextlib.ExitStack() as stack:
+            if not self.args.should_save:
+                type(self)._save(self, output_dir)
+                stack.enter_context(wrap(self, "_save", lambda *_, **__: None))
+            super().save_model(output_dir, _internal_call)
 
 
 class _Pipelined:

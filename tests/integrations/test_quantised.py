@@ -1,5 +1,7 @@
 """LoRA on a bitsandbytes base moves, swaps and resumes with one process's numbers."""
 
+import importlib.util
+
 import pytest
 import torch
 from ranks import on_ranks
@@ -9,6 +11,9 @@ from zoo import GROUPED, hub, own_loss, text
 from swaprt import objects, private
 from swaprt.model.absent import is_away
 
+pytestmark = [
+    pytest.mark.skip(reason=f"needs {name}") for name in ("bitsandbytes", "peft") if not importlib.util.find_spec(name)
+]
 BITS = {
     4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     8: {"load_in_8bit": True},
@@ -26,7 +31,7 @@ def quantised_bytes(model):
 
 @on_ranks(2, rig="cpu gpu", bits=list(BITS), swaps=[True, False])
 def test_a_quantised_base(job, bits, swaps):
-    peft = pytest.importorskip("peft")
+    import peft
 
     def build():
         settings = {"quantization_config": hub().BitsAndBytesConfig(**BITS[bits]), "device_map": {"": job.device}}

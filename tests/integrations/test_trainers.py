@@ -152,6 +152,18 @@ def test_the_number_of_replicas_is_picked(job, kind):
     assert plan.replicas == (1 if kind == "SFTTrainer" else job.world_size)
 
 
+@on_ranks(2, rig="cpu")
+def test_versions_in_which_only_the_writer_goes_on_to_save(job):
+    def save_model(trainer, output_dir=None, _internal_call=False):
+        if trainer.args.should_save:
+            trainer._save(output_dir)
+
+    train = uneven(14)
+    with mock.patch.object(hub().Trainer, "save_model", save_model):
+        make = lambda: {"train_dataset": train}  # noqa: E731
+        compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llama"][0], make, {"save_steps": 2})
+
+
 @on_ranks(slow=[2])
 def test_master_weights_are_resumed(job):
     from swaprt.integrations.transformers import pipelined
