@@ -133,6 +133,9 @@ def _build(
                 path = locate(settings.weights)
                 found = as_weights(path, anatomy) if is_checkpoint(path) else list_tensors(path, source.files)
                 source.use(settings.weights, path, found)
+                if source.settle_ties(settings.optimizers):
+                    source.forget_files()
+                    return check()
             source.fill_buffers()
             for metric in anatomy.metrics:
                 metric.to(world.device.torch)

@@ -65,8 +65,8 @@ class Adapted(Conventions):
         tensors, adapter = super().entries(), {}
         plain = {name: _unwrapped(name) for name in tensors if not self._is_adapters(name)}
         if (folder / CONFIG).is_file():
-            names = {id(tensor): name for name, tensor in tensors.items()}
-            adapter = {names[id(t)]: found[key] for key, t in self.entries().items() if key in found and id(t) in names}
+            saved = {id(tensor): found[key] for key, tensor in self.entries().items() if key in found}
+            adapter = {name: saved[id(tensor)] for name, tensor in tensors.items() if id(tensor) in saved}
             if not any(tensor.is_meta for tensor in tensors.values()):
                 return adapter
             base = json.loads((folder / CONFIG).read_bytes()).get("base_model_name_or_path")
@@ -74,6 +74,11 @@ class Adapted(Conventions):
         if isinstance(conventions := self._base(), Pretrained):
             found = conventions.under(set(plain.values()), found)
         return {name: found[key] for name, key in plain.items() if key in found} | adapter
+
+    def ties(self) -> list[tuple[Tensor, Tensor]]:
+        named = self.model.named_parameters(remove_duplicate=False)
+        originals = {_unwrapped(name): tensor for name, tensor in named if ".modules_to_save." not in name}
+        return base.ties_among(originals) if isinstance(base := self._base(), Pretrained) else []
 
     def may_be_new(self, name: str) -> bool:
         return self._base().may_be_new(_unwrapped(name))

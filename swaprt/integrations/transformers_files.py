@@ -62,7 +62,20 @@ class Pretrained(Conventions):
                 result[target] = Stored(
                     tuple(like.shape), found[parts[0][0]].dtype, functools.partial(read, name, target)
                 )
+        tied = self._tied_keys().items()
+        for lacking, other in [*((source, target) for target, source in tied), *tied]:  # a file has one of them
+            if other in result:
+                result.setdefault(lacking, result[other])
         return result
+
+    def _tied_keys(self) -> Mapping[str, str]:
+        return getattr(self.model, "all_tied_weights_keys", {})
+
+    def ties(self) -> list[tuple[Tensor, Tensor]]:
+        return self.ties_among(self.entries())
+
+    def ties_among(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        return [(tensors[a], tensors[b]) for a, b in self._tied_keys().items() if a in tensors and b in tensors]
 
     def adopt(self, folder: Path) -> None:
         """`from_config` leaves out the generation settings. Any that the script has changed stay."""

@@ -48,6 +48,10 @@ class Conventions:
         """The tensors of a file whose keys differ from the model's, as the library would rearrange them."""
         return found
 
+    def ties(self) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of weights of which the library, when it loads a file, would replace the first by the second."""
+        return []
+
     def may_be_new(self, name: str) -> bool:
         """Whether the library would initialise this weight if a file lacked it."""
         return False

@@ -6,17 +6,19 @@ import hashlib
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from swaprt import private
 from swaprt.errors import CheckpointError
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.problem import ancestors
+from swaprt.weights import ties
 from swaprt.weights.conventions import Conventions
 from swaprt.weights.files import Location, Stored, TensorFiles
 
@@ -52,6 +54,10 @@ def _match(anatomy: Anatomy, found: Mapping[str, Stored], weights: Location) -> 
     return direct | best
 
 
+def _alike(one: Stored, other: Stored) -> bool:
+    return one is other or torch.equal(values := one.read(), other.read().to(values.dtype))
+
+
 def _check(state: State, key: str, found: Mapping[str, Stored], weights: Location) -> None:
     stored, tensor = found[key], state.tensor
     if stored.shape != tuple(tensor.shape):
@@ -73,6 +79,7 @@ class Source:
     def __init__(self, anatomy: Anatomy, seed: int, conventions: Conventions) -> None:
         self._anatomy, self.seed, self.conventions = anatomy, seed, conventions
         self._stored: dict[int, Stored] = {}
+        self._differing: dict[State, list[str]] = {}  # the names under which the file has another value
         self.files = TensorFiles()
 
     def use(self, weights: Location, path: Path, found: Mapping[str, Stored]) -> None:
@@ -85,8 +92,11 @@ class Source:
             if len(others := _match(anatomy, converted, weights)) >= len(keys):
                 keys, found = others, converted
         for index, key in sorted(keys.items()):
-            _check(anatomy.states[index], key, found, weights)
-            self._stored[index] = found[key]
+            _check(state := anatomy.states[index], key, found, weights)
+            stored = self._stored[index] = found[key]
+            values = {name: found.get(private.without_wrappers(name), stored) for name in state.names}
+            if state.is_parameter and (names := [name for name, own in values.items() if not _alike(stored, own)]):
+                self._differing[state] = names
         missing = [s.name for s in anatomy.parameters if s.index not in keys and (s.tensor.is_meta or not keys)]
         listed = f"{', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}"
         if missing and not (keys and all(map(conventions.may_be_new, missing))):
@@ -97,6 +107,32 @@ class Source:
         if missing:
             warnings.warn(f"{weights} lacks {listed}, which start at random. Train them before use.", stacklevel=2)
         conventions.adopt(path)
+
+    def settle_ties(self, optimizers: Sequence[Optimizer]) -> bool:
+        """As the model's library would, by what the file has. Returns whether that changed the model's weights.
+
+        Some ways to build on the meta device lose a tie, and some configurations claim one that the file lacks.
+        """
+        states = {id(state.tensor): state for state in self._anatomy.parameters if self.has(state)}
+        pairs = [(states.get(id(spare)), states.get(id(kept))) for spare, kept in self.conventions.ties()]
+        for state, names in self._differing.items():
+            if (state, state) not in pairs:
+                raise CheckpointError(
+                    f"{state.name} and {names[0]} are one weight in the model, but differ in its file. Build the model "
+                    "without that tie."
+                )
+            ties.untie(state, names, optimizers)
+        if self._differing:
+            return True
+        lost = [
+            (spare, kept)
+            for spare, kept in pairs
+            if spare and kept and spare is not kept and spare.tensor.is_meta and kept.tensor.is_meta
+            if _alike(self._stored[spare.index], self._stored[kept.index])
+        ]
+        for spare, kept in dict.fromkeys(lost):
+            ties.tie(spare, kept, optimizers)
+        return bool(lost)
 
     def forget_files(self) -> None:
         """Once every weight has its values."""

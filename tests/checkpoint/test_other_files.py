@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
-from nets import Net, mse, pairs
+from nets import Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from twins import shared_folder
-from zoo import ZOO, hub, own_loss, text
+from zoo import GROUPED, ZOO, hub, own_loss, text
 
 import swaprt
 from swaprt.checkpoint.export import export_checkpoint
@@ -119,6 +119,66 @@ def test_lora_on_the_meta_device_and_its_exports(job, name):
         again = peft.get_peft_model(type(base).from_pretrained(folder), lora)
         with swaprt.Pipeline(again, example=batch, weights=folder / "adapter") as pipe:
             assert_close(again(**batch).logits, logits)
+
+
+@on_ranks(2, rig="cpu", way=["untying", "untying with a saved head", "a saved head", "untying from a bin file"])
+def test_a_tied_head_that_the_file_has_once(job, way):
+    import accelerate
+    import peft
+
+    def adapted(model):
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+        return peft.get_peft_model(model, lora) if "head" in way else model
+
+    def trained(model, **options):
+        optimizer = torch.optim.SGD([(n, p) for n, p in model.named_parameters() if "lora" not in n], lr=1)
+        with swaprt.Pipeline(model, own_loss, example=batch, optimizer=optimizer, **options) as pipe:
+            for _ in range(2):
+                pipe.step(batch)
+                optimizer.step()
+            group = optimizer.param_groups[0]
+            assert list(map(model.get_parameter, group["param_names"])) == group["params"]
+            return model(**batch).logits.detach(), len(group["params"])
+
+    def write():
+        torch.save(base.state_dict(), weights) if "bin" in way else base.save_pretrained(weights)
+
+    config, batch = hub().LlamaConfig(**GROUPED, tie_word_embeddings=True), text()
+    base = hub().LlamaForCausalLM(config)
+    with shared_folder(job) as folder:
+        weights = folder / "model.bin" if "bin" in way else folder
+        on_main(job, write)
+        with accelerate.init_empty_weights() if "untying" in way else torch.device("meta"):
+            model = adapted(hub().LlamaForCausalLM(config))
+        assert_close(trained(model, weights=weights), trained(adapted(base)))
+
+
+@on_ranks(2, rig="cpu", name=["t5", "gpt2"], way=["meta", "untying", "cpu"])
+def test_a_head_of_its_own_under_a_configuration_that_ties_it(job, name, way):
+    import accelerate
+
+    build, _, batches = ZOO[name]
+    saved, batch = build(), batches()
+    saved.lm_head.weight = torch.nn.Parameter(torch.randn_like(saved.lm_head.weight))
+    with shared_folder(job) as folder:
+        on_main(job, lambda: saved.save_pretrained(folder))
+        with accelerate.init_empty_weights() if way == "untying" else torch.device(way):
+            model = type(saved)(saved.config)
+        optimizers = [torch.optim.SGD(own.parameters(), lr=0.1) for own in (model, saved)]
+        with swaprt.Pipeline(model, example=batch, optimizer=optimizers[0], weights=folder) as pipe:
+            for own, optimizer in zip((model, saved), optimizers, strict=True):
+                own_loss(own, batch).backward()
+                optimizer.step()
+            pipe.export(folder / "out")
+        assert_close(type(saved).from_pretrained(folder / "out").state_dict(), saved.state_dict())
+
+
+@on_ranks(2, rig="cpu")
+def test_two_values_for_one_weight_of_a_plain_model_are_refused(job):
+    with shared_folder(job) as folder:
+        on_main(job, lambda: save_file(Lm(tied=False).state_dict(), folder / "model.safetensors"))
+        with pytest.raises(CheckpointError, match=r"and head\.weight are one weight"):
+            swaprt.Pipeline(Lm(tied=True), next_token, example=tokens(), weights=folder)
 
 
 @on_ranks(2, form=["shards", "one", "old", "nested", "compiled", "links"])
