@@ -80,6 +80,9 @@ class Adapted(Conventions):
         originals = {_unwrapped(name): tensor for name, tensor in named if ".modules_to_save." not in name}
         return base.ties_among(originals) if isinstance(base := self._base(), Pretrained) else []
 
+    def is_computed(self, name: str) -> bool:
+        return self._base().is_computed(_unwrapped(name))
+
     def may_be_new(self, name: str) -> bool:
         return self._base().may_be_new(_unwrapped(name))
 

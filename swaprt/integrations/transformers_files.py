@@ -87,6 +87,9 @@ class Pretrained(Conventions):
                 except (OSError, ValueError) as error:
                     raise CheckpointError(f"Cannot read generation_config.json: {error} Mend or remove it.") from None
 
+    def is_computed(self, name: str) -> bool:
+        return name in (getattr(self.model, "_keys_to_ignore_on_save", None) or ())
+
     def may_be_new(self, name: str) -> bool:
         """A head, on a file with only the base model."""
         return self.model.base_model is not self.model and not name.startswith(f"{self.model.base_model_prefix}.")

@@ -52,6 +52,10 @@ class Conventions:
         """Pairs of weights of which the library, when it loads a file, would replace the first by the second."""
         return []
 
+    def is_computed(self, name: str) -> bool:
+        """Whether the library leaves this weight out of its files, because its initialiser makes it again."""
+        return False
+
     def may_be_new(self, name: str) -> bool:
         """Whether the library would initialise this weight if a file lacked it."""
         return False

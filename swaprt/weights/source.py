@@ -98,6 +98,7 @@ class Source:
             if state.is_parameter and (names := [name for name, own in values.items() if not _alike(stored, own)]):
                 self._differing[state] = names
         missing = [s.name for s in anatomy.parameters if s.index not in keys and (s.tensor.is_meta or not keys)]
+        missing = [name for name in missing if not conventions.is_computed(name)]
         listed = f"{', '.join(missing[:3])}{f' and {len(missing) - 3} more' * (len(missing) > 3)}"
         if missing and not (keys and all(map(conventions.may_be_new, missing))):
             raise CheckpointError(
@@ -168,10 +169,18 @@ class Source:
         outermost = next((module for module, own in zip(chain[::-1], initialisers[::-1], strict=True) if own), chain[0])
         originals = {anatomy.states[index]: anatomy.states[index].tensor for index in anatomy.states_in(outermost)}
 
+        # One buffer may be computed from another.
+        beside = [anatomy.states[index] for index in anatomy.own_states(chain[0]) if not state.is_parameter]
+        known = {other for other in beside if not other.is_parameter and not other.tensor.is_meta}
+
         def attempt(filler: Any) -> Tensor:
             for other, original in originals.items():
-                made = torch.empty(original.shape, dtype=original.dtype, device="cpu" if other is state else "meta")
-                made = made.fill_(filler) if other is state else made
+                if other is state:
+                    made = torch.empty(original.shape, dtype=original.dtype, device="cpu").fill_(filler)
+                elif other in known:
+                    made = original.to("cpu", copy=True)
+                else:
+                    made = torch.empty(original.shape, dtype=original.dtype, device="meta")
                 other.rebind(nn.Parameter(made, requires_grad=False) if other.is_parameter else made)
             seed = hashlib.blake2b(f"{self.seed} {state.name}".encode(), digest_size=4).digest()
             torch.default_generator.manual_seed(int.from_bytes(seed))
