@@ -157,8 +157,10 @@ class Coordinator:
         problem = request.problem
         if request.placement is None:
             return self._planner.submit(lambda: self._numbered(decision(problem, make_plan(problem))))
-        if request.pipeline in self._pipelines and problem.measured:
-            problem = problem.timed(self._pipelines[request.pipeline][1].times())
+        # A request can overtake the news of the plan that it starts from, which may even have fewer ranks.
+        monitor = self._pipelines.get(request.pipeline, (None, None))[1]
+        if monitor is not None and monitor.plan.number == request.basis and problem.measured:
+            problem = problem.timed(monitor.times())
         return self._planner.submit(
             lambda: self._numbered(revise(problem, request.placement or {}, request.policy, request.change))
         )

@@ -96,6 +96,7 @@ class PlanRequest:
     placement: dict[str, int] | None = None
     change: Change = field(default_factory=Change)
     policy: Policy = field(default_factory=lambda: Policy("1f1b"))  # of the running plan
+    basis: int = 0  # that plan's number
 
 
 @dataclass

@@ -158,9 +158,8 @@ class Planner:
         for unit in problem.units():
             known = inherited(unit, draft.plan.placement)
             rank = placement[unit] = rank if known is None else known
-        return replace(
-            draft, decision=self._ask(PlanRequest(self.number, problem, placement, change, draft.plan.policy))
-        )
+        request = PlanRequest(self.number, problem, placement, change, draft.plan.policy, draft.plan.number)
+        return replace(draft, decision=self._ask(request))
 
     def with_standby(self, old: Blueprint, pins: Mapping[str, int]) -> Blueprint:
         """Keep the unchanging weights of the pinned units on those ranks, and where they are now."""

@@ -6,21 +6,25 @@ import random
 import stat
 import subprocess
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import msgpack
 import pytest
 import zmq
 from jobs import TESTS, Running, environment, swaprt, wait_until
+from problems import even
 from ranks import SWAPRT
 
 from swaprt import SwaprtError, connect
 from swaprt.control import messages, registry
+from swaprt.control.channel import Channel
 from swaprt.control.client import Client
+from swaprt.control.coordinator import Coordinator
 from swaprt.control.health import Health
 from swaprt.control.messages import MAX_BYTES, Heartbeat, Reassign, Request
 from swaprt.errors import ControlError
-from swaprt.plan.revise import Change
+from swaprt.plan.revise import Change, Decision
 
 START = {"first": 0, "blocks.0": 0, "blocks.1": 0, "blocks.2": 1, "blocks.3": 1, "last": 1}
 
@@ -176,6 +180,20 @@ def test_malformed_and_oversized_messages(client):
 def test_a_name_inside_a_layer_opens_it(client):
     assert client.reassign({"blocks.0.up": 1}).moved == {"blocks.0.up": (0, 1)}
     assert client.status()["placement"]["blocks.0.down"] == 0
+
+
+def test_a_request_that_overtakes_the_news_of_a_recovery(tmp_path, monkeypatch):
+    def planned(ranks):
+        problem = even(ranks=ranks, measured=True)
+        return problem, messages.check(channel.ask("plan", messages.PlanRequest(0, problem), timeout=20), Decision)
+
+    monkeypatch.setenv("SWAPRT_RUNTIME_DIR", str(tmp_path))
+    with closing(Coordinator("test", print)) as coordinator, closing(Channel(coordinator.address)) as channel:
+        channel.ask("adopted", messages.Adoption(0, *planned(3), [], {}, True), timeout=20)
+        problem, made = planned(2)
+        request = messages.PlanRequest(0, problem, made.plan.placement, Change({"l7": 0}), basis=made.plan.number)
+        moved = messages.check(channel.ask("plan", request, timeout=20), Decision)
+    assert moved.plan.placement == made.plan.placement | {"l7": 0} and len(moved.times.speeds) == 2
 
 
 def test_slow_work_is_not_taken_for_a_stall():
