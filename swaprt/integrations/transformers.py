@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -44,6 +44,7 @@ _CONFLICTS = {
     "parallelism_config": "also splits the model",
     "torch_compile": "compiles the model as a whole, so that it cannot be split. Compile its blocks yourself",
 }
+_FULL_EVALUATION = {"bf16_full_eval": torch.bfloat16, "fp16_full_eval": torch.float16}
 
 
 def pipelined(trainer: T, /, **options: Any) -> T:
@@ -80,6 +81,16 @@ def _as_one_process(args: Any, job: Job) -> None:
         args.model_init_kwargs = {"device_map": None} | (args.model_init_kwargs or {})
     if job.device.type == "cuda":
         torch.cuda.set_device(job.device)
+
+
+@contextlib.contextmanager
+def _setting(table: dict[str, Any], values: Mapping[str, object]) -> Iterator[None]:
+    before = {name: table[name] for name in values}
+    table.update(values)
+    try:
+        yield
+    finally:
+        table.update(before)
 
 
 class _Loss(Keeper):
@@ -137,6 +148,7 @@ class _Pipelined:
     args: Any
     callback_handler: Any
     control: Any
+    is_in_train: bool
     model: Any
     optimizer: Any
     state: Any
@@ -163,6 +175,7 @@ class _Pipelined:
         self._plain.create_accelerator_and_postprocess()
         accelerator = self.accelerator
         accelerator.__class__ = _OnlyProcess
+        accelerator.dataloader_config.dispatch_batches = False  # or only the main process would read a stream
         prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
 
         def prepare_in_place(model: nn.Module, device_placement: bool | None = None, **options: object) -> nn.Module:
@@ -285,6 +298,21 @@ class _Pipelined:
         result = self._plain.train(*args, **kwargs)
         self._pipeline_host.barrier()  # rank 0 may still be removing checkpoints
         return result
+
+    # Evaluation
+
+    def evaluation_loop(self, *args: object, **kwargs: object) -> Any:
+        """For these flags the trainer would convert the whole model, and move it. A split one keeps its dtypes."""
+        flags = {name: getattr(self.args, name) for name in _FULL_EVALUATION if not self.is_in_train}
+        for name in filter(flags.get, flags) if not self._pipeline_host.serves(self.model) else ():
+            self.model.to(_FULL_EVALUATION[name])
+        with _setting(vars(self.args), dict.fromkeys(flags, False)):
+            return self._plain.evaluation_loop(*args, **kwargs)
+
+    def _precompute_ref_logps(self, *args: object, **kwargs: object) -> Any:
+        """TRL has the main process write them to a cache, but a dataset in memory has one for each process."""
+        with _setting(vars(PartialState()), {"process_index": 0}):
+            return self._plain._precompute_ref_logps(*args, **kwargs)
 
     # Files
 

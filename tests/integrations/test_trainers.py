@@ -153,6 +153,38 @@ def test_the_number_of_replicas_is_picked(job, kind):
 
 
 @on_ranks(2, rig="cpu")
+def test_a_streamed_dataset(job):
+    import datasets
+
+    stream = datasets.Dataset.from_list([{k: v.tolist() for k, v in row.items()} for row in uneven(11)])
+    stream = stream.to_iterable_dataset().shuffle(seed=1)
+    data = {"train_dataset": stream, "eval_dataset": stream.take(5), "compute_metrics": accuracy}
+    settings = EVALUATING | {"eval_steps": 2, "save_steps": 9}
+    compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llama"][0], lambda: data, settings)
+
+
+@on_ranks(slow=[2], rig="cpu", trains=[True, False])
+def test_a_full_evaluation_in_16_bits(job, trains):
+    from swaprt.integrations.transformers import pipelined
+
+    def run(kind, model):
+        args = hub().TrainingArguments(str(folder), **COMMON, use_cpu=True, bf16_full_eval=True, save_strategy="no")
+        trainer = kind(model=model, args=args, train_dataset=data, eval_dataset=data)
+        if trains:
+            trainer.train()
+        return trainer, trainer.evaluate()["eval_loss"]
+
+    data, model = uneven(14), ZOO["llama"][0]()
+    with shared_folder(job) as folder:
+        with alone():
+            _, expected = run(hub().Trainer, copy.deepcopy(model))
+        trainer, loss = run(pipelined(hub().Trainer, replicas=1), model)
+        with trainer.pipeline:
+            assert loss == pytest.approx(expected, rel=0.01) and trainer.args.bf16_full_eval
+            assert model.dtype == (torch.float32 if trains else torch.bfloat16)
+
+
+@on_ranks(2, rig="cpu")
 def test_versions_in_which_only_the_writer_goes_on_to_save(job):
     def save_model(trainer, output_dir=None, _internal_call=False):
         if trainer.args.should_save:
@@ -274,7 +306,7 @@ def test_sft(job, way):
     compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings)
 
 
-@on_ranks(slow=[2], reference=["a model", "the base"])
+@on_ranks(slow=[2], reference=["a model", "the base", "precomputed"])
 def test_dpo(job, reference):
     import trl
 
@@ -284,7 +316,8 @@ def test_dpo(job, reference):
         more = {"ref_model": copy.deepcopy(teacher)} if reference == "a model" else {"peft_config": lora()}
         return {"train_dataset": train, "processing_class": tokenizer(), **more}
 
-    compare(job, trl.DPOTrainer, trl.DPOConfig, ZOO["llama"][0], seeded(make))
+    settings = {"precompute_ref_log_probs": reference == "precomputed"}
+    compare(job, trl.DPOTrainer, trl.DPOConfig, ZOO["llama"][0], seeded(make), settings)
 
 
 @on_ranks(slow=[2])
