@@ -23,7 +23,7 @@ from swaprt.habits import collectives, gradients, methods, splits, state_dicts
 from swaprt.habits.splits import Split
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.steps import Depth, Step, around_step
-from swaprt.integrations.files import saver_of
+from swaprt.integrations.files import mergers_of, saver_of
 from swaprt.integrations.plain_trainers import refuse_plain_trainers
 from swaprt.profiler.optimizers import Traits
 from swaprt.signatures import Args, Function, Kwargs
@@ -104,6 +104,8 @@ class Guards(Handle):
         for module in weights.anatomy.modules:
             if hasattr(type(module), "generate"):
                 self.add(methods.wrap(module, "generate", functools.partial(methods.generate, self._split)).remove)
+            for name in mergers_of(module):
+                self.add(methods.wrap(module, name, functools.partial(methods.merge, module)).remove)
             if (saver := saver_of(module)) is not None:
                 self.add(methods.wrap(module, saver.method, functools.partial(methods.save, module, saver)).remove)
 

@@ -1,4 +1,4 @@
-"""Methods of the model: converting it, generating with it, and a library's way of saving it."""
+"""Methods of the model: converting it, generating with it, and a library's ways of merging and saving it."""
 
 from __future__ import annotations
 
@@ -63,6 +63,16 @@ def generate(split: Split, method: Function, *args: object, **kwargs: object) ->
             return method(*args, **kwargs)
 
     return surviving("model.generate()", Changes.LAYERS, loop)
+
+
+def merge(module: nn.Module, method: Function, *args: object, **kwargs: object) -> object:
+    """It would stop at the first layer that is on another rank, and leave the model half merged."""
+    if shares_in(module):
+        raise UsageError(
+            "A split model's adapters cannot be merged in place. Call pipe.export(folder, merge=True) on every rank, "
+            "where a trainer's pipe is trainer.pipeline. from_pretrained opens that folder."
+        )
+    return method(*args, **kwargs)
 
 
 def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwargs: object) -> object:

@@ -11,9 +11,17 @@ from swaprt.weights.conventions import Conventions, Saver
 _KINDS = {("peft", "PeftModel"): Adapted, ("transformers", "PreTrainedModel"): Pretrained}
 
 
+def _bases(module: nn.Module) -> set[tuple[str, str]]:
+    return {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
+
+
 def conventions_of(model: nn.Module) -> Conventions:
-    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
-    return next((kind for base, kind in _KINDS.items() if base in bases), Conventions)(model)
+    return next((kind for base, kind in _KINDS.items() if base in _bases(model)), Conventions)(model)
+
+
+def mergers_of(module: nn.Module) -> tuple[str, ...]:
+    """The methods that add its adapters into the weights."""
+    return ("merge_and_unload", "merge_adapter") if ("peft", "BaseTuner") in _bases(module) else ()
 
 
 def saver_of(module: nn.Module) -> Saver | None:

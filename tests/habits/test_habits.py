@@ -177,3 +177,13 @@ def test_a_checkpoint_has_the_optimizers_state_for_outside_parameters(job):
                 expected = copy.deepcopy(optimizer.state_dict()["state"])
         pipe.load(folder)
         assert_close(optimizer.state_dict()["state"], expected)
+
+
+@on_ranks(2, rig="cpu")
+def test_merging_adapters_in_place_is_refused_before_it_begins(job):
+    build, loss_fn, batches = ZOO["lora"]
+    with Twins(build, loss_fn, batches()) as twins:
+        for merge in (twins.model.merge_and_unload, twins.model.merge_adapter):
+            with pytest.raises(swaprt.SwaprtError, match=r"export\(folder, merge=True\)"):
+                merge()
+        twins.train(batches())
