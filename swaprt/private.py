@@ -310,6 +310,18 @@ def release_function_apply() -> None:
         del _APPLY_OWNER.apply
 
 
+@contextlib.contextmanager
+def no_idle_sets() -> Iterator[None]:
+    """To register a parametrization, as some layers do in every call, sets the weight to itself. That is no update."""
+    parametrize: Any = nn.utils.parametrize
+    original = parametrize._maybe_set
+    parametrize._maybe_set = lambda target, source: None if target is source else original(target, source)
+    try:
+        yield
+    finally:
+        parametrize._maybe_set = original
+
+
 def intercept_transforms(around: Function) -> Callable[[], None]:
     """Send the transforms of `torch.func` to `around(name, run, args, kwargs)`. Returns what undoes this."""
     from torch._functorch import apis, eager_transforms

@@ -46,6 +46,24 @@ def test_router_loss_above_frozen_layers(job):
         twins.at_every_cut(text)
 
 
+@on_ranks(2, rig="cpu", checkpointed=[False, True], schedule=["1f1b", "zero-bubble"])
+def test_lora_on_fused_experts(job, checkpointed, schedule):
+    """PEFT parametrizes their weights anew in each call."""
+    import peft
+
+    def build():
+        base, names = ZOO["mixtral"][0](), ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        if checkpointed:
+            base.gradient_checkpointing_enable()
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=names, init_lora_weights=False)
+        return peft.get_peft_model(base, config).train()
+
+    with Twins(build, own_loss, text(), schedule=schedule) as twins:
+        twins.train(text(), text())
+        assert not twins.pipe._driver.blueprint.written
+        twins.at_every_cut(text)
+
+
 def continued(model, batch):
     ids = batch["input_ids"]
     cache = model(input_ids=ids[:, :3], use_cache=True).past_key_values

@@ -105,6 +105,7 @@ def intercepting_functions() -> Handle:
         private.intercept_function_apply(call_function)
         _patches.callback(private.release_function_apply)
         _patches.callback(private.intercept_transforms(call_transform))
+        _patches.enter_context(private.no_idle_sets())
     handle = Handle(release)
     _users.append(handle)
     return handle
