@@ -10,12 +10,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
 
 from swaprt import tree
@@ -65,6 +67,15 @@ def _world_size(args: Any) -> int:
 
 _real_world_size = vars(transformers.TrainingArguments)["world_size"].fget
 transformers.TrainingArguments.world_size = property(_world_size)  # type: ignore[assignment, method-assign]
+
+
+def _as_a_loader_sees_it(_: object) -> Any:
+    """Only the process numbered 0 reads a stream, and sends its batches to the others."""
+    state = PartialState()
+    return types.SimpleNamespace(**vars(state) | {"process_index": 0}) if state.num_processes == 1 else state
+
+
+DataLoaderDispatcher.state = property(_as_a_loader_sees_it, lambda *_: None)
 
 
 def _as_one_process(args: Any, job: Job) -> None:
@@ -175,7 +186,6 @@ class _Pipelined:
         self._plain.create_accelerator_and_postprocess()
         accelerator = self.accelerator
         accelerator.__class__ = _OnlyProcess
-        accelerator.dataloader_config.dispatch_batches = False  # or only the main process would read a stream
         prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
 
         def prepare_in_place(model: nn.Module, device_placement: bool | None = None, **options: object) -> nn.Module:
