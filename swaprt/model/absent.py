@@ -44,6 +44,10 @@ class Ghost(Tensor):
         return f"<result of {self.site} on another rank, shape {tuple(self.shape)}>"
 
 
+class Cached(Tensor):
+    """The base of what stands in for another rank's part of a cache. See `split.shadows`."""
+
+
 def make_ghost(site: str, number: int, shape: Any, dtype: Any, device: Any, requires_grad: bool) -> Ghost:
     ghost = private.make_storageless(Ghost, shape, dtype=dtype, device=device, requires_grad=requires_grad)
     ghost.site, ghost.number = site, number

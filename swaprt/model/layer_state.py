@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from swaprt import private, tree
 from swaprt.errors import PlacementError
-from swaprt.model.absent import Ghost, is_away
+from swaprt.model.absent import Cached, Ghost, is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.freezing import KIND, Codec, Foreign, Frozen, opaque
 from swaprt.model.snapshot import ABSENT, BUFFER, Key, locate, spell, value_of
@@ -38,7 +38,10 @@ class Freezer(Codec):
                 table, name = locate(self._anatomy.named[key[0]], key[1])
                 value = table.get(name, ABSENT)
                 is_buffer = key[1].startswith(BUFFER) and type(value) is Tensor  # it must not refer to itself
-                frozen[key] = self._copy_of(value) if is_buffer else self.freeze(value)
+                if any(isinstance(tensor, Cached) for tensor in all_tensors(value)):
+                    frozen[key] = opaque(value)  # a cache, of which each rank has its own part
+                else:
+                    frozen[key] = self._copy_of(value) if is_buffer else self.freeze(value)
         return frozen
 
     def _find_bases(self, keys: list[Key]) -> None:

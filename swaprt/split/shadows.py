@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from swaprt import private, tree
 from swaprt.errors import SplitError
+from swaprt.model.absent import Cached
 from swaprt.profiler.standins import written_by
 from swaprt.signatures import Args, Kwargs
 from swaprt.split.interception import current
@@ -17,7 +17,7 @@ from swaprt.split.interception import current
 _META = torch.device("meta")
 
 
-class Shadow(Tensor):
+class Shadow(Cached):
     """It has only a shape. So has what is computed from it alone, as when a beam search reorders its cache."""
 
     layer: str

@@ -10,7 +10,7 @@ import torch
 from ranks import on_ranks, worst_of
 from torch import nn
 from torch.testing import assert_close
-from twins import Twins, cuts
+from twins import Twins, cuts, shared_folder
 from zoo import GROUPED, ZOO, hub, illustrated, lora, own_loss, speech, stock, text
 
 import swaprt
@@ -98,6 +98,24 @@ def test_no_cache_travels_and_no_token_is_recorded(job):
         with pytest.raises(swaprt.SwaprtError, match=r"model\.layers\.2 has stored in a cache"), torch.no_grad():
             model(inputs["input_ids"][:, :1], past_key_values=cache)
         twins.both(generation(inputs))
+
+
+@on_ranks(2, rig="cpu")
+def test_a_cache_that_is_kept_on_the_model(job):
+    def script(model):
+        if not hasattr(model, "kept"):
+            model.kept = hub().StaticCache(model.config, max_cache_len=12)
+        model.kept.reset()
+        return generation(inputs, past_key_values=model.kept)(model)
+
+    with Twins(*ZOO["llama"][:2], text()) as twins, shared_folder(job) as folder:
+        for _ in range(2):
+            inputs = prompts()
+            twins.both(script)
+            twins.train(text())
+        twins.pipe.save(folder)
+        twins.pipe.load(folder)
+        twins.both(script)
 
 
 @on_ranks(2, mode=["no_grad", "inference_mode", "enable_grad"])
