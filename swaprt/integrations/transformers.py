@@ -9,15 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-import types
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 import transformers
-from accelerate import Accelerator, DistributedType, PartialState
-from accelerate.data_loader import DataLoaderDispatcher
+from accelerate import PartialState
 from torch import Tensor, nn
 
 from swaprt import tree
@@ -30,7 +27,8 @@ from swaprt.habits.splits import shares_in
 from swaprt.hooks.calls import intercept
 from swaprt.integrations.files import saver_of
 from swaprt.integrations.hosting import Host, Probe, check_options, mapped_files
-from swaprt.job import Job, init, share_random_state
+from swaprt.integrations.one_process import OnlyProcess, as_one_process
+from swaprt.job import init, share_random_state
 from swaprt.model.meters import is_metric
 from swaprt.model.side_state import Keeper
 from swaprt.pipeline import Pipeline
@@ -40,12 +38,6 @@ __all__ = ["pipelined"]
 
 T = TypeVar("T", bound=type)
 _LIBRARIES = "transformers", "trl", "accelerate", "datasets", "peft", "torch"
-_CONFLICTS = {
-    "fsdp": "also splits the model",
-    "deepspeed": "also splits the model",
-    "parallelism_config": "also splits the model",
-    "torch_compile": "compiles the model as a whole, so that it cannot be split. Compile its blocks yourself",
-}
 _FULL_EVALUATION = {"bf16_full_eval": torch.bfloat16, "fp16_full_eval": torch.float16}
 
 
@@ -58,40 +50,6 @@ def pipelined(trainer: T, /, **options: Any) -> T:
     subclass = () if trainer is transformers.Trainer else (trainer,)
     bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _SavingTogether)
     return type(trainer.__name__, bases, {"_pipeline_options": options, "__module__": __name__})  # type: ignore[return-value]
-
-
-def _world_size(args: Any) -> int:
-    """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
-    return 1 if sys._getframe(1).f_code.co_name == "__post_init__" else _real_world_size(args)
-
-
-_real_world_size = vars(transformers.TrainingArguments)["world_size"].fget
-transformers.TrainingArguments.world_size = property(_world_size)  # type: ignore[assignment, method-assign]
-
-
-def _as_a_loader_sees_it(_: object) -> Any:
-    """Only the process numbered 0 reads a stream, and sends its batches to the others."""
-    state = PartialState()
-    return types.SimpleNamespace(**vars(state) | {"process_index": 0}) if state.num_processes == 1 else state
-
-
-DataLoaderDispatcher.state = property(_as_a_loader_sees_it, lambda *_: None)
-
-
-def _as_one_process(args: Any, job: Job) -> None:
-    """Every rank takes itself for the only one, except that only rank 0 is the main one."""
-    for name, why in _CONFLICTS.items():
-        if getattr(args, name, None):
-            raise UsageError(f"{name}= {why}. Remove it from the arguments of a pipelined trainer.")
-    if args.use_cpu and job.device.type != "cpu":
-        raise UsageError("use_cpu=True conflicts with this rank's GPU. Set CUDA_VISIBLE_DEVICES= to train on CPUs.")
-    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
-    vars(PartialState(args.use_cpu)).update(alone, process_index=job.rank, local_process_index=job.rank)
-    vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
-    if hasattr(args, "model_init_kwargs") and job.device.type == "cuda":  # or a reference model would take all GPUs
-        args.model_init_kwargs = {"device_map": None} | (args.model_init_kwargs or {})
-    if job.device.type == "cuda":
-        torch.cuda.set_device(job.device)
 
 
 @contextlib.contextmanager
@@ -128,10 +86,6 @@ class _Loss(Keeper):
 def _is_machinery(value: object) -> bool:
     theirs = any(base.__module__.partition(".")[0] in _LIBRARIES for base in type(value).__mro__)
     return theirs and not isinstance(value, Tensor) and not is_metric(value)
-
-
-class _OnlyProcess(Accelerator):
-    process_index = 0  # by which trainers take their part of what all processes have made
 
 
 class _Noted:
@@ -182,10 +136,10 @@ class _Pipelined:
         self._noted_batches = _Noted()
         self._stage_function, self._late_logs = _Loss(self), list[tuple[Args, Kwargs]]()
         self._first_use_triggers = contextlib.ExitStack()
-        _as_one_process(self.args, self._pipeline_host.job)
+        as_one_process(self.args, self._pipeline_host.job)
         self._plain.create_accelerator_and_postprocess()
         accelerator = self.accelerator
-        accelerator.__class__ = _OnlyProcess
+        accelerator.__class__ = OnlyProcess
         prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
 
         def prepare_in_place(model: nn.Module, device_placement: bool | None = None, **options: object) -> nn.Module:

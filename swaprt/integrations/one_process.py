@@ -1,0 +1,60 @@
+"""Has transformers' arguments and accelerate take each rank for the only process. Importing this changes both."""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import Any
+
+import torch
+import transformers
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.data_loader import DataLoaderDispatcher
+
+from swaprt.errors import UsageError
+from swaprt.job import Job
+
+_CONFLICTS = {
+    "fsdp": "also splits the model",
+    "deepspeed": "also splits the model",
+    "parallelism_config": "also splits the model",
+    "torch_compile": "compiles the model as a whole, so that it cannot be split. Compile its blocks yourself",
+}
+
+
+def _world_size(args: Any) -> int:
+    """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
+    return 1 if sys._getframe(1).f_code.co_name == "__post_init__" else _real_world_size(args)
+
+
+_real_world_size = vars(transformers.TrainingArguments)["world_size"].fget
+transformers.TrainingArguments.world_size = property(_world_size)  # type: ignore[assignment, method-assign]
+
+
+def _as_a_loader_sees_it(_: object) -> Any:
+    """Only the process numbered 0 reads a stream, and sends its batches to the others."""
+    state = PartialState()
+    return types.SimpleNamespace(**vars(state) | {"process_index": 0}) if state.num_processes == 1 else state
+
+
+DataLoaderDispatcher.state = property(_as_a_loader_sees_it, lambda *_: None)
+
+
+def as_one_process(args: Any, job: Job) -> None:
+    """Every rank takes itself for the only one, except that only rank 0 is the main one."""
+    for name, why in _CONFLICTS.items():
+        if getattr(args, name, None):
+            raise UsageError(f"{name}= {why}. Remove it from the arguments of a pipelined trainer.")
+    if args.use_cpu and job.device.type != "cpu":
+        raise UsageError("use_cpu=True conflicts with this rank's GPU. Set CUDA_VISIBLE_DEVICES= to train on CPUs.")
+    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
+    vars(PartialState(args.use_cpu)).update(alone, process_index=job.rank, local_process_index=job.rank)
+    vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
+    if hasattr(args, "model_init_kwargs") and job.device.type == "cuda":  # or a reference model would take all GPUs
+        args.model_init_kwargs = {"device_map": None} | (args.model_init_kwargs or {})
+    if job.device.type == "cuda":
+        torch.cuda.set_device(job.device)
+
+
+class OnlyProcess(Accelerator):
+    process_index = 0  # by which trainers take their part of what all processes have made
