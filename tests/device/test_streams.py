@@ -236,6 +236,14 @@ def slow_sums():
     return mock.patch.object(Wire, "sum", lambda *args, real=Wire.sum: (time.sleep(0.5), real(*args))[1])
 
 
+@on_ranks(3, rig="late gpu")
+def test_a_sum_among_some_of_the_ranks(job):
+    """One among all of them shares its stream with the gather that ends the call, and so is waited for twice."""
+    placement = {"": 0, "blocks.1": 1, "head": 2}
+    with Twins(lambda: Lm(2, tied=True), next_token, tokens(), placement=placement) as twins, slow_sums():
+        twins.train(tokens(), tokens())
+
+
 @on_ranks(2, rig="late gpu")
 def test_gradients_that_come_after_their_sum_began(job):
     def glue(net, x):
