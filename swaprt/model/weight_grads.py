@@ -25,7 +25,7 @@ from swaprt.model.absent import Away
 from swaprt.signatures import Args, Function, Kwargs
 
 # Below these, the detour through Python costs as much as deferring gains.
-MIN_ELEMENTS, MIN_ELEMENTS_ON_A_GPU = 1 << 16, 1 << 19
+MIN_ELEMENTS, MIN_ELEMENTS_ON_A_GPU = 1 << 17, 1 << 19
 
 
 class Product(NamedTuple):
