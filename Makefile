@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# What a GPU machine with torch and transformers may still lack
+# What a GPU machine with torch, transformers, accelerate, PEFT and pandas may still lack.
+# The second list comes without its dependencies.
 CARRIED := click msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools
+TRAINING := datasets dill multiprocess trl
+WHEELS := --quiet --dest wheels --constraint constraints.txt --only-binary=:all: --python-version 3.12 \
+	--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+ON_A_GPU := PYTHONPATH=$(CURDIR)/build/gpu HF_HUB_OFFLINE=1 $(PYTHON)
 
 # Setup compiles only the modules that get imported, which saves over a minute if Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu wheels lint setup
+.PHONY: demo test test-all test-gpu bench-gpu carried wheels lint setup
 
 demo: setup
 	$(BIN)/swaprt launch --nproc 2 --share-gpus examples/finetune_gpt2.py
@@ -18,15 +23,21 @@ test: lint
 test-all: lint
 	$(BIN)/pytest -m ''
 
-# Needs no network, and installs nothing outside build/.
-test-gpu:
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --find-links wheels --upgrade --target build/gpu . wheels/*.whl
-	PYTHONPATH=$(CURDIR)/build/gpu HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu -rs
+# These need no network, and install nothing outside build/.
+test-gpu: carried
+	$(ON_A_GPU) tests/suite.py gpu $(PARTS)
+
+bench-gpu: carried
+	$(ON_A_GPU) benchmarks/gpu.py
+
+carried:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps $(if $(wildcard wheels/*.whl),--find-links wheels,--no-build-isolation) \
+		--upgrade --target build/gpu . $(wildcard wheels/*.whl)
 
 wheels: setup
 	rm -rf wheels
-	$(BIN)/pip download --quiet --dest wheels --only-binary=:all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(CARRIED)
+	$(BIN)/pip download $(WHEELS) $(CARRIED)
+	$(BIN)/pip download $(WHEELS) --no-deps $(TRAINING)
 
 lint: setup
 	$(BIN)/ruff check .

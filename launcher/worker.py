@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import json
 import os
 import runpy
@@ -97,7 +98,7 @@ def run_script(script: str, module: bool, args: Sequence[str]) -> None:
 
 
 def main() -> None:
-    launcher, folder, kind, script, *args = sys.argv[1:]
+    launcher, folder, device, kind, script, *args = sys.argv[1:]
     rank, pid = os.environ["RANK"], os.getpid()
     _die_with(int(launcher), folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -123,6 +124,8 @@ def main() -> None:
 
     sys.excepthook = report
     try:
+        if device == "cuda":  # or a model that is loaded before `swaprt.init()` would land on GPU 0 on every rank
+            importlib.import_module("swaprt.gpus").reserve(int(os.environ["LOCAL_RANK"]))
         run_script(script, kind == "module", args)
     except BaseException:
         sys.excepthook = report  # torch.distributed wraps it in one that prints

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from swaprt.control.losses import Loss
@@ -93,6 +94,7 @@ class Workers:
             "swaprt_launcher.worker",
             str(os.getpid()),
             str(self._folder),
+            "cuda" if torch.cuda.device_count() else "cpu",
             kind,
             options.script,
             *options.args,

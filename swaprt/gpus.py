@@ -41,6 +41,11 @@ def take(local_rank: int) -> torch.device:
     return torch.device("cuda", local_rank % count)
 
 
+def reserve(local_rank: int) -> None:
+    """Whatever first uses CUDA finds this rank's GPU current. Until then, the script may set CUDA's variables."""
+    private.when_cuda_starts(lambda: torch.cuda.set_device(local_rank % torch.cuda.device_count()))
+
+
 def prepare_nccl(rank: int, seats: Sequence[Seat]) -> None:
     """Call this before any link is opened. NCCL reads its environment only once."""
     twin = next((r for r, seat in enumerate(seats) if seats.index(seat) != r), None)

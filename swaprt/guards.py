@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from swaprt import private
+from swaprt import patches, private
 from swaprt.comm.survival import Changes, survives
 from swaprt.driver.calls import Calls
 from swaprt.driver.driver import Driver
@@ -38,7 +38,6 @@ _METHODS: list[tuple[type, str, Function]] = [
     (nn.Module, "zero_grad", gradients.clear),
     (Optimizer, "zero_grad", gradients.clear),
     (Optimizer, "state_dict", state_dicts.of_optimizer),
-    (Optimizer, "load_state_dict", state_dicts.into_optimizer),
 ]
 _patches = contextlib.ExitStack()  # of torch's classes and functions, while any pipeline is open
 _users: set[int] = set()
@@ -48,6 +47,11 @@ def _patch_method(cls: type, name: str, around: Function) -> Callable[[], None]:
     original = vars(cls)[name]
     setattr(cls, name, functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
     return lambda: setattr(cls, name, original)
+
+
+def _loaders(optimizers: Iterable[Optimizer]) -> set[type]:
+    """The classes of these that have a `load_state_dict` of their own."""
+    return {Optimizer, *(cls for own in optimizers for cls in type(own).__mro__ if "load_state_dict" in vars(cls))}
 
 
 def _register(split: Split) -> Handle:
@@ -87,6 +91,8 @@ class Guards(Handle):
         self._world, self._split, self._advised = world, Split(driver.number, weights, calls), False
         self.add(_register(self._split).remove)
         self.add(calls.open_calls.close)
+        for cls in _loaders(settings.optimizers):
+            self.add(patches.method("Optimizer.load_state_dict", cls, state_dicts.into_optimizer))
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
             self.add(private.share_overflow(settings.scaler, in_shares, self._any_overflow, journal.noting))

@@ -282,10 +282,9 @@ class Pipeline:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
         with self._call("state_dict"):
             self._weights.attributes.copy_to([0], self._weights.attributes.lasting())
-            gathered, anatomy = self._weights.gather(self._weights.anatomy.states), self._weights.anatomy
+            copies, anatomy = self._weights.gather(self._weights.anatomy.states), self._weights.anatomy
             if self._world.rank != 0:
                 return {}
-            copies = {id(state.tensor): gathered[state.index] for state in anatomy.states}
             state = anatomy.model.state_dict(keep_vars=True)
             return OrderedDict(
                 (key, copies[id(value)] if id(value) in copies else tree.map_tensors(on_host, value))

@@ -562,21 +562,18 @@ def intercept_decorated(function: Any, around: Function) -> Callable[[], None]:
 # Optimizers and gradient scaling
 
 
-def replace_step(optimizer: Any, around: Function) -> Callable[[], None]:
-    """Send the optimizer's step to `around(bare_step, closure)`, inside its hooks. Returns what undoes this."""
-    bare = type(optimizer).step
-    while getattr(bare, "hooked", False):
-        bare = bare.__wrapped__
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
-    def step(self: Any, closure: Any = None) -> Any:
-        self._opt_called = True  # learning-rate schedulers look for this, and for the mark below
-        return around(bare, closure)
 
-    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
-    hooked._wrapped_by_lr_sched = True
-    slots, previous = vars(optimizer), vars(optimizer).get("step")
-    slots["step"] = types.MethodType(hooked, optimizer)
-    return lambda: slots.pop("step") if previous is None else slots.update(step=previous)
+def hooked_step(optimizer: Any) -> Any:
+    """The function of its class that runs an optimizer's hooks around its step.
+
+    Schedulers and accelerate keep a step that they have seen and call it later, but all such routes end there.
+    """
+    step = type(optimizer).step
+    while step.__code__ is not _HOOKED_STEP:
+        step = step.__wrapped__
+    return step
 
 
 def share_overflow(
@@ -599,13 +596,17 @@ def share_overflow(
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         with noting("unscaling", parameters, lambda weight: flags([weight])):
             total = sum((flag for share in shares(parameters) for flag in flags(share)), found)
-        return {found.device: combine(total)}
+        return {found.device: combine(total.clamp(max=1))}  # a fused step is skipped only for exactly 1
 
     scaler._unscale_grads_ = unscale_everywhere
     return lambda: vars(scaler).pop("_unscale_grads_", None)
 
 
 # CUDA and process groups
+
+
+def when_cuda_starts(work: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(work)
 
 
 def allocator_settings() -> str:
@@ -637,11 +638,3 @@ def keeping_excepthook() -> Iterator[None]:
 
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
     options._timeout = timeout
-
-
-def abort_together(groups: list[Any]) -> None:
-    """One by one, the abort of an NCCL communicator could wait for a kernel of another."""
-    groups[0]._group_start()
-    for group in groups:
-        group.abort()
-    groups[0]._group_end()

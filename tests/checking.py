@@ -69,7 +69,8 @@ class CheckingWire(Wire):
     def _match(self, kind, tensor, peer):
         mine = torch.tensor([kind, tensor.numel(), DTYPES.index(tensor.dtype)])
         theirs = torch.empty_like(mine)
-        for work in (self._links.send([mine], peer, 1), self._links.recv([theirs], peer, 1)):
+        link, end = self._links[peer], int(peer > self._rank)
+        for work in (link.send([mine], end, 1), link.recv([theirs], end, 1)):
             work.wait()
         require(theirs[0] != kind, "both peers send first, or both receive first")
         require(torch.equal(mine[1:], theirs[1:]), "the two sides differ in size or dtype")

@@ -13,6 +13,13 @@ def launches(request):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report):
+    """A case's time is its own, and not that of the launch that it waited for."""
+    if report.when == "call":
+        report.duration = dict(report.user_properties).get("seconds", report.duration)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [None, *RIGS].index(rig_of(item)))
     for item in items:

@@ -193,6 +193,13 @@ def _to(tensor, *args, copy=False, **kwargs):
     return RAW.to(tensor, device=device, dtype=dtype, non_blocking=non_blocking, copy=copy, memory_format=layout)
 
 
+def _tensor(data, *, make=torch.tensor, device=None, requires_grad=False, **options):
+    """torch's own goes past the dispatcher."""
+    if device != DEVICE or state.suspended:
+        return make(data, device=device, requires_grad=requires_grad, **options)
+    return make(data, **options).to(DEVICE).requires_grad_(requires_grad)
+
+
 def _numpy(tensor, **options):
     if block_of(tensor):
         raise DeviceFault("a device's tensor cannot become an array")
@@ -216,6 +223,7 @@ def install():
     Tensor.device = property(lambda t: DEVICE if block_of(t) else RAW.device.__get__(t))
     Tensor.is_cpu = property(lambda t: not block_of(t) and RAW.is_cpu.__get__(t))
     Tensor.to, Tensor.cpu, Tensor.numpy = _to, lambda t: t.to("cpu"), _numpy
+    torch.tensor = _tensor
     Tensor.tolist = lambda t: RAW.tolist(t.cpu())
     Tensor.record_stream = lambda t, _: setattr(block_of(t), "recorded", True)
 
@@ -273,6 +281,16 @@ def install():
         with suspended():
             return study(optimizer, device.Device(torch.device("cpu")), for_gpu)
 
+    def queue_kernel(run, kernel, *args, **options):
+        """Triton's interpreter runs a kernel when the stream gets to it."""
+        if state.suspended:
+            return run(kernel, *args, **options)
+        return launch(lambda args, options: run(kernel, *args, **options), args, options)
+
+    with contextlib.suppress(ImportError):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        InterpretedFunction.run = lambda *a, run=InterpretedFunction.run, **k: queue_kernel(run, *a, **k)
     private.no_dispatch_modes = lambda real=private.no_dispatch_modes: (
         real() if state.suspended else contextlib.nullcontext()
     )

@@ -24,6 +24,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -35,7 +36,7 @@ GPU = {
     **os.environ,
     "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]),
 }
-CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
 CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
 LIMIT = 3600  # seconds in which some case of a launch must end
 RIGS = ["cpu", "strict", "late", "gpu"]
@@ -55,9 +56,10 @@ def on_ranks(*counts, rig=None, slow=(), **parameters):
         @pytest.mark.parametrize("choice", choices, ids=ids)
         @pytest.mark.parametrize("nproc", sizes)
         @pytest.mark.parametrize("rig", rigs)
-        def test(launches, rig, nproc, choice):
-            outcomes, log = launches[rig].result(nproc)
+        def test(launches, record_property, rig, nproc, choice):
+            outcomes, seconds, log = launches[rig].result(nproc)
             name = json.dumps([case.__module__, case.__name__, choice])
+            record_property("seconds", seconds.get(name, 0.0))
             if failures := outcomes.get(name, [f"The job ended before this case did:\n{log}"]):
                 pytest.fail("\n".join(failures), pytrace=False)
 
@@ -142,13 +144,14 @@ class Launches:
                 before, written = written, sum(path.stat().st_size for path in Path(folder).glob("*.out"))
             launcher.kill()  # its workers die with it
             launcher.wait()
-            outcomes = {}
+            outcomes, seconds = {}, {}
             for path in sorted(Path(folder).glob("*.out")):
                 for line in path.read_text().splitlines():
-                    name, failure = json.loads(line)
+                    name, failure, took = json.loads(line)
+                    seconds[name] = took
                     outcomes.setdefault(name, []).append(failure)
             ended = {name: [f for f in failures if f] for name, failures in outcomes.items() if len(failures) == nproc}
-            return ended, Path(folder, "log").read_text()[-6000:]
+            return ended, seconds, Path(folder, "log").read_text()[-6000:]
 
 
 def _work(rig, folder, *flags):
@@ -178,7 +181,7 @@ def _work(rig, folder, *flags):
     if rig in ("strict", "late"):  # which layers are opened must not depend on how busy the machine is
         hardware.known[job._world] = Hardware(NOMINAL_CPU, NOMINAL_CPU, [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
     for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
-        failure = ""
+        failure, started = "", time.monotonic()
         torch.manual_seed(0)
         try:
             getattr(importlib.import_module(module), name).case(job, **choice)
@@ -197,7 +200,7 @@ def _work(rig, folder, *flags):
             except OutOfStepError:
                 pass
         with Path(folder, f"{job.rank}.out").open("a") as file:
-            print(json.dumps([json.dumps([module, name, choice]), failure]), file=file)
+            print(json.dumps([json.dumps([module, name, choice]), failure, time.monotonic() - started]), file=file)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from swaprt.checkpoint import shards
 from swaprt.checkpoint.format import Export
 from swaprt.checkpoint.reading import Reader
 from swaprt.errors import CheckpointError
+from swaprt.model import companions
 from swaprt.model.anatomy import State
 from swaprt.weights.conventions import Conventions
 from swaprt.weights.files import INDEX, SINGLE
@@ -66,14 +67,16 @@ def _publish(draft: Path, files: list[Shard], single: str, describe: Callable[[]
 
 def export(weights: Weights, conventions: Conventions, folder: Path) -> None:
     """Of the model, or the part of it, that the `conventions` are for. Every rank calls this."""
-    world, states = weights.world, {id(state.tensor): state for state in weights.anatomy.states}
+    world = weights.world
+    states = {id(piece): state for state in weights.anatomy.states for piece in companions.pieces(state)}
     draft = folder / world.from_main("naming an export", str, _draft_name)
     weights.attributes.copy_to([0], weights.attributes.lasting())
     entries = conventions.model.state_dict(keep_vars=True)
     described = {
         name: states[id(entries[name])] for name in conventions.needed_to_describe() if id(entries.get(name)) in states
     }
-    gathered = weights.gather(list(dict.fromkeys(described.values())))
+    copies = weights.gather(list(dict.fromkeys(described.values())))
+    gathered = {state.index: copies[id(state.tensor)] for state in described.values() if world.rank == 0}
 
     # A portion is made by the first holder of its largest weight, which borrows any that it lacks.
     portions, lacking = [], [list[State]() for _ in range(world.size)]
@@ -82,13 +85,11 @@ def export(weights: Weights, conventions: Conventions, folder: Path) -> None:
         writer = min(weights.holders[max(needed, key=lambda state: state.tensor.numel()).index]) if needed else 0
         portions += [portion] * (writer == world.rank)
         lacking[writer] += [state for state in needed if writer not in weights.holders[state.index]]
-    borrowed: dict[State, Tensor] = {}
-    for rank, own in enumerate(lacking):
-        borrowed |= weights.send_to([rank], own, lambda state: weights.contents(state.tensor))
+    borrowed = {id(tensor): copy for rank, own in enumerate(lacking) for tensor, copy in weights.borrow([rank], own)}
 
     def values(tensor: Tensor) -> Tensor:
         world.state.progress += 1
-        return shards.on_host(borrowed[state] if (state := states.get(id(tensor))) in borrowed else tensor)
+        return shards.on_host(borrowed.get(id(tensor), tensor))
 
     def write() -> list[Shard]:
         tensors = (entry for portion in portions for entry in portion.make(values).items())

@@ -139,7 +139,7 @@ def install(reader: Reader, weights: Weights, scaler: GradScaler | None) -> None
 
     def work() -> None:
         for state in (state for state in weights.local() if state.name in manifest.states):
-            value, gradient, entries = TrainState(**reader.value(manifest.states[state.name]))
+            value, gradient, entries, _ = TrainState(**reader.value(manifest.states[state.name]))
             chosen = [None if number is None else entries[number] for number in numbers]
             weights.install(state, TrainState(value, gradient, chosen))
             weights.memory.admit(state)

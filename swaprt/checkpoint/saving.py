@@ -96,7 +96,7 @@ class Saving:
                 continue
             own = train_state.read(state, weights.optimizers)._asdict()
             self._part.states[state.name] = {
-                field: self._encode(value, state.name + _SUFFIXES[field]) for field, value in own.items()
+                field: self._encode(own[field], state.name + suffix) for field, suffix in _SUFFIXES.items()
             }
         own_keys = [key for key in self._keys if self._world.rank == min(weights.attributes.holders[key])]
         for (module, name), frozen in weights.attributes.freezer().read(own_keys).items():

@@ -10,7 +10,9 @@ import contextlib
 import datetime
 import os
 import queue
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
@@ -21,6 +23,10 @@ from swaprt import private
 
 # Heartbeats find a stuck rank. A timeout here would close healthy links and blame the wrong one.
 PATIENCE = datetime.timedelta(days=20)
+ABORT_SECONDS = 10.0  # an abort that takes longer is left behind
+# Unless the user has set them. After an error, torch's watchdog sleeps for four times the first while it holds the lock
+# that every operation takes. A link that is being opened holds the lock that its abort needs, until the second is up.
+_DUMP_WAIT, _OPENING_WAIT = ("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250"), ("TORCH_NCCL_NONBLOCKING_TIMEOUT", "120")
 _UNUSED_TAG = 1 << 20
 
 Group = Any  # a ProcessGroupGloo or ProcessGroupNCCL. torch has no types for their methods.
@@ -43,10 +49,37 @@ def variables(**values: str) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
+class _Ender:
+    """Ends one group on a device. Freeing a communicator can wait for a kernel of another, which only the abort of that
+    one ends, so each has a thread. It starts with the group, since Python allows no new thread as it exits.
+    """
+
+    def __init__(self, group: Group, enter_thread: Callable[[], None]) -> None:
+        self.group, self._enter_thread = group, enter_thread
+        self._orders = queue.SimpleQueue[bool]()
+        self._thread = threading.Thread(target=self._run, name="swaprt-abort", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        if self._orders.get():
+            try:
+                self._enter_thread()
+                self.group.abort()
+            except Exception as error:
+                print(f"swaprt: a link could not be aborted: {error}", file=sys.stderr, flush=True)
+
+    def begin(self, abort: bool) -> None:
+        self._orders.put(abort)
+
+    def join(self, deadline: float) -> None:
+        self._thread.join(max(0.0, deadline - time.monotonic()))
+
+
 class Groups:
-    def __init__(self, name: str = "job") -> None:
-        self.name = name
-        self.on_devices: list[Group] = []
+    def __init__(self, name: str = "job", enter_thread: Callable[[], None] = lambda: None) -> None:
+        """Any thread that touches the device calls `enter_thread` first."""
+        self.name, self._enter_thread = name, enter_thread
+        self._on_devices: list[_Ender] = []
 
     def store(self) -> dist.Store:
         return private.default_store()
@@ -61,7 +94,9 @@ class Groups:
         private.set_timeout(options, PATIENCE)
         if blocks is not None:
             options.config.min_ctas, options.config.max_ctas = 1, blocks
-        self.on_devices.append(group := self._make_nccl(store, own, len(ranks), options))
+        os.environ.setdefault(*_DUMP_WAIT)
+        group = self._make_nccl(store, own, len(ranks), options)
+        self._on_devices.append(_Ender(group, self._enter_thread))
         return group
 
     def _make_gloo(self, store: dist.Store, rank: int, size: int) -> Group:
@@ -76,11 +111,11 @@ class Groups:
 
     def close(self, failed: bool) -> None:
         """After a failure the peers may never answer, and an orderly end would wait for them."""
-        groups, self.on_devices = self.on_devices, []
-        if failed and groups:
-            private.abort_together(groups)
-        for group in () if failed else groups:
-            group.shutdown()
+        enders, self._on_devices, deadline = self._on_devices, [], time.monotonic() + ABORT_SECONDS
+        for ender in enders:
+            ender.begin(abort=failed)
+        for ender in enders:
+            ender.join(deadline) if failed else ender.group.shutdown()
 
 
 class AbortableGroups(Groups):
@@ -90,8 +125,8 @@ class AbortableGroups(Groups):
     is left behind if need be.
     """
 
-    def __init__(self, name: str, root: Any) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, root: Any, enter_thread: Callable[[], None]) -> None:
+        super().__init__(name, enter_thread)
         self._root, self._on_hosts, self._aborted = root, list[Group](), False
         self._calls = queue.SimpleQueue[Callable[[], object] | None]()
         self._answers = queue.SimpleQueue[tuple[object, BaseException | None]]()
@@ -106,11 +141,13 @@ class AbortableGroups(Groups):
         return group
 
     def _make_nccl(self, store: dist.Store, rank: int, size: int, options: Any) -> Group:
+        os.environ.setdefault(*_OPENING_WAIT)
         options.config.blocking = 0  # NCCL allows an abort from another thread only then
         with variables(TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):  # or torch's watchdog would end the survivors too
             return super()._make_nccl(store, rank, size, options)
 
     def _help(self) -> None:
+        self._enter_thread()
         while (call := self._calls.get()) is not None:
             try:
                 self._answers.put((call(), None))
@@ -135,9 +172,9 @@ class AbortableGroups(Groups):
         self._aborted = True  # first, since an aborted NCCL operation ends as if it had worked
         self._answers.put((None, RuntimeError("The links have been given up.")))
         self._calls.put(None)
-        self.close(failed=True)
         for group in self._on_hosts:  # gloo has no abort, but a wait that times out closes all of a group's sockets
             for peer in set(range(group.size())) - {group.rank()}:
                 with contextlib.suppress(RuntimeError):
                     byte = torch.empty(1, dtype=torch.uint8, device="cpu")
                     group.recv([byte], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+        self.close(failed=True)  # last, since only this can take long

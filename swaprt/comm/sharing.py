@@ -65,11 +65,8 @@ class Shared:
             more, state = world.from_main("loading an item", tuple[bool, RandomState], load)
             randomness.restore(world.device, state)
             if more:
-                transport.warm((0, rank) for rank in range(1, world.size))
-                for rank in range(1, world.size) if world.rank == 0 else ():
-                    transport.send(rank, _ITEM, *message[0])
+                outline, tensors = transport.tell_all(0, _ITEM, *(message[0] if message else ()))
                 if world.rank:
-                    outline, tensors = transport.take(0, _ITEM)
                     item.append(layouts.put_together(Outline(*outline), tensors))
                 transport.flush()
         return item

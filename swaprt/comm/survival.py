@@ -15,6 +15,7 @@ import contextlib
 import enum
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -79,7 +80,7 @@ class Survival:
         self._lost: list[Loss] = []
         self._handled = self._made_good = self._votes = 0
         self._ballot = ""
-        self._groups = AbortableGroups("0", self._root)
+        self._groups = AbortableGroups("0", self._root, world.device.enter_thread)
         self._abandoned: list[object] = []  # freeing a group would wait for its threads
         self._stop = threading.Event()
         world.transport.close(failed=False)
@@ -102,17 +103,26 @@ class Survival:
                 losses.set_cover(self._store, False)
 
     def _watch(self, store: dist.Store) -> None:
-        self._world.device.enter_thread()
-        with contextlib.suppress(dist.DistError):  # without the store, the launcher ends this worker
+        """Without this thread the worker would wait for ever on a dead peer, so it does not go on without it."""
+        try:
+            self._world.device.enter_thread()
             while not self._stop.wait(POLL_SECONDS):
                 if new := losses.read(store, len(self._lost)):
-                    if any(loss.died and loss.worker == self._world.state.worker for loss in new):
-                        os._exit(1)  # it has woken up, and the others have gone on without it
-                    self._lost += new
-                    if self._ballot:
-                        store.compare_set(self._ballot, "", _NO)
-                    if int((groups := self._groups).name) < len(self._lost):
-                        groups.abort()
+                    self._hear_of(new, store)
+        except Exception as error:
+            if not self._stop.is_set():
+                what = f"rank {self._world.rank} can no longer hear of lost workers, so it ends"
+                print(f"swaprt: {what}. {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+                os._exit(1)
+
+    def _hear_of(self, new: Sequence[Loss], store: dist.Store) -> None:
+        if any(loss.died and loss.worker == self._world.state.worker for loss in new):
+            os._exit(1)  # it has woken up, and the others have gone on without it
+        self._lost += new
+        if self._ballot:
+            store.compare_set(self._ballot, "", _NO)
+        if int((groups := self._groups).name) < len(self._lost):
+            groups.abort()
 
     @property
     def _behind(self) -> bool:
@@ -184,7 +194,7 @@ class Survival:
         self._abandoned.append(world.transport)
         self._groups.abort()
         self._handled, self._votes, self._ballot = len(lost), 0, ""
-        self._groups = AbortableGroups(str(len(lost)), self._root)
+        self._groups = AbortableGroups(str(len(lost)), self._root, world.device.enter_thread)
         if self._behind:
             raise PeerLeftError("A further rank has left the job.")
         gone = {loss.worker for loss in lost}

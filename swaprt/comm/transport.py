@@ -2,6 +2,9 @@
 
 Headers go over gloo, so that reading one never stalls a GPU. Tensors go over the `Wire`, except that
 a few small ones on the host ride in the header, which halves the number of messages.
+
+A link between GPUs takes memory for good, so only those that a plan needs are opened. Between other ranks, tensors ride
+in the header too, through the host's memory.
 """
 
 from __future__ import annotations
@@ -152,11 +155,15 @@ class Transport:
 
         If this runs out of memory, nothing has been sent.
         """
-        packed = [(None, None) if tensor is None else layouts.dense(tensor) for tensor in tensors]
+        packed: list[tuple[Any, Layout | None]] = [
+            (None, None) if tensor is None else layouts.dense(tensor) for tensor in tensors
+        ]
         scalar = SCALAR if sizes is None else -1
         if sizes is None:
             sizes = [0 if tensor is None else tensor.nbytes for tensor, _ in packed]
         small = sum(sizes) <= self.inline
+        if not self.is_linked(peer):
+            packed, small = [(None if t is None else t.cpu(), layout) for t, layout in packed], True
         inline = [
             ctypes.string_at(t.data_ptr(), t.nbytes)
             if t is not None and t.is_cpu and (small or t.nbytes <= scalar)
@@ -201,7 +208,7 @@ class Transport:
             header = self._read_header(incoming)
             pairs = zip(header.layouts, header.inline, strict=True)
             sizes = [layouts.size_of(Layout(*layout)) if layout and carried is None else 0 for layout, carried in pairs]
-            on_wire = None in header.inline
+            on_wire = any(layout and carried is None for layout, carried in zip(*header[2:], strict=True))
         else:
             on_wire = sum(sizes) > self.inline
         if on_wire:
@@ -241,6 +248,7 @@ class Transport:
             else:
                 tensor = layouts.empty(layout, torch.device("cpu"))
                 ctypes.memmove(tensor.data_ptr(), carried, tensor.nbytes)
+                tensor = tensor if layout.on_host else self.device.upload(tensor)
             tensors.append(layouts.finish(tensor, layout, self.device))
         return Message(header.data, tensors)
 
@@ -248,6 +256,33 @@ class Transport:
         incoming = self.expect(peer, label)
         self.post(incoming)
         return self.finish(incoming)
+
+    def tell_all(self, source: int, label: str, data: object = None, tensors: Sequence[Tensor] = ()) -> Message:
+        """A message from `source` to every other rank, with no further link. All call this, and then `flush`."""
+        peers, everyone = [rank for rank in range(self.size) if rank != source], tuple(range(self.size))
+        if self.size <= 2 or not self.device.link_bytes:
+            self.warm((source, peer) for peer in peers)
+            for peer in peers if self.rank == source else ():
+                self.send(peer, label, data, tensors)
+            return Message(data, list(tensors)) if self.rank == source else self.take(source, label)
+        self.form_team(everyone)
+        packed = list(map(layouts.dense, tensors))
+        described, on_host = [layout for _, layout in packed], [t if t.is_cpu else None for t, _ in packed]
+        for peer in peers if self.rank == source else ():
+            self.send(peer, label, (data, described), on_host)
+        if self.rank != source:
+            (data, described), on_host = self.take(source, label)
+        self.flush()
+        arrived = []
+        for position, (given, tensor) in enumerate(zip(described, on_host, strict=True)):
+            layout = Layout(*given)
+            if tensor is None:
+                tensor = packed[position][0] if self.rank == source else layouts.empty(layout, self.device.torch)
+                if tensor.numel():
+                    with self.blaming(None):
+                        self.wait(self.wire.broadcast(layouts.as_bytes(tensor), source, everyone), None)
+            arrived.append(layouts.finish(tensor, layout, self.device))
+        return Message(data, list(tensors) if self.rank == source else arrived)
 
     def _retire(self, peer: int, through: int) -> None:
         sending = self._sending[peer]
@@ -274,6 +309,8 @@ class Transport:
                 peer = sum(pair) - self.rank
                 self._state.activity = f"{activity}, opening the link to rank {peer}"
                 self.device.release_cache()
+                with self.blaming(peer), self.device.starting_polite_threads():
+                    self.wire.open(peer)
                 byte = self._zeros(1)
                 for sender in pair:  # NCCL connects each direction by itself
                     with self.blaming(peer):
@@ -282,6 +319,14 @@ class Transport:
                 with self.blaming(peer):
                     self.device.wait_for(self.device.mark())
         self._state.activity = activity
+
+    def warm_if_free(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """For traffic that is no part of a plan. Every rank gives all pairs."""
+        if not self.device.link_bytes:
+            self.warm(pairs)
+
+    def is_linked(self, peer: int) -> bool:
+        return (min(self.rank, peer), max(self.rank, peer)) in self._warm
 
     def form_team(self, ranks: tuple[int, ...]) -> None:
         """Prepare sums among `ranks`, while no transfer is under way. Every rank calls this, in the same order."""

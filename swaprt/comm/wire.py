@@ -25,14 +25,20 @@ class Wire:
     def __init__(self, rank: int, size: int, device: torch.device, groups: Groups) -> None:
         self._groups = groups
         self._rank, self._everyone, self._nccl = rank, tuple(range(size)), device.type == "cuda"
-        self._links = groups.make("links", rank, self._everyone, self._nccl, LINK_BLOCKS)
+        self._links: dict[int, Group] = {}  # by peer. Each is a group, so that each can be aborted by its own thread.
         self._teams: dict[tuple[int, ...], Group] = {}  # sums run at full width, and never queue behind a transfer
 
+    def open(self, peer: int) -> None:
+        """Both ends call this, and all ranks open their links in the same order."""
+        if peer not in self._links:
+            pair = sorted((self._rank, peer))
+            self._links[peer] = self._groups.make(f"link {pair}", self._rank, pair, self._nccl, LINK_BLOCKS)
+
     def send(self, tensor: Tensor, peer: int) -> Work:
-        return self._links.send([tensor], peer, 0)
+        return self._links[peer].send([tensor], int(peer > self._rank), 0)
 
     def receive(self, tensor: Tensor, peer: int) -> Work:
-        return self._links.recv([tensor], peer, 0)
+        return self._links[peer].recv([tensor], int(peer > self._rank), 0)
 
     def form_team(self, ranks: tuple[int, ...]) -> None:
         """Prepare sums among `ranks`. Each of them calls this once, and all form their teams in the same order."""

@@ -67,7 +67,7 @@ class World:
         self.device = open_device(device)
         self.state = Heartbeat(rank, worker=rank)
         self.interrupts = Interrupts(self.state)
-        self.connect(range(size), Groups())
+        self.connect(range(size), Groups(enter_thread=self.device.enter_thread))
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
         self._seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
         if device.type == "cuda":

@@ -108,7 +108,7 @@ class Adapter:
             record = call.programs[first.microbatch].record
             if (case := (first.microbatch, first.failure.message, record.findings)) in tried:
                 counters = frozenset(key for program in call.programs for key in program.record.carrying.counters)
-                learnt |= Findings(changed=learnt.watched, uneven=counters)  # the recording has not explained them
+                learnt |= Findings(changed=learnt.watched, uneven=counters, exact=True)  # the recording missed it
                 if record.findings | learnt == record.findings:
                     error.args = (f"{error} Recording it again has not helped. Have every call take that path.",)
                     raise error

@@ -101,7 +101,7 @@ class Calls:
             losses = Losses(world.device, shares, settings.reduce, training, request.scale(), settings.scaler)
             outcome = self._run_timed(call, losses)
             self.stepped = training
-            ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries, range(world.size))]
+            ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries)]
             result = losses.combine(outcome.summaries, outcome.loss_sums, ruled)
             warn_of_counts(outcome.summaries, self._counts)
             if training:
@@ -165,7 +165,7 @@ class Calls:
             world.together("making room for activations", lambda: self.open_calls.make_room(call, driver.deployment))
             self._telemetry.begin_step()
         outcome = self._run_timed(call, outputs) if call.stream and not call.training else self._run(call, outputs)
-        parts = outputs.deliver(world, outcome.summaries, range(world.size) if target is None else [target])
+        parts = outputs.deliver(world, outcome.summaries, target)
         if call.training:
             self.open_calls.attach(name, outcome.execution.call, driver.deployment, inputs, parts, refusal)
         return parts, outcome.summaries

@@ -11,7 +11,7 @@ from torch import Tensor
 from swaprt import private
 from swaprt.driver.hardware import Hardware
 from swaprt.driver.settings import Settings
-from swaprt.model import weight_grads
+from swaprt.model import companions, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.problem import Call, Load, Problem, Rank, Rates, Weight
 from swaprt.profiler.optimizers import Traits
@@ -100,6 +100,7 @@ class Costs:
                     weight_grads.qualifies(tensor, self.hardware.rates.overlapped) and gradient <= size,
                     sharded,
                     shares.keepers.get(state.index, 0),
+                    sum(scale.numel() * scale.itemsize for scale in companions.scales(tensor)),
                 )
             )
         recomputable, stateful, alone = map(set, (record.recomputable, record.carrying.stateful, record.carrying.alone))

@@ -34,7 +34,7 @@ def record(
     seed: int = 0,
 ) -> Record:
     """Every rank calls this."""
-    world, anatomy, holders = weights.world, weights.anatomy, weights.holders
+    world, anatomy = weights.world, weights.anatomy
     states = {id(state.tensor): state for state in anatomy.states}
     weights.attributes.copy_to([0], weights.attributes.lasting())
     loans = Loans(weights, 0)
@@ -43,11 +43,10 @@ def record(
         world.state.progress += 1
 
     def fetch(tensor: Tensor) -> Tensor:
-        state = states.get(id(tensor))
-        if state is None or not holders[state.index]:
-            stored = None if state is None else weights.source.read(state, tensor)
-            return contents(tensor) if stored is None else stored
-        return loans.fetch(state.index, tensor)
+        if loans.has(tensor):
+            return loans.fetch(tensor)
+        stored = weights.source.read(states[id(tensor)], tensor) if id(tensor) in states else None
+        return contents(tensor) if stored is None else stored
 
     def discover() -> Record:
         batch, device = microbatch.build(), world.device.torch

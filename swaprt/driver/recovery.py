@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from swaprt import private
+from swaprt import private, tree
 from swaprt.checkpoint.saving import Run, Saving
 from swaprt.comm import survival
 from swaprt.comm.failures import is_out_of_memory
@@ -76,7 +76,14 @@ class Recovery:
         """Fingerprints of what only this rank's layers carry from call to call."""
         attributes, rank = self._weights.attributes, self._world.rank
         keys = [key for key in attributes.carried if attributes.holders[key] == {rank}]
-        return attributes.freezer().fingerprints(keys, journal.sample) if keys else {}
+        if not keys:
+            return {}
+        freezer = attributes.freezer()
+        with private.no_torch_function():
+            tensors = tree.tensors(freezer.read(keys))
+            distinct = list({id(tensor): tensor for tensor in tensors}.values())
+            sampled = iter(journal.samples(distinct))
+        return freezer.fingerprints(keys, lambda _: next(sampled))
 
     # A call
 

@@ -71,12 +71,11 @@ def run_unsplit(
     """Every rank calls this. It also returns by state the rank on which `take` got each microbatch's gradient."""
     world, anatomy = weights.world, weights.anatomy
     loans, keys = Loans(weights, rank, take), weights.attributes.lasting()
-    originals = {id(state.tensor): state.index for state in anatomy.states}
     layers = {name: anatomy.states_in(anatomy.named[name]) for p in call.programs for name in p.record.layers}
     room = max((sum(anatomy.states[i].tensor.nbytes for i in own) for own in layers.values()), default=0)
 
     def fetch(tensor: Tensor) -> Tensor:
-        return loans.fetch(originals[id(tensor)], tensor) if id(tensor) in originals else tensor
+        return loans.fetch(tensor) if loans.has(tensor) else tensor
 
     streamed = Streamed(world.device.torch, fetch, room)
 
@@ -130,6 +129,7 @@ def _step(
 
     def with_weights(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
         streamed.bring(list(module.parameters()))  # for a kernel that is no operator
+        torch.clear_autocast_cache()  # it would keep a cast of every weight
         world.state.progress += 1
         return call(*args, **kwargs)
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from swaprt import private
-from swaprt.hooks import calls
+from swaprt.hooks import calls, kernels
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.problem import ancestors
@@ -47,11 +47,11 @@ class Situations:
         self._anatomy, self._device_type = anatomy, device.type
         self.count = 0  # of the recordings so far
         self._intercepted: dict[str, Handle] = {}
-        self._functions = interception.intercepting_functions()
+        self._functions, self._kernels = interception.intercepting_functions(), Handle()
         self.outside: calls.Around | None = None  # gets the calls that are made outside any stage
 
     def close(self) -> None:
-        for handle in [*self._intercepted.values(), self._functions]:
+        for handle in [*self._intercepted.values(), self._functions, self._kernels]:
             handle.remove()
 
     def modes(self) -> tuple[bool, ...]:
@@ -81,6 +81,7 @@ class Situations:
         for name in {outer for inner in self._callable(set(record.layers)) for outer in (inner, *ancestors(inner))}:
             if name not in self._intercepted:
                 self._intercepted[name] = calls.intercept(self._anatomy.named[name], self._around, runtime=True)
+        self._kernels.add(kernels.watching().remove)  # the recording may have been the first to import Triton
         situation = self.of(function, training, [microbatch], self.modes())[0]
         self.count += 1
         return Recording(self.count - 1, situation, record, training, microbatch.elements())

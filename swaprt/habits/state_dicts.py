@@ -15,6 +15,7 @@ from swaprt.habits.splits import Share, call_on, shares_in, shares_of
 from swaprt.model import absent
 from swaprt.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import cell_of, on_the_host
+from swaprt.weights import masters
 from swaprt.weights.shares import parameters_of
 
 StateDict = dict[str, Any]
@@ -115,14 +116,28 @@ def _with_whole_state(shares: list[Share], optimizer: Optimizer, everywhere: boo
             optimizer.state = own
 
 
-def into_optimizer(original: Function, optimizer: Optimizer, state_dict: StateDict) -> None:
-    if not (shares := _shares(optimizer)):
-        return original(optimizer, state_dict)
-    _load_own(shares, original, optimizer, state_dict)
+def into_optimizer(
+    original: Function, optimizer: Optimizer, state_dict: StateDict, *args: object, **options: object
+) -> None:
+    """`original` may be a library's own, which need neither run the optimizer's hooks nor call torch's."""
+    numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+    weights = dict(zip(numbers, parameters_of(optimizer), strict=False))
+
+    def load(elsewhere: Collection[int] = ()) -> None:
+        own = {
+            number: entry for number, entry in state_dict["state"].items() if id(weights.get(number)) not in elsewhere
+        }
+        original(optimizer, {**state_dict, "state": own}, *args, **options)
+        masters.undo_rounding(optimizer, {weights[number]: entry for number, entry in own.items() if number in weights})
+
+    if shares := _shares(optimizer):
+        _load_own(shares, optimizer, load)
+    else:
+        load()
 
 
 @survives("optimizer.load_state_dict()", Changes.ANYTHING)
-def _load_own(shares: list[Share], original: Function, optimizer: Optimizer, state_dict: StateDict) -> None:
+def _load_own(shares: list[Share], optimizer: Optimizer, load: Callable[[Collection[int]], None]) -> None:
     elsewhere = {
         id(state.tensor)
         for split, states in shares
@@ -131,18 +146,12 @@ def _load_own(shares: list[Share], original: Function, optimizer: Optimizer, sta
         or (optimizer in split.weights.shares.optimizers and not split.weights.keeps(state))
     }
 
-    def keep_local(_: Optimizer, given: StateDict) -> StateDict:
-        saved = [number for group in given["param_groups"] for number in group["params"]]
-        away = {number for number, p in zip(saved, parameters_of(optimizer), strict=False) if id(p) in elsewhere}
-        return given | {"state": {number: entry for number, entry in given["state"].items() if number not in away}}
-
-    def load() -> None:
-        with optimizer.register_load_state_dict_pre_hook(keep_local):
-            original(optimizer, state_dict)
+    def load_and_page() -> None:
+        load(elsewhere)
         for split, states in shares:
             for state in states:
                 if split.weights.holds(state.index):
                     split.weights.memory.admit(state)
 
     with call_on(shares, "optimizer.load_state_dict()"):
-        shares[0].split.weights.world.together("loading a state dict", load)
+        shares[0].split.weights.world.together("loading a state dict", load_and_page)

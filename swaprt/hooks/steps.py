@@ -9,12 +9,12 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
-from swaprt import private
+from swaprt import patches, private
 from swaprt.hooks.handle import Handle
 from swaprt.signatures import Function
 
 Step = Callable[[], object]
-_CHAIN = "_swaprt_steps"
+_LINKS = "_swaprt_steps"
 
 
 class Depth(enum.IntEnum):
@@ -26,30 +26,28 @@ class Depth(enum.IntEnum):
     JOURNAL = enum.auto()  # and the step is noted, to be repeated for a lost worker
 
 
-class _Chain:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self.links: dict[Depth, Callable[[Step], object]] = {}
-        self.undo = private.replace_step(optimizer, self._step)
-
-    def _step(self, bare: Function, closure: Step | None) -> object:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        step: Step = functools.partial(bare, self._optimizer)
-        for depth in sorted(self.links):
-            step = functools.partial(self.links[depth], step)
-        step()
-        return loss
+def _step(hooked: Function, bare: Function, optimizer: Optimizer, *args: Step | None, **options: Step | None) -> object:
+    links = vars(optimizer).get(_LINKS)
+    if not links or hooked is not private.hooked_step(optimizer):  # or a subclass is calling its base's step
+        return bare(optimizer, *args, **options)
+    closure = args[0] if args else options.pop("closure", None)
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    step: Step = functools.partial(bare, optimizer, **options)
+    for depth in sorted(links):
+        step = functools.partial(links[depth], step)
+    step()
+    return loss
 
 
 def around_step(optimizer: Optimizer, depth: Depth, around: Callable[[Step], object]) -> Handle:
-    slots = vars(optimizer)
-    chain = slots[_CHAIN] = slots.get(_CHAIN) or _Chain(optimizer)
-    chain.links[depth] = around
+    links, hooked = vars(optimizer).setdefault(_LINKS, {}), private.hooked_step(optimizer)
+    links[depth] = around
 
     def remove() -> None:
-        del chain.links[depth]
-        if not chain.links:
-            slots.pop(_CHAIN).undo()
+        del links[depth]
+        if not links:
+            del vars(optimizer)[_LINKS]
 
-    return Handle(remove)
+    install = functools.partial(private.intercept_decorated, hooked, functools.partial(_step, hooked))
+    return Handle(patches.hold("Optimizer.step", install, hooked), remove)

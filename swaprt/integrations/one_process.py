@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,8 +14,11 @@ import transformers
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import DataLoaderDispatcher
 
+from swaprt import patches
 from swaprt.errors import UsageError
+from swaprt.hooks.handle import Handle
 from swaprt.job import Job
+from swaprt.signatures import Function
 
 _CONFLICTS = {
     "fsdp": "also splits the model",
@@ -50,10 +56,25 @@ def as_one_process(args: Any, job: Job) -> None:
     alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
     vars(PartialState(args.use_cpu)).update(alone, process_index=job.rank, local_process_index=job.rank)
     vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
-    if hasattr(args, "model_init_kwargs") and job.device.type == "cuda":  # or a reference model would take all GPUs
-        args.model_init_kwargs = {"device_map": None} | (args.model_init_kwargs or {})
+    if getattr(args, "activation_offloading", False) and job.is_main:
+        warnings.warn(
+            "activation_offloading=True has no effect on a pipelined trainer. Its plan swaps activations to the host "
+            "when they do not fit, and says so. To have it swap more, lower memory_budget.",
+            stacklevel=2,
+        )
     if job.device.type == "cuda":
         torch.cuda.set_device(job.device)
+
+
+@contextlib.contextmanager
+def loading_onto_one_device() -> Iterator[None]:
+    """TRL takes a process that is alone for one that may spread a model, given by its name, over all GPUs."""
+
+    def load(original: Function, *args: object, **options: object) -> object:
+        return original(*args, **options | ({"device_map": None} if options.get("device_map") == "auto" else {}))
+
+    with Handle(patches.method("PreTrainedModel.from_pretrained", transformers.PreTrainedModel, load)):
+        yield
 
 
 class OnlyProcess(Accelerator):

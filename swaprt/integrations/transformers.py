@@ -27,7 +27,7 @@ from swaprt.habits.splits import shares_in
 from swaprt.hooks.calls import intercept
 from swaprt.integrations.files import saver_of
 from swaprt.integrations.hosting import Host, Probe, check_options, mapped_files
-from swaprt.integrations.one_process import OnlyProcess, as_one_process
+from swaprt.integrations.one_process import OnlyProcess, as_one_process, loading_onto_one_device
 from swaprt.job import init, share_random_state
 from swaprt.model.meters import is_metric
 from swaprt.model.side_state import Keeper
@@ -119,7 +119,8 @@ class _Pipelined:
     state: Any
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
+        with loading_onto_one_device():
+            super().__init__(*args, **kwargs)
         share_random_state(self._pipeline_host.job._world)  # some trainers give each process a seed of its own
 
     @property

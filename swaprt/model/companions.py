@@ -1,42 +1,79 @@
-"""A parameter of a library's own class, such as a quantised one, has tensors beside its data.
+"""A parameter of a library's own class, such as a quantised one, has tensors beside its data: its companions.
 
-Its scales must be on its device. An alias, which is a second tensor on all of its data, would keep that memory alive.
+All must be on its device. Its *scales* are the large ones in an object that it carries, which go where it goes and are
+freed where it is not. An *alias* is a second tensor on all of its data, and would keep that memory alive.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from swaprt import objects, private
+from swaprt import private
 from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
+from swaprt.model.contents import is_opaque
+
+TABLE = 256  # elements. A companion of no more is a table of codes or a number, which weights may share.
+DEPTH = 3
+
+Place = tuple[dict[str, Any], str]  # an object's attributes, and the name of one
+
+
+def _places(attributes: dict[str, Any], depth: int) -> Iterator[Place]:
+    for name, value in attributes.items():
+        if name.startswith("_") or isinstance(value, nn.Parameter):
+            continue
+        if isinstance(value, Tensor):
+            yield attributes, name
+        elif depth and hasattr(value, "__dict__") and not is_opaque(value):
+            yield from _places(vars(value), depth - 1)
+
+
+def _is_a_librarys(tensor: Tensor) -> bool:
+    foreign = (base for base in type(tensor).__mro__ if base not in nn.Parameter.__mro__)
+    return isinstance(tensor, nn.Parameter) and any(base.__module__.partition(".")[0] != "swaprt" for base in foreign)
+
+
+def places(module: nn.Module, parameter: Tensor) -> list[Place]:
+    """Where such a parameter and its module keep its companions."""
+    if not _is_a_librarys(parameter):
+        return []
+    found = [*_places(vars(parameter), DEPTH), *_places(vars(module), DEPTH)]
+    return list({(id(table), name): (table, name) for table, name in found}.values())
 
 
 def companions(anatomy: Anatomy, state: State) -> list[Tensor]:
-    """What such a parameter and its module keep in their attributes."""
-    tensor = state.tensor
-    if not state.is_parameter or all(_is_ours_or_plain(base) for base in type(tensor).__mro__):
+    found = (table[name] for table, name in places(anatomy.named[state.name.rpartition(".")[0]], state.tensor))
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
+def scales(parameter: Tensor) -> list[Tensor]:
+    """In the same order on every rank."""
+    own = vars(parameter)
+    if not own or not _is_a_librarys(parameter):
         return []
-    module = anatomy.named[state.name.rpartition(".")[0]]
-    attributes = [*vars(tensor).items(), *vars(module).items()]
-    values = [value for name, value in attributes if not name.startswith("_")]
-    found = (inner for _, inner in objects.reachable(values) if isinstance(inner, Tensor))
-    return list({id(inner): inner for inner in found if not isinstance(inner, nn.Parameter)}.values())
+    with private.no_torch_function():
+        return [table[name] for table, name in _places(own, DEPTH) if table is not own and table[name].numel() > TABLE]
 
 
-def _is_ours_or_plain(cls: type) -> bool:
-    return cls in nn.Parameter.__mro__ or cls.__module__.partition(".")[0] == "swaprt"
+def pieces(state: State) -> list[Tensor]:
+    """The tensor of a state, and then its scales."""
+    return [state.tensor, *scales(state.tensor)]
+
+
+def is_alias(other: Tensor, parameter: Tensor) -> bool:
+    with private.no_torch_function():
+        alike = (other.shape, other.dtype) == (parameter.shape, parameter.dtype)
+        return alike and private.storage_id(other) == private.storage_id(parameter)
 
 
 def aliases(anatomy: Anatomy, state: State) -> list[Tensor]:
-    own = state.tensor
-    with private.no_torch_function():
-        alike = [other for other in companions(anatomy, state) if (other.shape, other.dtype) == (own.shape, own.dtype)]
-        return [other for other in alike if private.storage_id(other) == private.storage_id(own)]
+    return [other for other in companions(anatomy, state) if is_alias(other, state.tensor)]
 
 
 @contextlib.contextmanager

@@ -95,10 +95,11 @@ class Weight:
     direct: bool = False  # its gradient is added in place, with no temporary
     sharded: int = 0  # optimizer state that only one replica keeps
     keeper: int = 0  # that replica
+    scales: int = 0  # of a quantised one
 
     @property
     def resident(self) -> int:
-        return self.size + self.gradient + self.state
+        return self.size + self.scales + self.gradient + self.state
 
 
 @dataclass

@@ -19,10 +19,11 @@ import torch
 from torch import Tensor
 
 from swaprt import private, tree
+from swaprt.hooks import kernels
 from swaprt.plan.problem import Work
 from swaprt.profiler import flops
 from swaprt.profiler.standins import StandIns, written_by
-from swaprt.signatures import Args, Kwargs
+from swaprt.signatures import Args, Function, Kwargs
 
 _DEVICE = torch.ops.prim.device.default
 
@@ -35,6 +36,7 @@ class Block:
     fresh: bool  # allocated while metering
     counted: bool = False  # towards the live bytes
     saved_by: float = math.inf  # the first part that saves it for backward
+    factor: bool = False  # of a product in backward that makes a weight's gradient
     writers: list[int] = field(default_factory=list)  # for the caller's use
 
     @property
@@ -175,7 +177,23 @@ class Meter(private.TorchDispatchMode):
                 work.gradient_temp = max(work.gradient_temp, _size(operands[0]) + _size(outputs[0]))
             if for_weight and count and outputs[0].dim() == 2:
                 work.products.append((outputs[0].numel(), count, sum(map(_size, operands))))
+                for tensor in operands:
+                    self.block(tensor).factor = True
         return result
+
+    def _launch(self, name: str, launch: Function, args: Args, kwargs: Kwargs) -> object:
+        """A Triton kernel counts as one pass over its tensors. It may write to any, and no version would show that."""
+        self.on_operator()
+        with private.no_torch_function(), private.no_dispatch_modes():
+            if not self._forward:
+                self._follow_backward()
+            operands, work = tree.tensors((args, kwargs)), self.parts[self._part]
+            self.overwrites |= any(self.block(tensor).factor for tensor in operands)
+            moved = sum(min(_size(tensor), self.block(tensor).size) for tensor in operands)
+            fixed = sum(_size(tensor) for tensor in operands if self._is_weight(tensor))
+        (work.forward if self._forward else work.backward).add(0, "", moved, fixed)
+        self.uncounted[f"the FLOPs of {name}"] += 1
+        return self.standins.launch(name, launch, args, kwargs)
 
     def _feeds_a_weight(self, node: Any) -> bool:
         """Through nodes of one input at most. Shapes mislead if a microbatch has as many tokens as a layer's width."""
@@ -218,8 +236,9 @@ class Meter(private.TorchDispatchMode):
     def running(self) -> Iterator[None]:
         """Meter what runs inside. Writes to tensors that existed before are undone at the end."""
         try:
-            with private.eager(), torch.autograd.graph.saved_tensors_hooks(self._pack, lambda t: t), self:
-                yield
+            with private.eager(), torch.autograd.graph.saved_tensors_hooks(self._pack, lambda t: t):
+                with kernels.watching(), kernels.intercepted(self._launch), self:
+                    yield
         finally:
             for storage, backup in self._backups.values():
                 storage.copy_(backup)

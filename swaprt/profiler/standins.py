@@ -7,6 +7,9 @@ has a recipe.
 Code that branches on a computed value, or asks for its address, cannot run on fakes. With `real=True`
 the stand-ins remain, but each operator gets their true contents for as long as it runs, and autograd
 keeps only fakes. So even then the whole model is never resident.
+
+Two things need no real run. A Triton launch on fakes is skipped, since it changes no shape. And a float that is only
+read out, as for a log, is a `Guess`.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ import functools
 import itertools
 import logging
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,7 +28,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from swaprt import private, tree
+from swaprt.hooks import kernels
+from swaprt.model import companions
 from swaprt.profiler import recipes
+from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.shortcuts import Shortcuts
 from swaprt.signatures import Args, Function, Kwargs
 
@@ -32,6 +39,7 @@ SMALL = 1 << 21  # bytes: a larger tensor that comes from the inputs is kept as 
 COPIED = 1 << 26  # bytes: a larger buffer gets a stand-in, like a weight
 _EXPORTS = Tensor.numpy, Tensor.tolist, Tensor.__array__  # they read contents without an operator
 _SHAPED_BY_LATER_ARGUMENTS = ("index", "masked_select")
+_READ_OUT = torch.ops.aten._local_scalar_dense.default
 _UNTRUE_WHEN_FAKE = ("mkldnn_rnn_layer",)  # it leaves out the workspace, which is most of what an LSTM saves
 
 
@@ -65,11 +73,15 @@ class StandIns(TorchFunctionMode):
 
     def __init__(self, device: torch.device, real: bool, fetch: Callable[[Tensor], Tensor] = contents) -> None:
         self.device, self.real, self._fetch = device, real, fetch
+        self.may_guess = not real
+        self.guessed = self._reading_out = False
+        self._spoilt: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._mode = private.fake_mode()
         self._shortcuts = Shortcuts(self._mode)
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._originals: dict[int, Tensor] = {}  # by the twin's storage
         self._fetched: dict[int, Tensor] = {}
+        self._buffers: set[int] = set()  # the storages of those that were simply copied
         self._installed = 0
 
     def fake(self, like: Tensor) -> Tensor:
@@ -93,6 +105,7 @@ class StandIns(TorchFunctionMode):
                         twin.requires_grad_()
                 else:
                     twin = tensor.detach().to(self.device, copy=True)
+                    self._buffers.add(private.storage_id(twin))
             self._twins[id(tensor)] = tensor, twin
         return self._twins[id(tensor)][1]
 
@@ -112,7 +125,19 @@ class StandIns(TorchFunctionMode):
                 for name, tensor in slots.items():
                     if tensor is not None:
                         slots[name] = self.twin(tensor, absent(tensor))
+                        self._install_companions(module, tensor, slots[name])
         self._installed = len(self._twins)
+
+    def _install_companions(self, module: nn.Module, weight: Tensor, twin: Tensor) -> None:
+        """A kernel must find a quantised weight's scales on the device too."""
+        scales = set(map(id, companions.scales(weight)))
+        for table, name in companions.places(module, weight):
+            if not private.is_fake(other := table[name]):
+                with private.no_torch_function(), private.no_dispatch_modes():
+                    made = (
+                        twin.detach() if companions.is_alias(other, weight) else self.twin(other, id(other) in scales)
+                    )
+                (vars(twin) if table is vars(weight) else table)[name] = made
 
     def outside_bytes(self) -> int:
         """Of the parameters that have been used and are in none of the modules."""
@@ -140,7 +165,42 @@ class StandIns(TorchFunctionMode):
         if func in _EXPORTS:
             with private.no_torch_function(), private.no_dispatch_modes():
                 args = (recipes.contents(args[0]), *args[1:]) if recipes.recipe_of(args[0]) else args
+        if self.guessed and any(type(leaf) is Guess for leaf in tree.flatten((args, kwargs))[0]):
+            if not any(map(_is_unknown, tree.tensors((args, kwargs)))):  # the result would pass for known
+                raise NeedsValues
+        if func is Tensor.item and self.may_guess:
+            return self._read_out(args[0])
         return func(*args, **kwargs)
+
+    def _read_out(self, tensor: Tensor) -> object:
+        with private.no_torch_function():
+            self._reading_out = tensor.is_floating_point() and (_is_unknown(tensor) or self._is_spoilt(tensor))
+        try:
+            number = tensor.item()
+            self.guessed |= self._reading_out
+            return Guess(number) if self._reading_out else number
+        finally:
+            self._reading_out = False
+
+    def launch(self, _: str, launch: Function, args: Args, kwargs: Kwargs) -> object:
+        """Of a Triton kernel. If it is skipped, nobody knows which of its tensors it would have written to."""
+        args, kwargs = self.substitute((args, kwargs))
+        with private.no_torch_function(), private.no_dispatch_modes():
+            operands = tree.tensors((args, kwargs))
+            fakes = [tensor for tensor in operands if private.is_fake(tensor) or self._is_spoilt(tensor)]
+            if not fakes or (self.real and not private.in_backward() and all(map(self.is_weight, fakes))):
+                return self._run_on(self._true_contents, launch, args, kwargs)
+            for tensor in operands:
+                recipes.forget(tensor) if private.is_fake(tensor) else self._spoil(tensor)
+        return None
+
+    def _spoil(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided:
+            self._spoilt[private.storage_id(tensor)] = private.unwrapped(tensor).untyped_storage()
+
+    def _is_spoilt(self, tensor: Tensor) -> bool:
+        """It is real, but lacks what a fake, or a launch that was skipped, would have written to it."""
+        return bool(self._spoilt) and private.storage_id(tensor) in self._spoilt
 
     def fetched_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._fetched.values())
@@ -148,15 +208,25 @@ class StandIns(TorchFunctionMode):
     def release(self) -> None:
         """Forget the contents fetched so far."""
         self._fetched.clear()
+        if self.real:
+            torch.clear_autocast_cache()  # it has a cast of each
 
     def run(self, operator: private.Operator, args: Args, kwargs: Kwargs, forward: bool) -> Any:
         """Run one operator, below autograd."""
         operands = tree.tensors((args, kwargs))
+        if self._reading_out and operator is _READ_OUT:
+            return 1.0
+        if self._spoilt and not operator.is_view and operator.namespace != "prim":
+            if any(map(self._is_spoilt, operands)) and torch.Tag.inplace_view not in operator.tags:
+                return self._run_as_fakes(operator, args, kwargs, forward)
         fakes = [t for t in operands if private.is_fake(t)]
         if all(map(recipes.recipe_of, fakes)) and operator.namespace != "prim":
             return self._run_on_known(operator, args, kwargs, operands, forward)
         for tensor in (written := written_by(operator, args, kwargs)):
-            recipes.forget(tensor)
+            if private.is_fake(tensor):
+                recipes.forget(tensor)
+            elif not self.real and private.storage_id(tensor) not in self._buffers:
+                self._spoil(tensor)
         if self.real and forward and not operator.is_view and all(map(self.is_weight, fakes)):
             if operator.namespace == "prim":  # a question about the fake itself, such as its device
                 return operator(*args, **kwargs)
@@ -169,10 +239,24 @@ class StandIns(TorchFunctionMode):
             shape_is_known = private.operator_name(operator) in _SHAPED_BY_LATER_ARGUMENTS and not any(
                 map(_is_unknown, operands[1:])
             )
-            if private.is_data_dependent(error) and not shape_is_known:
+            if private.is_data_dependent(error) and not shape_is_known and (forward or operator is not _READ_OUT):
+                if not forward and operator is torch.ops.aten.equal.default:  # backward is only metered
+                    return False
                 raise
         result = self._run_on(_known_or_zeros, operator, args, kwargs)  # the operator has no fake form that will do
         return tree.map_tensors(lambda t: t if private.is_fake(t) else self.fake(t), result)
+
+    def _run_as_fakes(self, operator: private.Operator, args: Args, kwargs: Kwargs, forward: bool) -> Any:
+        originals: dict[int, Tensor] = {}
+
+        def hollow(tensor: Tensor) -> Tensor:
+            if self._is_spoilt(tensor):
+                originals[id(made := self.fake(tensor))] = tensor
+                return made
+            return tensor
+
+        args, kwargs = tree.map_tensors(hollow, (args, kwargs))
+        return tree.map_tensors(lambda t: originals.get(id(t), t), self.run(operator, args, kwargs, forward))
 
     def _run_on_known(
         self, operator: private.Operator, args: Args, kwargs: Kwargs, operands: list[Tensor], forward: bool
@@ -200,9 +284,11 @@ class StandIns(TorchFunctionMode):
             return operator(*args, **kwargs)
         return self._run_on(recipes.contents, operator, args, kwargs)
 
-    def unmetered(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def unmetered(self) -> Iterator[None]:
         """Run the operators of a forward pass as a `Meter` would, without counting them."""
-        return _Unmetered(self)
+        with kernels.watching(), kernels.intercepted(self.launch), _Unmetered(self):
+            yield
 
     def _run_on(self, fill: Callable[[Tensor], Tensor], operator: private.Operator, args: Args, kwargs: Kwargs) -> Any:
         filled: dict[int, tuple[Tensor, Tensor]] = {}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from swaprt import private, tree
 from swaprt.profiler.standins import StandIns, written_by
-from swaprt.signatures import Args, Kwargs
+from swaprt.signatures import Args, Function, Kwargs
 
 
 class Streamed(StandIns):
@@ -66,6 +66,12 @@ class Streamed(StandIns):
             if tensor.is_floating_point() and tensor.itemsize > 1:
                 self.coarsest = max(self.coarsest, torch.finfo(tensor.dtype).eps)
         return result
+
+    def launch(self, _: str, launch: Function, args: Args, kwargs: Kwargs) -> object:
+        args, kwargs = self.substitute((args, kwargs))
+        self.bring(tree.tensors((args, kwargs)))
+        with private.no_torch_function(), private.no_dispatch_modes():
+            return launch(*args, **kwargs)
 
     def _pack(self, tensor: Tensor) -> tuple[Tensor, torch.device]:
         """What backward needs waits on the host."""

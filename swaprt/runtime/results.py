@@ -86,20 +86,23 @@ class Outputs(Collector):
     def summary(self) -> tuple[Summary, None]:
         return Summary(outputs=list(self._results), ambiguous=self._ambiguous), None
 
-    def deliver(self, world: World, summaries: Sequence[Summary], targets: Sequence[int]) -> list[Delivery]:
-        """Send each microbatch's output from the rank that has it to `targets`, where they are returned in order."""
-        sources = [rank for rank, summary in enumerate(summaries) if summary.outputs]
-        routes = [(source, target) for source in sources for target in targets if target != source]
-        world.transport.warm(routes)
-        for source, target in routes:
-            for microbatch in summaries[source].outputs:
-                label = f"the output of microbatch {microbatch}"
-                if world.rank == source:
-                    own = self._results[microbatch]
-                    world.transport.send(target, label, own[:2], own.tensors)
-                elif world.rank == target:
-                    (outline, needy), tensors = world.transport.take(source, label)
-                    self._results[microbatch] = Delivery(Outline(*outline), needy, tensors)
+    def deliver(self, world: World, summaries: Sequence[Summary], target: int | None = None) -> list[Delivery]:
+        """Send each microbatch's output from the rank that has it to `target` or to all, where they come in order."""
+        transport = world.transport
+        for source, microbatch in ((rank, k) for rank, summary in enumerate(summaries) for k in summary.outputs):
+            label, own = f"the output of microbatch {microbatch}", self._results.get(microbatch)
+            said = (own[:2], own.tensors) if own is not None else ()
+            if target is None:
+                message = transport.tell_all(source, label, *said)
+            else:
+                transport.warm_if_free([(source, target)] * (source != target))
+                if world.rank == source != target:
+                    transport.send(target, label, *said)
+                if world.rank != target or own is not None:
+                    continue
+                message = transport.take(source, label)
+            (outline, needy), tensors = message
+            self._results[microbatch] = Delivery(Outline(*outline), needy, tensors)
         world.transport.flush()
         results, self._results = self._results, {}
-        return [results[microbatch] for microbatch in sorted(results)] if world.rank in targets else []
+        return [results[microbatch] for microbatch in sorted(results)] if target in (None, world.rank) else []

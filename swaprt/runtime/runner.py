@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 
 from swaprt import errors
+from swaprt.comm import layouts
 from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
+from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.errors import RemoteValueError, SplitError, SwaprtError
 from swaprt.model import randomness, weight_grads
@@ -38,7 +40,6 @@ from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
 from swaprt.runtime.watch import Surprise, Watch
 from swaprt.weights.merging import Merging
-from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums, add_late
 
@@ -132,10 +133,12 @@ class Runner:
         if source is None or self._world.size == 1:
             return
         copier = Copier(self._anatomy, self._world.device.torch)
-        changes = copier.read(ledger.update()) if self._world.rank == source else None
-        parcels = [Parcel(source, rank, "a metric") for rank in range(self._world.size) if rank != source]
-        for frozen in carry(self._world, parcels, lambda _: changes)[0].values():
-            copier.write(side, frozen)
+        is_source, transport = self._world.rank == source, self._world.transport
+        said = layouts.take_apart(copier.read(ledger.update()), "A metric") if is_source else ()
+        outline, tensors = transport.tell_all(source, "a metric", *said)
+        transport.flush()
+        if not is_source:
+            copier.write(side, layouts.put_together(Outline(*outline), tensors))
 
     def _setback(self, deployment: Deployment, execution: Execution, closings: Sequence[Closing]) -> Exception:
         objections = {rank: closing.objection for rank, closing in enumerate(closings) if closing.objection}

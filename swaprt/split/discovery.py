@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from swaprt import objects, private, tracebacks, tree
+from swaprt.hooks import kernels
 from swaprt.hooks.calls import intercept
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import reporting
@@ -26,6 +27,7 @@ from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import python_random
 from swaprt.model.side_state import SideState
 from swaprt.model.snapshot import Snapshot, state_keys, untouched
+from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
 from swaprt.signatures import BatchFunction
@@ -63,9 +65,12 @@ class Discovery:
         self._states = state_keys(self.anatomy)
         self.opened |= self.findings.opened
         while True:
+            knew_triton = kernels.in_use()
             try:
                 record = self._attempt()
             except Exception as error:
+                if kernels.in_use() and not knew_triton:  # the function has imported it, too late for this attempt
+                    continue
                 if self.real:
                     tracebacks.annotate(error, "this was in the recording of one microbatch, on rank 0.")
                     raise
@@ -80,7 +85,7 @@ class Discovery:
                 with standins:
                     self.function(self.anatomy.model, self._fresh_batch(standins))
             except Exception as error:
-                return not private.is_data_dependent(error)
+                return not isinstance(error, NeedsValues) and not private.is_data_dependent(error)
         return False
 
     @contextlib.contextmanager
@@ -94,6 +99,7 @@ class Discovery:
             stack.enter_context(self.side.untouched())
             stack.enter_context(private.no_tensor_swaps())
             standins = StandIns(self.device, self.real, self.fetch)
+            standins.may_guess &= not self.findings.exact
             standins.install(anatomy.modules, is_away)
             states = {
                 id(s.tensor): s.name for s in anatomy.states if s.is_parameter or s.index in self.findings.written
@@ -161,6 +167,8 @@ class Discovery:
             if self._learn(recorder):
                 return None
             stands.append(carrying.take_stand(anatomy, recorder))
+            if standins.guessed and any(type(leaf) is Guess for _, leaf in objects.reachable(stands[-1].values)):
+                raise NeedsValues  # the model keeps it
             if earlier is None:
                 self._backward(meter, result.get("loss", result) if isinstance(result, dict) else result)
         return recorder if self.findings.watched <= changes.homes.keys() else None

@@ -301,9 +301,19 @@ class Recorder(Probe):
         self._shapes = []
         return result
 
-    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
+    def kernel(self, name: str, launch: Function, args: Args, kwargs: Kwargs) -> object:
         args, kwargs = self.meter.standins.substitute((args, kwargs))
-        result = super().function(key, apply, args, kwargs)
+        operands = tree.tensors((args, kwargs))
+        with private.no_torch_function():
+            for tensor in operands:
+                self._seen(tensor, contents=True)
+        if self._call is not None and not self._call.derived.isdisjoint(map(id, operands)):
+            self._call.derived.update(map(id, operands))
+        return super().kernel(name, launch, args, kwargs)
+
+    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs, writes: bool = False) -> Any:
+        args, kwargs = self.meter.standins.substitute((args, kwargs))
+        result = super().function(key, apply, args, kwargs, writes)
         if self._call is not None:
             self._made(self._call, tree.tensors(result), tree.tensors(args), derived=True)
         return result

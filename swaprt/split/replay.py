@@ -15,6 +15,7 @@ the sequence of sites, may differ from one microbatch to the next.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections import OrderedDict
@@ -28,6 +29,7 @@ from torch.utils.hooks import RemovableHandle
 
 from swaprt import private, tree
 from swaprt.errors import SplitError
+from swaprt.hooks import kernels
 from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.model.absent import Ghost, make_ghost, missing_value
 from swaprt.model.snapshot import Key
@@ -59,7 +61,7 @@ HOST_READS = frozenset(
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 Needed = Callable[["Run", str], Callable[[int], bool] | None]
 
-_CPU = torch.device("cpu")
+_CPU, _NOTHING = torch.device("cpu"), contextlib.nullcontext()
 
 
 def _call_path() -> int:
@@ -117,7 +119,8 @@ class Run(TorchFunctionMode):
         try:
             private.push_function_mode(self)
             try:
-                result = function()
+                with kernels.intercepted(self.kernel) if kernels.in_use() else _NOTHING:
+                    result = function()
             finally:
                 if self._on:
                     private.remove_function_mode(self)
@@ -189,7 +192,21 @@ class Run(TorchFunctionMode):
             if popped:
                 private.push_function_mode(self)
 
-    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
+    def kernel(self, name: str, launch: Function, args: Args, kwargs: Kwargs) -> object:
+        """A Triton launch on a value or a weight is a site, which may write to any of its tensors."""
+        if self.inside or self._applying is not None:
+            return launch(*args, **kwargs)
+
+        def without_result(*args: object, **kwargs: object) -> None:
+            with private.no_torch_function():  # or each address that it takes would be a site
+                launch(*args, **kwargs)
+
+        if not any(self._classify(tree.tensors((args, kwargs)))):
+            without_result(*args, **kwargs)
+            return None
+        return self.function(name, without_result, args, kwargs, writes=True)
+
+    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs, writes: bool = False) -> Any:
         """A custom Function is one site, and belongs to the first layer or weight that it uses."""
         if self.inside or self._applying is not None:
             return apply(*args, **kwargs)
@@ -199,7 +216,7 @@ class Run(TorchFunctionMode):
         with private.no_torch_function():
             self._applying = key, operands, [generator.get_state() for generator in self.route.generators]
             self.begin_site(key, args, kwargs, operands)
-            before = self._versions(operands)
+            before = [(position, -1 if writes else version) for position, version in self._versions(operands)]
             if (unit := self._classify(operands)[1]) is not None:
                 self._enter_nested(unit, operands)
             self._check(operands)

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from swaprt import private
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Layout, Outline
+from swaprt.device import Device
 
 SLAB_BYTES = 16 << 20
 ALIGNMENT = 64
@@ -34,7 +34,8 @@ class Copy(NamedTuple):
 class Pool:
     """New memory costs more than the copy does."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._slabs: dict[int, list[Tensor]] = defaultdict(list)
 
     def take(self, size: int) -> Tensor:
@@ -42,11 +43,13 @@ class Pool:
         grain = 1 << max(size.bit_length() - 3, 0)  # so that a tensor that grows leaves few behind
         own = self._slabs[size := max(-(-size // grain) * grain, SLAB_BYTES)]
         if (slab := next((slab for slab in own if private.storage_users(slab) == 1), None)) is None:
-            own.append(slab := torch.empty(size, dtype=torch.uint8, device="cpu"))
+            own.append(slab := self._device.host_buffer(size))
         return slab.detach()
 
 
 class Packer:
+    """Its copies are complete once the device has caught up."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._open: Tensor | None = None
@@ -63,6 +66,6 @@ class Packer:
         elif slab is None or self.slabs[slab] + size > SLAB_BYTES:
             slab = self._open = self._pool.take(size)
         start = self.slabs.get(slab, 0)
-        slab[start : start + size].copy_(data)
+        slab[start : start + size].copy_(data, non_blocking=True)
         self.slabs[slab] = min(start + -(-size // ALIGNMENT) * ALIGNMENT, len(slab))
         return slab, start

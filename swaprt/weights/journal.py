@@ -33,24 +33,40 @@ class Entry(NamedTuple):
     repeat: Callable[[Tensor], object]  # for one of them
 
 
-def sample(tensor: Tensor) -> object:
-    if type(tensor) is Proxy or tensor.layout is not torch.strided or not tensor.is_contiguous() or not tensor.numel():
+def _sample(tensor: Tensor | None) -> Tensor | None:
+    """Bytes, where the tensor is."""
+    if tensor is None or type(tensor) is Proxy or tensor.layout is not torch.strided:
+        return None
+    if not tensor.is_contiguous() or not tensor.numel():
         return None
     step = tensor.numel() // SAMPLED | 1
-    some = tensor.detach().as_strided(((tensor.numel() - 1) // step + 1, 1), (step, 1)).contiguous()
-    return some.view(torch.uint8).cpu().numpy().tobytes()
+    return (
+        tensor.detach()
+        .as_strided(((tensor.numel() - 1) // step + 1, 1), (step, 1))
+        .contiguous()
+        .view(torch.uint8)
+        .view(-1)
+    )
 
 
-def _mark(state: State, kind: int, optimizers: Sequence[Optimizer]) -> object:
-    """Differs once this part has changed."""
+def samples(tensors: Sequence[Tensor | None]) -> list[bytes]:
+    """Of each. The host waits for the device once."""
+    parts = list(map(_sample, tensors))
+    remote = [part for part in parts if part is not None and not part.is_cpu]
+    fetched = iter(torch.cat(remote).cpu().split(list(map(len, remote))) if remote else ())
+    return [b"" if part is None else (part if part.is_cpu else next(fetched)).numpy().tobytes() for part in parts]
+
+
+def _mark(state: State, kind: int, optimizers: Sequence[Optimizer]) -> tuple[object, Tensor | None]:
+    """What differs once this part has changed, and the tensor of which a sample belongs to that."""
     tensor, cell = state.tensor if kind == WEIGHT else state.tensor.grad, cell_of(state.tensor)
     if cell is not None and kind == WEIGHT:
-        return [slot.writes for slot in cell.slots() if slot is not cell.gradient]
-    own = None if tensor is None else (id(tensor), private.version(tensor), sample(tensor))
+        return [slot.writes for slot in cell.slots() if slot is not cell.gradient], None
+    own = None if tensor is None else (id(tensor), private.version(tensor))
     if kind == GRADIENT:
-        return own, cell and (cell.gradient.writes, cell.gradient.out)
+        return (own, cell and (cell.gradient.writes, cell.gradient.out)), tensor
     entries = tree.tensors([optimizer.state.get(tensor) for optimizer in optimizers])  # type: ignore[arg-type]
-    return own, [(id(entry), private.version(entry)) for entry in entries]
+    return (own, [(id(entry), private.version(entry)) for entry in entries]), tensor
 
 
 class Journal:
@@ -62,22 +78,24 @@ class Journal:
         self.meddled: Part | None = None  # one of those that no entry explains
         self._marks: dict[Part, object] = {}
 
-    def _mark(self, part: Part) -> object:
-        return _mark(self._weights.anatomy.states[part[0]], part[1], self._weights.optimizers)
+    def _read(self, parts: Sequence[Part]) -> dict[Part, object]:
+        states, optimizers = self._weights.anatomy.states, self._weights.optimizers
+        with private.no_torch_function():
+            marks = [_mark(states[index], kind, optimizers) for index, kind in parts]
+            sampled = samples([tensor for _, tensor in marks])
+        return {part: (mark, own) for part, (mark, _), own in zip(parts, marks, sampled, strict=True)}
 
     def mark(self, parts: Iterable[Part]) -> None:
-        with private.no_torch_function():
-            self._marks |= {part: self._mark(part) for part in parts if part[0] >= 0}
+        self._marks |= self._read([part for part in parts if part[0] >= 0])
 
     def look(self, parts: Iterable[Part]) -> None:
         """For changes since they were marked."""
-        with private.no_torch_function():
-            for part in filter(self._marks.__contains__, parts):
-                if (mark := self._mark(part)) != self._marks[part]:
-                    self._marks[part] = mark
-                    self.changed.add(part)
-                    if len(self._weights.holders[part[0]]) < self._weights.world.size:  # or any survivor has it
-                        self.meddled = part
+        for part, mark in self._read([part for part in parts if part in self._marks]).items():
+            if mark != self._marks[part]:
+                self._marks[part] = mark
+                self.changed.add(part)
+                if len(self._weights.holders[part[0]]) < self._weights.world.size:  # or any survivor has it
+                    self.meddled = part
 
     def clear(self) -> None:
         self.entries, self.changed, self.meddled = [], set(), None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from swaprt.model import companions
 from swaprt.weights.store import Weights
 
 _REQUEST, _LOAN = "a request for a weight", "a lent weight"
@@ -20,16 +21,21 @@ class Loans:
         self._transport = weights.world.transport
         self.lenders = [borrower if borrower in ranks else min(ranks, default=borrower) for ranks in weights.holders]
         self._others = sorted(set(self.lenders) - {borrower})
-        self._transport.warm((borrower, lender) for lender in self._others)
+        self._transport.warm_if_free((borrower, lender) for lender in self._others)
+        own = [(state.index, piece) for state in weights.anatomy.states for piece in companions.pieces(state)]
+        self._pieces, self._indices = [piece for _, piece in own], [index for index, _ in own]
+        self._numbers = {id(piece): number for number, piece in enumerate(self._pieces)}
 
-    def _contents(self, index: int) -> Tensor:
-        return self._weights.contents(self._weights.anatomy.states[index].tensor)
+    def has(self, tensor: Tensor) -> bool:
+        """Whether it is one of the model's weights or scales, and some rank holds it."""
+        return id(tensor) in self._numbers and bool(self._weights.holders[self._indices[self._numbers[id(tensor)]]])
 
-    def fetch(self, index: int, own: Tensor) -> Tensor:
-        """`own` is the weight as the borrower has it, which may be away."""
-        if (lender := self.lenders[index]) == self._borrower:
+    def fetch(self, own: Tensor) -> Tensor:
+        """`own` is the weight or scale as the borrower has it, which may be away."""
+        number = self._numbers[id(own)]
+        if (lender := self.lenders[self._indices[number]]) == self._borrower:
             return self._weights.contents(own)
-        self._transport.send(lender, _REQUEST, index)
+        self._transport.send(lender, _REQUEST, number)
         return self._transport.take(lender, _LOAN).tensors[0]
 
     def give(self, index: int, tensor: Tensor) -> None:
@@ -53,6 +59,6 @@ class Loans:
             if tensors and self._take is not None:
                 self._take(index, tensors[0])
             else:
-                transport.send(self._borrower, _LOAN, tensors=[self._contents(index)])
+                transport.send(self._borrower, _LOAN, tensors=[self._weights.contents(self._pieces[index])])
             state.progress += 1
         transport.flush()

@@ -30,7 +30,6 @@ def keep_masters(parameters: Iterable[Tensor], optimizers: Sequence[Optimizer]) 
     _convert(narrow, optimizers, wide=True)
     for optimizer in optimizers:
         handle.add(around_step(optimizer, Depth.MASTERS, functools.partial(_step, optimizer)).remove)
-        handle.add(_load_without_rounding(optimizer).remove)
     return handle
 
 
@@ -94,21 +93,10 @@ def _step(optimizer: Optimizer, step: Step) -> None:
                 entry[KEY] = stand_in.detach()
 
 
-def _load_without_rounding(optimizer: Optimizer) -> Handle:
-    """torch's `load_state_dict` casts all state to its weight's dtype."""
-    given: dict[Tensor, Entry | None] = {}
-
-    def before(_: Optimizer, state_dict: Entry) -> None:
-        for saved, group in zip(state_dict["param_groups"], optimizer.param_groups, strict=False):
-            given.update(zip(group["params"], map(state_dict["state"].get, saved["params"]), strict=False))
-
-    def after(_: Optimizer) -> None:
-        for weight, saved in given.items():
-            if saved and (entry := optimizer.state.get(weight)) and private.has_wide_gradient(weight):
-                for key, value in entry.items():
-                    if isinstance(value, Tensor) and value.dtype is weight.dtype:
-                        entry[key] = saved[key].to(value.device, torch.float32, copy=True)
-        given.clear()
-
-    hooks = optimizer.register_load_state_dict_pre_hook(before), optimizer.register_load_state_dict_post_hook(after)
-    return Handle(*(hook.remove for hook in hooks))
+def undo_rounding(optimizer: Optimizer, saved: Mapping[Tensor, Entry]) -> None:
+    """After `load_state_dict`, which casts all state to its weight's dtype."""
+    for weight, given in saved.items():
+        if (entry := optimizer.state.get(weight)) and private.has_wide_gradient(weight):
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and value.dtype is weight.dtype and key in given:
+                    entry[key] = given[key].to(value.device, torch.float32, copy=True)

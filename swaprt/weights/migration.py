@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,6 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
     if not parcels:
         return {}, 0
     transport, device = world.transport, world.device
-    transport.warm((parcel.source, parcel.target) for parcel in parcels)
     buffers: dict[Parcel, list[Tensor]] = {}
 
     def describe() -> dict[int, Outline]:
@@ -36,6 +36,10 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
 
     shares = world.gather("describing the layers that move", dict[int, Outline], describe)
     outlines = {parcels[number]: outline for share in shares for number, outline in share.items()}
+    sizes = Counter[tuple[int, int]]()
+    for parcel, outline in outlines.items():
+        sizes[parcel.source, parcel.target] += sum(map(layouts.size_of, outline.layouts))
+    transport.warm(pair for pair, size in sizes.items() if size >= device.link_bytes)  # or it is not worth its memory
     arriving = [parcel for parcel in parcels if parcel.target == world.rank]
 
     flat: dict[Parcel, list[Tensor]] = {}  # as they go over the wire
@@ -64,7 +68,7 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
     finally:  # a traceback would keep them
         buffers.clear()
         flat.clear()
-    return arrived, sum(layouts.size_of(layout) for outline in outlines.values() for layout in outline.layouts)
+    return arrived, sizes.total()
 
 
 def _transfer(world: World, flat: Mapping[Parcel, list[Tensor]]) -> None:
@@ -72,8 +76,15 @@ def _transfer(world: World, flat: Mapping[Parcel, list[Tensor]]) -> None:
     for parcel, tensors in flat.items():
         sending = parcel.source == world.rank
         peer, post = (parcel.target, transport.wire.send) if sending else (parcel.source, transport.wire.receive)
-        with transport.blaming(peer):
-            pending += [(post(tensor, peer), peer) for tensor in tensors]
+        if transport.is_linked(peer):
+            with transport.blaming(peer):
+                pending += [(post(tensor, peer), peer) for tensor in tensors]
+        elif sending:
+            transport.send(peer, parcel.name, tensors=tensors)
+        else:
+            for tensor, values in zip(tensors, transport.take(peer, parcel.name).tensors, strict=True):
+                tensor.copy_(values)
     for work, peer in pending:
         transport.wait(work, peer)
         world.state.progress += 1
+    transport.flush()

@@ -7,7 +7,7 @@ a call is only staged until the ranks have voted for that call.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -48,8 +48,8 @@ def buddies(hosts: Sequence[str]) -> list[int]:
 
 
 def assemble(copies: Mapping[Part, Copy], index: int) -> TrainState:
-    value, entries = copies[index, WEIGHT].value()
-    return TrainState(value, copies[index, GRADIENT].value() if (index, GRADIENT) in copies else None, entries)
+    value, entries, scales = copies[index, WEIGHT].value()
+    return TrainState(value, copies[index, GRADIENT].value() if (index, GRADIENT) in copies else None, entries, scales)
 
 
 class Mirrors:
@@ -61,7 +61,7 @@ class Mirrors:
         self._staged: Copies = {}
         self._arrived: dict[int, Copies] = {}
         self._pending: list[tuple[Work, Tensor, int]] = []
-        self._pool, self._given_up = Pool(), self._pending.copy()
+        self._pool, self._given_up = Pool(weights.world.device), self._pending.copy()
 
     def connect(self) -> None:
         """Every rank calls this, also after a loss."""
@@ -102,21 +102,22 @@ class Mirrors:
             return list(attributes.freezer().read(keys).items()) if keys else []
         state = weights.anatomy.states[part[0]]
         own = train_state.read(state, weights.optimizers)
-        if not cell_of(state.tensor):
-            return own.gradient if part[1] == GRADIENT else (weights.contents(state.tensor), own.optimizers)
+        readable = on_the_host if cell_of(state.tensor) else lambda value: value
         if part[1] == GRADIENT:
-            return on_the_host(own.gradient)
-        entries = on_the_host(own.optimizers)
-        return weights.contents(state.tensor), entries
+            return readable(own.gradient)
+        entries = readable(own.optimizers)  # first, since fetching those may evict the weight
+        return weights.contents(state.tensor), entries, own.scales
 
-    def _copy(self, parts: Iterable[Part]) -> Copies:
+    def _copy(self, parts: Collection[Part]) -> Copies:
         """Those for the buddy get slabs of their own."""
         packers, states = (Packer(self._pool), Packer(self._pool)), self._weights.anatomy.states
-        copies = {}
+        copies, device = {}, self._world.device
         for part in sorted(parts):
             name = "The layers' state" if part == ATTRIBUTES else states[part[0]].name
             copies[part] = packers[self._mirrored(part, self._world.rank)].copy(self._read(part), name)
             self._world.state.progress += 1
+        if parts:
+            device.wait_for(device.mark())  # once for all the copies
         return copies
 
     def keep(self, changed: Collection[Part]) -> None:

@@ -185,7 +185,8 @@ class Weights:
                 self.memory.release(state.tensor)
                 where = " and ".join(map(str, sorted(ranks)))
                 with companions.following(self.anatomy, state, self.world.device.torch):
-                    absent.send_away(state.tensor, state.name, where, self.world.device.torch)
+                    for piece in companions.pieces(state):
+                        absent.send_away(piece, state.name, where, self.world.device.torch)
                 for optimizer in self.optimizers:
                     optimizer.state.pop(state.tensor, None)
 
@@ -199,7 +200,7 @@ class Weights:
     def send(self, routes: Mapping[State, tuple[int, list[int]]], read: Callable[[State], object]) -> dict[State, Any]:
         """From each weight's source to the CPU of its targets. Every rank calls this. One is on a device at a time."""
         world, transport, arrived = self.world, self.world.transport, {}
-        transport.warm((source, target) for source, lacking in routes.values() for target in lacking)
+        transport.warm_if_free((source, target) for source, lacking in routes.values() for target in lacking)
         for state, (source, lacking) in routes.items():
             if world.rank == source and lacking:
                 outline, tensors = layouts.take_apart(read(state), state.name)
@@ -212,17 +213,25 @@ class Weights:
         transport.flush()
         return arrived
 
-    def gather(self, states: Sequence[State]) -> Mapping[int, Tensor]:
-        """Copies on rank 0's CPU, by index."""
-        arrived = self.send_to([0], states, lambda state: self.contents(state.tensor))
-        own = [state for state in states if self.world.rank == 0 and state not in arrived]
-        arrived |= {state: self.contents(state.tensor).to("cpu", copy=True) for state in own}
-        return {state.index: tensor for state, tensor in arrived.items()}
+    def _pieces(self, state: State) -> list[Tensor]:
+        return list(map(self.contents, companions.pieces(state)))
+
+    def borrow(self, targets: Collection[int], states: Sequence[State]) -> list[tuple[Tensor, Tensor]]:
+        """Each weight and scale that a target lacks, with a copy of its values on the CPU."""
+        arrived = self.send_to(targets, states, self._pieces)
+        return [pair for state, own in arrived.items() for pair in zip(companions.pieces(state), own, strict=True)]
+
+    def gather(self, states: Sequence[State]) -> dict[int, Tensor]:
+        """Copies on rank 0's CPU, by the id of each weight and scale."""
+        copies = {id(tensor): values for tensor, values in self.borrow([0], states)}
+        for state in states if self.world.rank == 0 else ():
+            for piece in companions.pieces(state) if self.holds(state.index) else ():
+                copies[id(piece)] = self.contents(piece).to("cpu", copy=True)
+        return copies
 
     @contextlib.contextmanager
     def lent_to(self, targets: Collection[int], states: Sequence[State]) -> Iterator[None]:
         """Meanwhile, those ranks have the values of these weights, and the attributes that belong with them."""
         self.attributes.copy_to(targets, self.attributes.lasting())
-        arrived = self.send_to(targets, states, lambda state: self.contents(state.tensor))
-        with absent.visiting((state.tensor, values) for state, values in arrived.items()):
+        with absent.visiting(self.borrow(targets, states)):
             yield

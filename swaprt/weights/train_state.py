@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swaprt import private, tree
-from swaprt.model import absent
+from swaprt.model import absent, companions
 from swaprt.model.anatomy import State
 from swaprt.weights import masters
 
@@ -19,12 +19,14 @@ class TrainState(NamedTuple):
     value: Tensor
     gradient: Tensor | None
     optimizers: Sequence[dict[str, Any] | None]  # each one's entry for the weight
+    scales: Sequence[Tensor] = ()  # of a quantised one. They never change, so a checkpoint has none.
 
 
 def read(state: State, optimizers: Sequence[Optimizer]) -> TrainState:
     """What is swapped out is fetched only when it is used."""
     tensor = state.tensor
-    return TrainState(tensor, tensor.grad if state.is_parameter else None, [o.state.get(tensor) for o in optimizers])
+    entries = [optimizer.state.get(tensor) for optimizer in optimizers]
+    return TrainState(tensor, tensor.grad if state.is_parameter else None, entries, companions.scales(tensor))
 
 
 def write(state: State, new: TrainState, optimizers: Sequence[Optimizer], device: torch.device) -> None:
@@ -32,6 +34,8 @@ def write(state: State, new: TrainState, optimizers: Sequence[Optimizer], device
     if state.is_parameter and not absent.is_away(tensor):
         tensor.grad = None
     absent.bring_back(tensor, new.value.to(device))
+    for scale, values in zip(companions.scales(tensor), new.scales, strict=False):
+        absent.bring_back(scale, values.to(device))
     if new.gradient is not None:
         tensor.grad = new.gradient.to(device, private.gradient_dtype(tensor))
     for optimizer, entry in zip(optimizers, new.optimizers, strict=False):

@@ -1,21 +1,27 @@
 """What the ranks say to each other, who is blamed when a link fails, and what NCCL is told beforehand."""
 
 import os
+import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
 import torch
+from jobs import wait_until
 from nets import Net, mse, pairs
 from ranks import on_ranks
 
 import swaprt
 from swaprt import gpus
+from swaprt.comm import groups, survival
 from swaprt.comm.groups import Groups
 from swaprt.comm.transport import Transport
+from swaprt.comm.wire import Wire
 from swaprt.control.messages import Heartbeat
 from swaprt.device import Device
 from swaprt.errors import LinkError, OutOfStepError, PeerLeftError, UsageError
+from swaprt_launcher import worker
 
 
 def lone_transport():
@@ -133,3 +139,61 @@ def test_a_model_with_a_device_map_is_refused_by_name(job):
     accelerate.cpu_offload(net.blocks[1], torch.device("cpu"))
     with pytest.raises(UsageError, match=r"blocks.1 has accelerate's device_map hooks.*Remove device_map="):
         swaprt.Pipeline(net, mse, example=pairs())
+
+
+def test_a_worker_has_its_gpu_before_the_script_first_uses_cuda(one_gpu, monkeypatch):
+    queued = []
+    monkeypatch.setattr(torch.cuda, "_lazy_call", queued.append)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(worker, "_die_with", lambda *_: None)
+    monkeypatch.setattr(worker, "run_script", lambda *_: [work() for work in queued])
+    monkeypatch.setattr(worker.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(worker, "sys", mock.Mock(argv=["worker", "1", "folder", "cuda", "script", "train.py"]))
+    os.environ.update(RANK="6", LOCAL_RANK="2")
+    worker.main()
+    assert one_gpu == [2]
+
+
+class Stuck:
+    """Stands for NCCL's groups: no abort returns until all have begun."""
+
+    def __init__(self, monkeypatch, count):
+        self.begun, self.aborted, self.dump_waits = threading.Barrier(count), [], []
+        monkeypatch.setattr(os, "environ", {})
+        monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", mock.Mock(side_effect=self.make), raising=False)
+        monkeypatch.setattr(Groups, "store", lambda _: torch.distributed.HashStore())
+
+    def make(self, *_):
+        self.dump_waits.append(int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]))
+        return SimpleNamespace(abort=lambda: self.aborted.append(self.begun.wait(30)))
+
+
+def test_each_communicator_is_aborted_by_a_thread_of_its_own(monkeypatch):
+    nccl, own = Stuck(monkeypatch, 3), Groups()
+    wire = Wire(1, 3, torch.device("cuda"), own)
+    for peer in (0, 2):
+        wire.open(peer)
+    wire.form_team((0, 1, 2))
+    own.close(failed=True)
+    assert sorted(nccl.aborted) == [0, 1, 2] and max(nccl.dump_waits) < 1000
+
+
+def test_an_abort_that_hangs_or_raises_holds_nothing_up(monkeypatch, capsys):
+    nccl, store = Stuck(monkeypatch, 2), SimpleNamespace(clone=torch.distributed.HashStore)
+    monkeypatch.setattr(groups, "ABORT_SECONDS", 0.2)
+    own = groups.AbortableGroups("0", store, lambda: None)
+    own.make("being opened", 0, [0, 1], nccl=True)
+    own.make("broken", 0, [0, 1], nccl=True).abort = mock.Mock(side_effect=RuntimeError("no such luck"))
+    own.abort()
+    assert not nccl.aborted and int(os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"]) < 600
+    wait_until(lambda: "could not be aborted: no such luck" in capsys.readouterr().err)
+    nccl.begun.wait(30)
+
+
+@pytest.mark.parametrize("error", [torch.distributed.DistBackendError, torch.distributed.DistStoreError, KeyError])
+def test_the_thread_that_watches_for_losses_never_ends_in_silence(monkeypatch, capsys, error):
+    keeper, ended = mock.Mock(_stop=threading.Event(), _lost=[]), []
+    monkeypatch.setattr(survival.losses, "read", mock.Mock(side_effect=error("it broke")))
+    monkeypatch.setattr(os, "_exit", ended.append)
+    survival.Survival._watch(keeper, None)
+    assert ended == [1] and "it broke" in capsys.readouterr().err

@@ -125,6 +125,7 @@ def test_segments_expand_and_links_take_no_more_than_is_set_aside(job):
         return world.exchange("testing", object, torch.cuda.mem_get_info()[0])[job.rank]
 
     sharing, before = world.seats.count(world.seats[job.rank]), free()
+    wire.open(1 - job.rank)
     for sender in (0, 1):
         (wire.send if job.rank == sender else wire.receive)(held, 1 - job.rank).wait()
     assert 0 < before - (between := free()) <= sharing * world.device.link_bytes

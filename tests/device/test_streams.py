@@ -22,6 +22,9 @@ from swaprt.runtime import runner
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
 from swaprt.weights import sums
+from swaprt.weights.journal import Journal
+from swaprt.weights.migration import Parcel, carry
+from swaprt.weights.mirrors import Mirrors, assemble
 
 
 def shared_folder(job):
@@ -269,3 +272,66 @@ def test_the_gradient_of_an_input_reaches_every_rank(job):
 
     with Twins(Net, mse, pairs()) as twins, slow_sums():
         twins.both(script)
+
+
+class Total:
+    def __init__(self):
+        self.sum, self.log = 0.0, []
+
+    def update(self, values):
+        self.sum = self.sum + values.detach().sum()
+        self.log.append(len(values))
+
+    def compute(self):
+        return self.sum, self.log
+
+
+@on_ranks(3, rig="late gpu")
+def test_only_the_plans_links_are_opened(job):
+    """Each takes memory, and the budget allows for few."""
+
+    def loss_fn(model, batch):
+        own.update(output := model(batch[0]))
+        return (output - batch[1]).square().mean()
+
+    transport, own, theirs = job._world.transport, Total(), Total()
+    earlier, placement = set(transport._warm), {"": 0, "blocks.2": 1, "blocks.3": 2, "last": 2}
+    transport._warm.discard((0, 2))
+    with Twins(Net, loss_fn, pairs(), placement=placement) as twins:
+        for batch in job.share([pairs(6), pairs(6)]):
+            twins.pipe.evaluate(batch)
+            twins.pipe.step(batch)
+            for part in 2 * batch[0].to(job.device).chunk(3):
+                theirs.update(twins.plain(part))
+        twins.close(own.sum, theirs.sum, "the metric")
+        assert own.log == theirs.log
+        twins.model.zero_grad()
+        with torch.no_grad():
+            twins.both(lambda model: model(batch[0].to(job.device)))
+        twins.check_state_dict()
+        sent = carry(job._world, [Parcel(2, 0, "a small thing")], lambda _: torch.ones(3, device=job.device) + 1)[0]
+        assert [thing.tolist() for thing in sent.values()] == [[2, 2, 2]] * job.is_main
+        assert (0, 2) not in transport._warm
+    transport._warm |= earlier
+
+
+@on_ranks(2, rig="late")
+def test_mirrors_wait_for_the_device_once_and_not_for_each_weight(job):
+    from late_streams import GPU
+
+    def waits(count):
+        with Twins(lambda: Net(count=count), mse, pairs(), adamw) as twins:
+            weights = twins.pipe._weights
+            mirrors, journal = Mirrors(weights), Journal(weights, lambda: False)
+            twins.train(pairs())
+            twins.pipe.step(pairs())
+            with mock.patch.object(GPU, "run_until", wraps=GPU.run_until) as waiting:
+                journal.mark(mirrors.held())
+                journal.step(twins.optimizers[0], twins.optimizers[0].step)
+                mirrors._hosts, mirrors._host_count = job._world.hosts, 1
+                mirrors.keep(mirrors.held())
+            for state in weights.local_parameters():
+                assert torch.equal(assemble(mirrors.own, state.index).value, state.tensor.cpu())
+            return waiting.call_count
+
+    assert waits(2) == waits(8) <= 5

@@ -5,8 +5,11 @@ import copy
 import io
 import json
 import os
+import sys
+import warnings
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from links import FAST, linked
@@ -17,6 +20,7 @@ from twins import shared_folder
 from zoo import GROUPED, VOCABULARY, ZOO, hub, illustrated, stock, text, translation
 
 import swaprt
+from swaprt.swap.pager import Proxy
 
 CLOCKS = "runtime", "per_second", "_time"
 COMMON = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 4, "logging_steps": 1}
@@ -61,6 +65,11 @@ def alone():
             yield
 
 
+def off_the_double():
+    """For loading a model, and for a plain trainer, which cannot be told of that device."""
+    return sys.modules["late"].suspended() if "late" in sys.modules else contextlib.nullcontext()
+
+
 def logs(trainer):
     return [{k: v for k, v in entry.items() if not k.endswith(CLOCKS)} for entry in trainer.state.log_history]
 
@@ -82,9 +91,10 @@ def compare(job, kind, config, build, make, settings=(), options=(), tolerance=1
         trainer.save_model(str(folder / "final"))
         return trainer, (logs(trainer), after(trainer), model.state_dict()), printed.getvalue().count("'loss'")
 
-    model = build()
+    with off_the_double():
+        model = build()
     with shared_folder(job) as folder:
-        with alone(), torch.random.fork_rng([]):
+        with alone(), torch.random.fork_rng([]), off_the_double():
             _, expected, lines = run(kind, copy.deepcopy(model), folder / f"plain {job.rank}")
         trainer, got, printed = run(pipelined(kind, **{"replicas": 1} | dict(options)), model, folder / "split")
         with trainer.pipeline:
@@ -383,3 +393,129 @@ def test_what_conflicts_is_refused(job):
     for arguments, options in (((object,), {}), ((hub().Trainer,), {"loss_fn": loss_fn})):
         with pytest.raises(swaprt.SwaprtError, match=r"Trainer class|no option"):
             pipelined(*arguments, **options)
+
+
+def recorded_on_fakes(trainer):
+    pipe = getattr(trainer, "pipeline", None)
+    return pipe is None or not any(own.record.real_bytes for own in pipe._driver.blueprint.recordings)
+
+
+@on_ranks(slow=[2], rig="cpu late gpu")
+def test_the_main_job(job):
+    """A pretrained model learns Python's manual, in bfloat16, with checkpointing and TRL's Triton head."""
+    from pydoc_data.topics import topics
+
+    import datasets
+    import trl
+    from triton_kernels import trl_as_on_a_gpu
+
+    name, on_a_gpu = "HuggingFaceTB/SmolLM2-135M-Instruct", job.device.type == "cuda"
+    if os.environ.get("HF_HUB_OFFLINE"):  # the same text and code, on random weights
+
+        def build():
+            return hub().LlamaForCausalLM(
+                hub().LlamaConfig(**GROUPED | {"vocab_size": 256, "max_position_embeddings": 512})
+            )
+
+        data = {"input_ids": [list(text.encode()[:512]) for text in topics.values()]}
+        words = tokenizer()
+    else:
+
+        def build():
+            return hub().AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+        data, words = {"text": list(topics.values())}, hub().AutoTokenizer.from_pretrained(name)
+    make = seeded(lambda: {"train_dataset": datasets.Dataset.from_dict(data), "processing_class": words})
+    settings = {"bf16": True, "gradient_checkpointing": True, "learning_rate": 1e-4, "warmup_steps": 0}
+    settings |= {"per_device_train_batch_size": 1, "save_strategy": "no"}
+    settings |= (
+        {"max_length": 512} if on_a_gpu else {"max_length": 12, "max_steps": 2, "gradient_accumulation_steps": 2}
+    )
+    with trl_as_on_a_gpu():
+        compare(job, trl.SFTTrainer, trl.SFTConfig, build, make, settings, (), 0.02, recorded_on_fakes)
+
+
+@on_ranks(2, rig="cpu late gpu", way=["bf16", "lora"])
+def test_sft_with_trls_triton_head(job, way):
+    import trl
+    from triton_kernels import trl_as_on_a_gpu
+
+    train, more = texts("prompt", "completion"), {"peft_config": lora()} if way == "lora" else {}
+    make = seeded(lambda: {"train_dataset": train, "processing_class": tokenizer(), **more})
+    settings = {"bf16": way == "bf16", "gradient_checkpointing": True, "max_steps": 2}
+    with trl_as_on_a_gpu() as launches, np.errstate(over="raise"):  # as a launch on a recording's garbage would
+        tolerance = 0.1 if way == "bf16" else 1e-3
+        compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings, (), tolerance, recorded_on_fakes)
+        assert launches is None or launches.called
+
+
+SCALED = {"sharded": {"replicas": 2}, "streamed": {"memory_budget": 330_000}, "masters": {"master_weights": True}}
+
+
+@on_ranks(2, rig="cpu gpu", way=list(SCALED))
+def test_a_trainer_with_a_scaler(job, way):
+    """Under fp16=True, accelerate puts back the `optimizer.step` that it saw first. The first steps overflow."""
+
+    class Scaling(hub().Trainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            self.accelerator.state._mixed_precision, self.accelerator.native_amp = "fp16", True
+            self.accelerator.scaler = torch.amp.GradScaler(job.device.type, init_scale=2.0**24, backoff_factor=2**-6)
+
+    def after(trainer):
+        states = [entry for entry in trainer.optimizer.optimizer.state.values() if entry]
+        if (pipe := getattr(trainer, "pipeline", None)) is not None:
+            assert way != "sharded" or len(states) < len(list(pipe.named_parameters()))
+            assert way != "streamed" or any(type(entry["exp_avg"]) is Proxy for entry in states) or not paged(pipe)
+            assert way != "streamed" or any(rank.swapping and rank.swapping.paged for rank in pipe.plan.ranks)
+            assert way != "masters" or all(entry["master"].dtype is torch.float32 for entry in states)
+        return trainer.accelerator.scaler.get_scale()
+
+    def paged(pipe):
+        return (swapping := pipe.plan.ranks[job.rank].swapping) is not None and swapping.paged
+
+    train, settings = uneven(14), {"max_steps": 5, "logging_steps": 5}
+    if way != "masters":
+        compare(
+            job,
+            Scaling,
+            hub().TrainingArguments,
+            ZOO["llama"][0],
+            lambda: {"train_dataset": train},
+            settings,
+            SCALED[way],
+            0.05,
+            after,
+        )
+        return
+    from swaprt.integrations.transformers import pipelined
+
+    with shared_folder(job) as folder:  # in one process, a scaler refuses weights in 16 bits
+        args = hub().TrainingArguments(str(folder), **COMMON | settings, use_cpu=job.device.type == "cpu")
+        trainer = pipelined(Scaling, replicas=1, **SCALED[way])(
+            model=ZOO["llama"][0]().half(), args=args, train_dataset=train
+        )
+        trainer.train()
+        with trainer.pipeline:
+            assert 1 < after(trainer) < 2**24 and trainer.optimizer.optimizer.state
+
+
+@on_ranks(2, rig="cpu")
+def test_trl_is_kept_from_spreading_a_model_over_all_gpus(job):
+    import trl
+
+    from swaprt.integrations.transformers import pipelined
+
+    asked, load = [], hub().PreTrainedModel.from_pretrained.__func__
+    noting = classmethod(lambda *args, **options: asked.append(options["device_map"]) or load(*args, **options))
+    on_a_gpu = mock.patch("trl.trainer.utils.PartialState", lambda: mock.MagicMock(device=torch.device("cuda")))
+    with shared_folder(job) as folder, on_a_gpu, mock.patch.object(hub().PreTrainedModel, "from_pretrained", noting):
+        with alone():
+            ZOO["llama"][0]().save_pretrained(name := str(folder / str(job.rank)))
+        args = trl.DPOConfig(str(folder), **COMMON, use_cpu=True, activation_offloading=True)
+        data = {"train_dataset": texts("prompt", "chosen", "rejected"), "processing_class": tokenizer()}
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            pipelined(trl.DPOTrainer)(model=name, args=args, **data)
+    assert asked == [None, None]  # the model, and its reference
+    assert any("activation_offloading=True has no effect" in str(own.message) for own in said) == job.is_main

@@ -165,6 +165,7 @@ def test_trace(job):
 @on_ranks(2, rig="strict")
 def test_the_checking_wire_catches_what_gloo_forgives(job):
     wire, peer = job._world.transport.wire, 1 - job.rank
+    job._world.transport.warm([(0, 1)])
     with pytest.raises(BrokenRule, match="both receive first"):
         wire.receive(torch.zeros(4), peer).wait()
     with pytest.raises(BrokenRule, match="size or dtype"):
