@@ -514,7 +514,8 @@ def test_trl_is_kept_from_spreading_a_model_over_all_gpus(job):
             ZOO["llama"][0]().save_pretrained(name := str(folder / str(job.rank)))
         args = trl.DPOConfig(str(folder), **COMMON, use_cpu=True, activation_offloading=True)
         data = {"train_dataset": texts("prompt", "chosen", "rejected"), "processing_class": tokenizer()}
-        with warnings.catch_warnings(record=True) as said:
+        offloading = mock.patch("trl.trainer.dpo_trainer.get_act_offloading_ctx_manager")  # it needs a GPU
+        with warnings.catch_warnings(record=True) as said, offloading:
             warnings.simplefilter("always")
             pipelined(trl.DPOTrainer)(model=name, args=args, **data)
     assert asked == [None, None]  # the model, and its reference
