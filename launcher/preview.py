@@ -13,6 +13,7 @@ from typing import NoReturn
 from swaprt.errors import UsageError
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Link, Rates
+from swaprt.plan.swapping import Swapping
 from swaprt.sizes import parse_bytes
 from swaprt_launcher.options import check_script
 from swaprt_launcher.worker import run_script
@@ -40,7 +41,8 @@ def _parse_rate(text: str, flag: str) -> float:
 def _as_json(plan: Plan) -> dict[str, object]:
     fields = {key: value for key, value in asdict(plan).items() if key not in ("policy", "number", "measured")}
     for rank in fields["ranks"]:
-        rank["relief"] = rank.pop("swapping")  # the key that scripts know
+        swapping, recompute = rank.pop("swapping"), rank.pop("recompute")
+        rank["relief"] = (swapping or asdict(Swapping())) | {"recompute": recompute} if swapping or recompute else None
     return fields
 
 

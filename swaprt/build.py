@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from swaprt import host, progress, tree
+from swaprt import host, private, progress, tree
 from swaprt.checkpoint.reading import as_weights, is_checkpoint
 from swaprt.comm import survival
 from swaprt.comm.failures import over_budget_as_out_of_memory
@@ -40,6 +40,7 @@ from swaprt.model.randomness import draw_seed
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Rank
 from swaprt.profiler import optimizers
+from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
 from swaprt.sizes import format_bytes
 from swaprt.swap.memory import Memory
@@ -87,6 +88,8 @@ class Parts:
 
 
 def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
+    if isinstance(model, nn.Module) and (backend := cleanup.enter_context(private.uncompiled(model))) is not None:
+        settings.compile = settings.compile or {"backend": backend}  # its layers are compiled instead
     with progress.showing(world.rank == 0 and preview is None) as say:
         parts = _build(world, model, example, settings, cleanup, say)
     cleanup.enter_context(world.interrupts.deferring())
@@ -142,7 +145,13 @@ def _build(
             _warn_of_copies(world, anatomy)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         shared: tuple[object, ...] = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
-        shared += (settings.master_weights, settings.picks_replicas, settings.redundancy)
+        shared += (
+            settings.master_weights,
+            settings.picks_replicas,
+            settings.redundancy,
+            settings.recompute,
+            settings.padding,
+        )
         shared += (settings.loss_fn is None, settings.weights is None, bool(settings.scaler), len(settings.optimizers))
         return zlib.crc32(
             repr((shapes, sorted(pins.items()), shared, sorted(map(repr, settings.reduce.items())))).encode()
@@ -174,7 +183,8 @@ def _build(
         say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
         with over_budget_as_out_of_memory():
-            blueprint = plan_with_replicas(planner, example, pins, Findings(watched=frozenset(inherited)))
+            known = Findings(watched=frozenset(inherited), scripted=settings.recompute == "script")
+            blueprint = plan_with_replicas(planner, example, pins, known)
         if preview is not None:
             preview.show(blueprint.plan)
         weights.shares = costs.shares(settings.replicas)
@@ -182,6 +192,9 @@ def _build(
         cleanup.callback(world.agent.tell, "closed", number)
         say("placing the weights")
         driver = Driver(planner, weights, situations, blueprint)
+        if settings.compile is not False:
+            options = {} if settings.compile is True else settings.compile
+            driver.runner.compiler = Compiler(anatomy, options, world.device.asynchronous)
         source.forget_files()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
         calls = Calls(driver, weights)
@@ -196,6 +209,7 @@ def _build(
             driver.calibrate()
         say("checking the loss")
         calls.warned = driver.loss_depends_on_the_cut()
+        calls.check_padding(example)
         if world.size > 1:
             world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
     if settings.redundancy and world.size > 1:

@@ -74,6 +74,9 @@ class Pipeline:
         reduce: Mapping[Any, str] | None = None,
         master_weights: bool = False,
         redundancy: int = 0,
+        recompute: Literal["auto", "script"] = "auto",
+        padding: str | None = None,
+        compile: bool | Mapping[str, Any] = False,
     ) -> None:
         self._world = init()._world
         optimizers = [optimizer] if optimizer is not None else []
@@ -96,6 +99,9 @@ class Pipeline:
             master_weights=arguments.flag("master_weights", master_weights),
             picks_replicas=picks_replicas,
             redundancy=redundancy,
+            recompute=recompute,
+            padding=padding,
+            compile=compile,
         )
         with contextlib.ExitStack() as cleanup:
             self._open: Parts | None = build(self._world, model, example, settings, cleanup)

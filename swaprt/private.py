@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -24,6 +26,7 @@ Operator = Any  # torch._ops.OpOverload, whose types leave out most of what it h
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
+subclass_functions = torch._C._EnableTorchFunction
 no_autocast = torch._C._DisableAutocast
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 pop_function_mode = torch._C._pop_torch_function_stack
@@ -184,6 +187,10 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def without_gradient_hooks(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)]
+
+
 def hooks_on_the_gradient(tensor: Tensor) -> list[Function]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -194,6 +201,23 @@ def hooks_after_accumulation(tensor: Tensor) -> dict[Any, Any]:
 
 def gradient_hook_tables(tensor: Tensor) -> list[dict[Any, Any]]:
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
+
+
+Autocast = tuple[torch.dtype, bool] | None  # its dtype, and whether it caches casts
+
+
+def autocast_state(device_type: str) -> Autocast:
+    if not torch.is_autocast_enabled(device_type):
+        return None
+    return torch.get_autocast_dtype(device_type), torch.is_autocast_cache_enabled()
+
+
+def autocast_as(device_type: str, state: Autocast) -> contextlib.AbstractContextManager[object]:
+    if state == autocast_state(device_type):
+        return contextlib.nullcontext()
+    if state is None:
+        return torch.autocast(device_type, enabled=False)
+    return torch.autocast(device_type, state[0], cache_enabled=state[1])
 
 
 # Autograd
@@ -215,6 +239,13 @@ def run_backward(
         torch.autograd.graph._engine_run_backward(
             outputs, gradients, retain, False, only, allow_unreachable=True, accumulate_grad=True
         )
+
+
+def gradient_of(result: Tensor, leaf: Tensor, seed: Tensor) -> Tensor:
+    """`torch.autograd.grad`, past all that watches backward passes, and in this thread even for a GPU."""
+    with torch.autograd.set_multithreading_enabled(False):
+        engine: Any = torch.autograd.Variable._execution_engine
+        return engine.run_backward((result,), (seed,), False, False, (leaf,), False, accumulate_grad=False)[0]
 
 
 def intercept_backward(around: Function) -> Callable[[], None]:
@@ -271,6 +302,31 @@ def checkpoint_region() -> object:
     """An object that identifies the outermost non-reentrant checkpoint now running, or None."""
     with no_saved_tensor_hooks() as packs:
         return next((p for p in reversed(packs) if getattr(p, "__module__", "") == "torch.utils.checkpoint"), None)
+
+
+def intercept_checkpoints(region: Callable[[], contextlib.AbstractContextManager[object] | None]) -> Callable[[], None]:
+    """Where `region` gives a context, an ordinary non-reentrant checkpoint only runs its function in that."""
+    module: Any = torch.utils.checkpoint
+    original = module._checkpoint_without_reentrant_generator
+
+    def plainly(context: contextlib.AbstractContextManager[object]) -> Iterator[None]:
+        with context:
+            yield
+
+    def steps(
+        function: Function,
+        same_draws: bool = True,
+        contexts: Function = module.noop_context_fn,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if same_draws and contexts is module.noop_context_fn and (context := region()) is not None:
+            return plainly(context)
+        return original(function, same_draws, contexts, *args, **kwargs)
+
+    module._checkpoint_without_reentrant_generator = steps
+    return lambda: setattr(module, "_checkpoint_without_reentrant_generator", original)
 
 
 def is_checkpoint_internal(function: type) -> bool:
@@ -480,7 +536,49 @@ def mark_as_hooked(module: nn.Module, hooked: bool) -> None:
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+@contextlib.contextmanager
+def uncompiled(module: nn.Module) -> Iterator[Function | None]:
+    """Meanwhile a module that was compiled as a whole runs eagerly. Yields the backend that it had, if it was."""
+    slots = vars(module)
+    compiled = {
+        name: slots[name] for name in ("forward", CALL_SLOT) if hasattr(slots.get(name), "_torchdynamo_orig_callable")
+    }
+    backend = None
+    for name, function in compiled.items():
+        slots[name] = (
+            module._modules.get("_orig_mod", function._torchdynamo_orig_callable) if name == "forward" else None
+        )
+        backend = inspect.getclosurevars(function).nonlocals.get("callback", "inductor")
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+    try:
+        yield backend
+    finally:
+        slots.update(compiled)
+
+
+def compiler_backend(backend: str | Function, mode: str | None, options: object, dynamic: bool | None) -> Function:
+    """What `torch.compile` makes of these arguments."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
+@contextlib.contextmanager
+def compiling_like_eager() -> Iterator[None]:
+    """The code draws the same random numbers, and its backward leaves the saved tensors as they are."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
+    with inductor_config.patch(fallback_random=True), autograd_config.patch(donated_buffer=False):
+        yield
+
+
+def example_value(node: Any) -> Any:
+    return node.meta["example_value"]
 
 
 def without_wrappers(name: str) -> str:

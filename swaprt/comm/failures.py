@@ -49,19 +49,23 @@ def report(error: BaseException | None) -> Failure | None:
     return Failure(type(error).__name__, str(error)[:4000], isinstance(error, SwaprtError), is_out_of_memory(error))
 
 
+def shared_error(own: BaseException | None, reports: Sequence[Failure | None]) -> BaseException:
+    """What this rank is to raise, once any has failed."""
+    if own is not None:
+        return own
+    rank, failure = next((rank, failure) for rank, failure in enumerate(reports) if failure is not None)
+    error: SwaprtError
+    if failure.out_of_memory:
+        error = PeerOutOfMemoryError(f"Rank {rank} ran out of memory. {failure.message}")
+    elif failure.ours:
+        error = errors.by_name(failure.kind)(failure.message)
+    else:
+        error = PeerError(f"Rank {rank} raised {failure.kind}: {failure.message}")
+    error.secondhand = True
+    return error
+
+
 def raise_together(own: BaseException | None, reports: Sequence[Failure | None]) -> None:
     """If any rank failed, raise on this one too."""
-    if own is not None:
-        raise own
-    for rank, failure in enumerate(reports):
-        if failure is None:
-            continue
-        error: SwaprtError
-        if failure.out_of_memory:
-            error = PeerOutOfMemoryError(f"Rank {rank} ran out of memory. {failure.message}")
-        elif failure.ours:
-            error = errors.by_name(failure.kind)(failure.message)
-        else:
-            error = PeerError(f"Rank {rank} raised {failure.kind}: {failure.message}")
-        error.secondhand = True
-        raise error
+    if own is not None or any(reports):
+        raise shared_error(own, reports)

@@ -121,10 +121,10 @@ class Adapter:
                 raise
             carrying = call.programs[first.microbatch].record.carrying
             ahead = self._planner.settings.replicas > 1 and max(call.counted, default=0) > first.microbatch
-            if ahead and (carrying.counters or carrying.common):
-                if not start_over():  # a later replica has run on a state that this microbatch would have changed
+            if (ahead and (carrying.counters or carrying.common)) or (call.order and not call.any_order):
+                if not start_over():  # a later microbatch has run on a state that this one would have changed
                     raise SplitError(f"{error} Another replica has added its gradients already. Clear them, and go on.")
-                call = replace(call, counted=frozenset())
+                call = replace(call, counted=frozenset(), order=())
 
     def batch_axes(self, call: Call) -> Axes:
         """Those of the function's output that double in a recording with twice the samples."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,10 +21,13 @@ from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
 from swaprt.driver.open_calls import OpenCalls
 from swaprt.driver.opening import Opening
+from swaprt.driver.repeating import Gradients, until_it_fits
+from swaprt.driver.trimming import Trimming
 from swaprt.errors import LostWorkerError, PlacementError, SplitError, UsageError
 from swaprt.model import randomness
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState
+from swaprt.plan import ordering
 from swaprt.runtime import microbatches, whole
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
@@ -58,6 +62,12 @@ class Request:
     backward_later: bool = False
     whole: WholeBatch | None = None  # the batch, if the script calls the model itself
     captures: Sequence[object] = ()
+    trims: bool = False  # its result is a loss, to which padding should make no difference
+
+
+def _kinds(request: Request, parts: list[Microbatch]) -> list[Microbatch]:
+    """The microbatches that may each need a recording of their own."""
+    return parts if isinstance(request.batch, Microbatches) else parts[:1]
 
 
 class Calls:
@@ -68,6 +78,8 @@ class Calls:
         self._world, self._anatomy = weights.world, weights.anatomy
         self._digests, self._telemetry = microbatches.Digests(self._world.device), Telemetry(self._world)
         self.open_calls = OpenCalls(driver.number, self._resume, weights, self._settings.swap_dir is not False)
+        padding = driver.planner.cutter.padding
+        self._trimming = None if padding is None else Trimming(driver, weights, padding)
         self.stepped = False  # the last call was a step, which has run its own backward
         self.warned = False  # that the loss depends on the cut
         self._counts: set[Hashable] = set()  # entries that have been warned of
@@ -76,6 +88,13 @@ class Calls:
         if self._settings.loss_fn is None:
             raise UsageError(f"{name} needs a loss function. Pass loss_fn to Pipeline, or call pipe(...) for outputs.")
         return self._settings.loss_fn
+
+    def check_padding(self, example: object) -> None:
+        """Refuse it at once if it would change the loss of the example."""
+        if self._trimming is not None:
+            call = self._driver.call_on_the_example()
+            if len({part.signature() for part in call.microbatches}) == 1:  # otherwise the first step checks it
+                self._driver.planner.cutter.trim = self._trimming.way(call, example)
 
     def forget_batches(self) -> None:
         self._digests.forget()
@@ -89,7 +108,9 @@ class Calls:
         training: bool,
         scale: Callable[[], float] = lambda: 1.0,
     ) -> Any:
-        request = Request(name, function or self._loss_fn(name), batch, training, self._settings.loss_weight, scale)
+        request = Request(
+            name, function or self._loss_fn(name), batch, training, self._settings.loss_weight, scale, trims=True
+        )
         return surviving(name, Changes.GRADIENTS if training else Changes.LAYERS, lambda: self._loss(request))
 
     def _loss(self, request: Request) -> Any:
@@ -173,36 +194,12 @@ class Calls:
     @contextlib.contextmanager
     def _open(self, request: Request) -> Iterator[tuple[Call, list[float]]]:
         """Agree on the call, carry out any order, and record what is new. Yields each microbatch's share too."""
-        world, driver, function, training = self._world, self._driver, request.function, request.training
-        parts, shares, kinds = list[Microbatch](), list[float](), list[Microbatch]()
-        self.stepped, side = False, SideState() if request.whole else driver.planner.side_state(function)
-        if (keeper := survival.active()) is not None:
-            keeper.undo.append(side.keep().restore)
-            if keeper.running == _THE_MODEL and request.whole and request.whole.arguments.holds_cache():
-                keeper.undo.append(_lose_cache)
-
-        def note() -> Opening:
-            self._anatomy.check_unchanged()
-            with torch.set_grad_enabled(training):
-                parts.extend(
-                    [request.whole]
-                    if request.whole
-                    else microbatches.split(request.batch, driver.blueprint.microbatches)
-                )
-            if training and not request.backward_later and max(len(parts), world.size) > 1:
-                microbatches.refuse_graphs(request.batch)
-            shares.extend(microbatches.weigh(parts, request.loss_weight))
-            kinds.extend(parts if isinstance(request.batch, Microbatches) else parts[:1])
-            modes = driver.situations.modes()
-            known = list(map(driver.deployment.numbers.get, driver.situations.of(function, training, kinds, modes)))
-            # Layers must not move from under a graph or a cache.
-            settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
-            order = world.agent.take_order(driver.number if settled else -1)
-            seed = 0 if training or request.whole else randomness.draw_seed()
-            counts = len(request.captures), len(side.tables)
-            return Opening(self._digest(request), hash(modes), request.scale(), known, order, *counts, seed)
-
+        world, driver = self._world, self._driver
+        parts, shares = list[Microbatch](), list[float]()
+        self.stepped, side = False, SideState() if request.whole else driver.planner.side_state(request.function)
+        self._prepare_undo(request, side)
         with contextlib.ExitStack() as stack:
+            note = functools.partial(self._opening, request, side, parts, shares)
             try:
                 openings = stack.enter_context(world.call(request.name, Opening, note, driver.number, may_stop=True))
             except BaseException:
@@ -210,26 +207,115 @@ class Calls:
                 self._digests.forget()
                 raise
             stack.enter_context(torch.inference_mode(False))
-            if any(own.batch is None for own in openings):
-                self._digests.forget()
-            if request.whole and request.captures and len({own.captures for own in openings}) == 1:
-                request.whole.follow(request.captures)
-            if request.whole or request.backward_later:  # the script's own would see another graph on each rank
+            if request.whole or request.backward_later:  # with the script's hooks, each rank would save other tensors
                 stack.enter_context(private.no_saved_tensor_hooks())
-            if openings[0].order is not None:
-                driver.obey(openings[0].order)
-            opening.compare(openings, request.name, driver.position.step)
+            self._agree(request, openings)
             if len({own.meters for own in openings}) > 1:  # only some ranks have them, so they are their own business
                 side = SideState()
-            planned = function is driver.planner.function and training == driver.planner.training
-            if planned and not request.backward_later and (finer := driver.fit(request.batch, parts)) is not parts:
-                parts, shares = finer, microbatches.weigh(finer, request.loss_weight)
-            stack.enter_context(cuts.blaming_the_cut(self._weights, function, side, request.batch, parts))
-            programs = driver.adapter.programs(function, training, kinds, opening.common_recordings(openings))
-            programs *= len(parts) // len(programs)
-            call = Call(function, training, parts, programs, self._stream(request, openings[0].seed))
-            with torch.set_grad_enabled(training):
-                yield replace(call, rules=self._settings.reduce, side=side, step=driver.position.step), shares
+            if (final := self._final_cut(request, parts, side, openings)) is not parts:
+                parts, shares = final, microbatches.weigh(final, request.loss_weight)
+            stack.enter_context(cuts.blaming_the_cut(self._weights, request.function, side, request.batch, parts))
+            call = self._scheduled(self._call(request, parts, side, openings), request, openings)
+            with torch.set_grad_enabled(request.training):
+                yield call, shares
+
+    def _prepare_undo(self, request: Request, side: SideState) -> None:
+        if (keeper := survival.active()) is not None:
+            keeper.undo.append(side.keep().restore)
+            if keeper.running == _THE_MODEL and request.whole and request.whole.arguments.holds_cache():
+                keeper.undo.append(_lose_cache)
+
+    def _opening(self, request: Request, side: SideState, parts: list[Microbatch], shares: list[float]) -> Opening:
+        """This rank's note. It fills in the `parts` and their `shares`."""
+        world, driver, training = self._world, self._driver, request.training
+        self._anatomy.check_unchanged()
+        with torch.set_grad_enabled(training):
+            parts += (
+                [request.whole] if request.whole else microbatches.split(request.batch, driver.blueprint.microbatches)
+            )
+        if training and not request.backward_later and max(len(parts), world.size) > 1:
+            microbatches.refuse_graphs(request.batch)
+        shares += microbatches.weigh(parts, request.loss_weight)
+        modes = driver.situations.modes()
+        situations = driver.situations.of(request.function, training, _kinds(request, parts), modes)
+        # Layers must not move from under a graph or a cache.
+        settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
+        return Opening(
+            self._digest(request),
+            hash(modes),
+            request.scale(),
+            list(map(driver.deployment.numbers.get, situations)),
+            world.agent.take_order(driver.number if settled else -1),
+            len(request.captures),
+            len(side.tables),
+            self._keeps_order(request, parts),
+            0 if training or request.whole else randomness.draw_seed(),
+        )
+
+    def _keeps_order(self, request: Request, parts: Sequence[Microbatch]) -> bool:
+        """Hooks may log what they see, and a step in another order can start over only if it finds no gradients."""
+        if not request.trims or not request.training or self._settings.deterministic or self._world.size == 1:
+            return True
+        if self._trimming is None and not ordering.are_uneven([part.elements() for part in parts]):
+            return True
+        return bool(whole.captures_in(self._anatomy.modules) or self._weights.by_gradient()[1])
+
+    def _agree(self, request: Request, openings: Sequence[Opening]) -> None:
+        if any(own.batch is None for own in openings):
+            self._digests.forget()
+        if request.whole and request.captures and len({own.captures for own in openings}) == 1:
+            request.whole.follow(request.captures)
+        if openings[0].order is not None:
+            self._driver.obey(openings[0].order)
+        opening.compare(openings, request.name, self._driver.position.step)
+
+    def _is_planned(self, function: BatchFunction, training: bool) -> bool:
+        return function is self._driver.planner.function and training == self._driver.planner.training
+
+    def _final_cut(
+        self, request: Request, parts: list[Microbatch], side: SideState, openings: Sequence[Opening]
+    ) -> list[Microbatch]:
+        """Without padding, and fine enough to fit."""
+        driver, cutter = self._driver, self._driver.planner.cutter
+        if len(parts) > 1 and cutter.may_choose(request.batch) and cutter.is_doubtful(parts[-1].size):
+            if request.training and (count := cutter.finest(request.batch, len(parts))) < len(parts):
+                parts = microbatches.split(request.batch, count)
+        if request.trims and self._trimming is not None:
+            cutter.trim = self._trimming.way(self._call(request, parts, side, openings), request.batch)
+            with torch.set_grad_enabled(request.training):
+                parts = cutter.split(request.batch, len(parts))
+        planned = self._is_planned(request.function, request.training) and not request.backward_later
+        return driver.fit(request.batch, parts) if planned else parts
+
+    def _call(self, request: Request, parts: list[Microbatch], side: SideState, openings: Sequence[Opening]) -> Call:
+        driver, function, training = self._driver, request.function, request.training
+        numbers = opening.common_recordings(openings)
+        programs = driver.adapter.programs(function, training, _kinds(request, parts), numbers)
+        for own in openings:  # so that a second look finds them
+            own.recordings[:] = numbers
+        programs *= len(parts) // len(programs)
+        stream = self._stream(request, openings[0].seed)
+        return Call(
+            function,
+            training,
+            parts,
+            programs,
+            stream,
+            rules=self._settings.reduce,
+            side=side,
+            step=driver.position.step,
+        )
+
+    def _scheduled(self, call: Call, request: Request, openings: Sequence[Opening]) -> Call:
+        """With its microbatches in the order that suits their sizes."""
+        call.compiled = request.whole is None or request.training  # a generation's shapes change with each token
+        sizes, deployment = [part.elements() for part in call.microbatches], self._driver.deployment
+        call.uneven = request.trims and ordering.are_uneven(sizes)
+        if call.uneven and call.any_order and not any(own.ordered for own in openings):
+            firsts = range(0, self._world.size, len(deployment.plan.ranks))
+            counts = [len(deployment.share(len(sizes), rank)) for rank in firsts]
+            call.order = list(itertools.chain.from_iterable(ordering.shares(sizes, counts)))
+        return call
 
     def _digest(self, request: Request) -> int | None:
         if self._world.size == 1:
@@ -247,8 +333,7 @@ class Calls:
     def _run(self, call: Call, collector: Collector, timed: Collection[int] = ()) -> Outcome:
         """A call that is refused leaves no gradient where there was none."""
         driver, runner = self._driver, self._driver.runner
-        fresh = self._weights.without_gradients() if call.adds_gradients else []
-        earlier = call.adds_gradients and len(fresh) < sum(1 for _ in self._weights.local_parameters())
+        gradients = Gradients(self._weights, call)
 
         def attempt(call: Call) -> Outcome:
             collector.reset()
@@ -257,19 +342,23 @@ class Calls:
             return runner.run(driver.deployment, call, collector, timed, driver.trace)
 
         def start_over() -> bool:
-            if possible := not any(self._world.exchange("looking for earlier gradients", bool, earlier)):
-                for state in self._weights.local_parameters():
-                    state.tensor.grad = None
+            if possible := not any(
+                self._world.exchange("looking for earlier gradients", bool, bool(gradients.earlier))
+            ):
+                gradients.clear_fresh()
             return possible
 
+        def persist(call: Call) -> Outcome:
+            return driver.adapter.persist(call, attempt, start_over if call.adds_gradients else lambda: True)
+
         try:
-            outcome = driver.adapter.persist(call, attempt, start_over if call.adds_gradients else lambda: True)
+            repeatable = call.graphs is None and call.stream and self._is_planned(call.function, call.training)
+            outcome = until_it_fits(driver, self._weights, call, gradients, persist) if repeatable else persist(call)
             if runner.noted != Findings():
                 noted, runner.noted = runner.noted, Findings()
                 driver.adapter.take_note(outcome.execution.call, noted)
         except (SplitError, PlacementError, UsageError):
-            for state in fresh:
-                state.tensor.grad = None
+            gradients.clear_fresh()
             raise
         self._advance(outcome)
         return outcome
@@ -300,13 +389,14 @@ class Calls:
             driver.position = Position(step, calls + 1, seed)
         if driver.trace is not None and execution.spans is not None:
             trace, driver.trace = driver.trace, None
-            if not trace.add(step, execution.timetable, execution.first, execution.spans):
+            if not trace.add(step, execution.timetable, execution.numbers, execution.spans):
                 driver.trace = trace
 
     def _report(self, outcome: Outcome) -> None:
         driver, parts = self._driver, outcome.execution.call.microbatches
         laps = [lap for own in outcome.execution.laps.values() for lap in own]
         samples, count = sum(part.size for part in parts), len(driver.deployment.share(len(parts)))
-        self._telemetry.end_step(
-            driver.position.step or driver.position.calls, samples, count, laps, driver.plan.number
-        )
+        timed = [parts[outcome.execution.numbers[place]].elements() for place in outcome.execution.laps]
+        scale = timed[0] / driver.blueprint.elements if timed and outcome.execution.call.uneven else 1.0
+        step = driver.position.step or driver.position.calls
+        self._telemetry.end_step(step, samples, count, laps, driver.plan.number, scale)

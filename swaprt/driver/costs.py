@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -183,19 +183,22 @@ def _outside_hint(outside: int, own: int) -> list[str]:
 
 
 def choose_microbatches(
-    record: Record, recorded_size: int, size: int, stages: int, settings: Settings, rates: Rates
+    record: Record, sizes: Callable[[int], Sequence[float]], stages: int, settings: Settings, rates: Rates
 ) -> int:
-    """The count that balances the bubble against what every microbatch costs, however small it is.
+    """The count that balances the bubble, and any padding, against what every microbatch costs, however small it is.
 
-    Two stages a rank, or deferred weight gradients, about halve the bubble.
+    `sizes(count)` has the microbatches' sizes, as multiples of the recorded one's. Two stages a rank, or deferred
+    weight gradients, about halve the bubble.
     """
     loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
     replicas, idle = settings.replicas, (stages - 1) / (1 if settings.schedule in ("gpipe", "1f1b") else 2)
     overhead = 2 * STAGE_OPERATORS * stages * rates.operator
 
     def seconds(count: int) -> float:
-        samples = -(-size // (count * replicas))
-        whole_model = sum(rates.seconds(load.resized(samples / recorded_size)) for load in loads) + overhead
-        return (count + idle) * whole_model
+        own = sizes(count * replicas)
+        usual = max(own) if settings.padding is None else sum(own) / len(own)
+        return (-(-len(own) // replicas) + idle) * (
+            sum(rates.seconds(load.resized(usual)) for load in loads) + overhead
+        )
 
-    return min(size, replicas * min(range(stages, 8 * stages + 1), key=seconds))
+    return replicas * min(range(stages, 8 * max(stages, 2) + 1), key=seconds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from swaprt.comm.failures import is_out_of_memory
 from swaprt.driver.reference import loss_of
 from swaprt.driver.settings import Settings
 from swaprt.driver.trial import without_trace
-from swaprt.errors import LinkError, SwaprtError
+from swaprt.errors import LinkError, SwaprtError, UsageError
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState
 from swaprt.profiler.standins import contents
@@ -32,23 +33,32 @@ from swaprt.weights.store import Weights
 ROUNDING = {False: 1e-3, True: 2e-2}  # of the loss, by whether any product is in 16 bits
 
 
+def raises_on(weights: Weights, function: BatchFunction, side: SideState, part: Microbatch) -> bool:
+    """On fake tensors, and on this rank alone."""
+    anatomy, device = weights.anatomy, weights.world.device.torch
+    trial = Discovery(
+        anatomy, device, function, part.build(), contents, lambda: None, set(), Findings(), (), False, side
+    )
+    return trial.fails()
+
+
 @contextlib.contextmanager
 def blaming_the_cut(
     weights: Weights, function: BatchFunction, side: SideState, batch: object, parts: Sequence[Microbatch]
 ) -> Iterator[None]:
-    """The rank on which the function has raised tries it again by itself, on fake tensors."""
-
-    def fails(part: Microbatch) -> bool:
-        anatomy, device = weights.anatomy, weights.world.device.torch
-        trial = Discovery(
-            anatomy, device, function, part.build(), contents, lambda: None, set(), Findings(), (), False, side
-        )
-        return trial.fails()
-
+    """The rank on which the function has raised tries it again by itself."""
+    fails = functools.partial(raises_on, weights, function, side)
     try:
         yield
     except Exception as error:
         ours = isinstance(error, SwaprtError) or is_out_of_memory(error)
+        trimmed = [part for part in parts if part.as_given() is not part]
+        if not ours and trimmed and fails(shortest := min(trimmed, key=Microbatch.elements)):
+            if not fails(shortest.as_given()):
+                raise UsageError(
+                    f"The loss function raises {type(error).__name__} once a microbatch's padding is dropped, and not "
+                    "with it. Remove padding= from Pipeline's arguments."
+                ) from error
         if not ours and len(parts) > 1 and not isinstance(batch, Microbatches):
             failing = next(filter(fails, {part.size: part for part in parts}.values()), None)
             if failing is not None and not fails(whole := microbatches.split(batch, 1)[0]):
@@ -90,10 +100,7 @@ def loss_depends_on_the_cut(
         if outcome.drew or not any(entry.key in (None, "loss") for s in outcome.summaries for entry in s.losses):
             return False
         found.append(loss_of(losses.combine(outcome.summaries, outcome.loss_sums)))
-    loads = [visit.work.forward for visit in call.programs[0].record.visits]
-    halved = any("16" in dtype for load in loads for dtype in load.by_dtype) or any(
-        state.tensor.itemsize == 2 for state in weights.anatomy.parameters
-    )
+    halved = is_halved(call, weights)
     if not all(map(math.isfinite, found)) or math.isclose(
         *found, rel_tol=ROUNDING[halved], abs_tol=ROUNDING[halved] / 10
     ):
@@ -106,3 +113,9 @@ def loss_depends_on_the_cut(
         stacklevel=6,
     )
     return True
+
+
+def is_halved(call: Call, weights: Weights) -> bool:
+    """Whether any product or weight is in 16 bits."""
+    dtypes = [dtype for visit in call.programs[0].record.visits for dtype in visit.work.forward.by_dtype]
+    return any("16" in dtype for dtype in dtypes) or any(s.tensor.itemsize == 2 for s in weights.anatomy.parameters)

@@ -29,7 +29,15 @@ def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: W
     problem = costs.problem(blueprint.record, blueprint.microbatches, training, blueprint.written)
     needs = holders(problem, plan.placement)
     owners = {index: min(ranks) for index, ranks in needs.items()}
-    binder = Binder(weights.anatomy, world.device, world.rank % stages, plan.placement, blueprint.written, owners)
+    binder = Binder(
+        weights.anatomy,
+        world.device,
+        world.rank % stages,
+        plan.placement,
+        blueprint.written,
+        owners,
+        plan.policy.recompute,
+    )
     programs, refusals = {}, {}
     for recording in blueprint.recordings:
         own = costs.problem(recording.record, blueprint.microbatches, recording.training, blueprint.written)
@@ -53,7 +61,9 @@ def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: W
     swap_plan = SwapPlan(plan.ranks[world.rank % stages].swapping, pageable)
     moved = weights.move(wanted, swap_plan, _attribute_holders(blueprint, programs.values(), weights, replicas))
     numbers = {recording.situation: recording.number for recording in blueprint.recordings}
-    return Deployment(blueprint, programs, refusals, numbers, world.rank, settings.deterministic), moved
+    return Deployment(
+        blueprint, programs, refusals, numbers, world.rank, settings.deterministic, settings.schedule == "auto"
+    ), moved
 
 
 def _holders(

@@ -6,7 +6,7 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +53,7 @@ class Driver:
         self.trace: Trace | None = None
         self._too_large = math.inf  # elements of a microbatch for which no plan was found
         self._proven: dict[tuple[int, int], int] = {}  # by plan and count: elements of one that fits
-        example = microbatches.split(first.example, first.microbatches)[0]
+        example = planner.cutter.largest(first.example, first.microbatches)
         first = first.with_recording(situations.file(first.record, planner.function, planner.training, example))
         self.deployment, _ = deploy(first, None, planner.costs, weights)
         planner.announce(first)
@@ -79,7 +79,7 @@ class Driver:
             self.planner.announce(blueprint)
         return moved
 
-    def _call_on_the_example(self) -> Call:
+    def call_on_the_example(self) -> Call:
         planner, parts = self.planner, microbatches.split(self.blueprint.example, self.blueprint.microbatches)
         programs = [self.deployment.program(self.blueprint.recordings[-1].number)] * len(parts)
         stream, side = (self.position.seed, 0, 0), planner.side_state(planner.function)
@@ -87,7 +87,7 @@ class Driver:
 
     def loss_depends_on_the_cut(self) -> bool:
         """Uneven labels get a warning of their own."""
-        example, settings, call = self.blueprint.example, self._settings, self._call_on_the_example()
+        example, settings, call = self.blueprint.example, self._settings, self.call_on_the_example()
         if settings.loss_fn is None or isinstance(example, Microbatches) or len(call.microbatches) < 2:
             return False
         uneven = settings.averages_rows and microbatches.has_uneven_labels(example, call.microbatches)
@@ -102,8 +102,9 @@ class Driver:
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
             costs.swap_bandwidth, samples = min(filter(None, found)), []
         else:
-            call, count = self._call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
-            call = replace(call, microbatches=call.microbatches[:1] * count, programs=call.programs[:1] * count)
+            call, count = self.call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
+            largest = planner.cutter.largest(self.blueprint.example, self.blueprint.microbatches)
+            call = replace(call, microbatches=[largest] * count, programs=call.programs[:1] * count)
             has_loss = self._settings.loss_fn is not None
             rounds = self.adapter.persist(
                 call, lambda call: time_layers(self.runner, self._weights, self.deployment, call, has_loss)
@@ -151,12 +152,21 @@ class Driver:
         self.trace, self._too_large, self._proven, self.runner.noted = None, math.inf, {}, Findings()
         self.adapter = Adapter(weakref.proxy(self), planner, self.situations)
         self._settings.replicas, costs.hints = 1, []
-        problem = planner.problem(old, {}, Times(old.decision.times.units, [rank.speed for rank in costs.ranks]))
+        problem = planner.problem(
+            old := replace(old, limits={}), {}, Times(old.decision.times.units, [rank.speed for rank in costs.ranks])
+        )
         decision = planner.solve(problem)
         check_fits(problem, decision.plan)
         self._weights.memory.lift_limit()
         self.deployment, _ = deploy(new := replace(old, decision=decision, standby={}), None, costs, self._weights)
         planner.announce(new)
+
+    def tighten(self, ranks: Sequence[int]) -> bool:
+        """Plan for less memory on ranks that have run out of it, with the layers where they are. False if none fits."""
+        old, limits = self.blueprint, dict(self.blueprint.limits)
+        for own in (self.plan.ranks[rank % len(self.plan.ranks)] for rank in ranks):
+            limits[own.rank] = own.peak_bytes - max((own.peak_bytes - own.resident_bytes) // 3, own.peak_bytes // 10)
+        return _refusal(lambda: self.swap_in(self.planner.changed(replace(old, limits=limits), Change()))) is None
 
     def keep_ready(self, pins: Mapping[str, int]) -> None:
         self.swap_in(self.planner.with_standby(self.blueprint, pins))
@@ -204,8 +214,8 @@ class Driver:
         try:
             if largest.elements() < self._too_large or not self._may_cut(batch, parts):
                 if self._could_outgrow(largest):
-                    example = Microbatches([largest.build()]) if isinstance(batch, Microbatches) else batch
-                    self.resize(example, self.blueprint.microbatches)
+                    whole = not isinstance(batch, Microbatches) or len(batch) == self.blueprint.microbatches
+                    self.resize(batch if whole else Microbatches([largest.build()]), self.blueprint.microbatches)
                 return parts
         except OverBudgetError:
             if not self._may_cut(batch, parts):
@@ -213,8 +223,8 @@ class Driver:
         return self._cut_finer(batch, parts)
 
     def _may_cut(self, batch: object, parts: list[Microbatch]) -> bool:
-        automatic = self._settings.microbatches == "auto" and not isinstance(batch, Microbatches)
-        return automatic and parts[0].size > 1
+        cutter = self.planner.cutter
+        return cutter.may_choose(batch) and parts[0].size > 1 and cutter.finest(batch, 2 * len(parts)) > len(parts)
 
     def _could_outgrow(self, microbatch: Microbatch) -> bool:
         """Attention grows with the square of a length."""
@@ -225,14 +235,14 @@ class Driver:
         )
 
     def _cut_finer(self, batch: object, coarse: list[Microbatch]) -> list[Microbatch]:
-        parts = coarse
+        parts, cutter = coarse, self.planner.cutter
         while True:
-            parts = microbatches.split(batch, 2 * len(parts))
+            parts = cutter.split(batch, cutter.finest(batch, 2 * len(parts)))
             try:
                 self._plan_for_finer(batch, parts)
                 break
             except OverBudgetError:
-                if parts[0].size == 1:
+                if not self._may_cut(batch, parts):
                     raise
         if self._too_large == math.inf and self._world.rank == 0:
             print(
@@ -241,12 +251,12 @@ class Driver:
                 file=sys.stderr,
                 flush=True,
             )
-        self._too_large = min(self._too_large, coarse[0].elements())
+        self._too_large = min(self._too_large, max(map(Microbatch.elements, coarse)))
         return parts
 
     def _plan_for_finer(self, batch: object, parts: list[Microbatch]) -> None:
         """Other batches keep their number of microbatches, and their plan too if it will do for this one."""
-        old, size = self.blueprint, (len(parts), parts[0].elements())
+        old, size = self.blueprint, (len(parts), max(map(Microbatch.elements, parts)))
         if size[1] <= self._proven.get((old.plan.number, size[0]), 0):
             return
         with over_budget_as_out_of_memory():

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from typing import cast
 
-from swaprt import private
 from swaprt.driver.costs import choose_microbatches
 from swaprt.driver.planner import Planner
-from swaprt.errors import PlacementError, TooFewLayersError, UsageError
+from swaprt.errors import LinkError, PlacementError, TooFewLayersError, UsageError
 from swaprt.model.anatomy import Anatomy, why_sealed
 from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
@@ -26,39 +26,53 @@ OPENING_ROUNDS = 4
 
 
 def first_plan(planner: Planner, example: object, pins: Mapping[str, int], known: Findings) -> Blueprint:
-    settings, named, costs = planner.settings, planner.anatomy.named, planner.costs
-    size, stages = batch_size(example), len(costs.ranks)
-    automatic = settings.microbatches == "auto" and not isinstance(example, Microbatches)
-    # Without a loss function the script may never cut a batch, so a BatchNorm must not fail on the example's parts.
-    normed = any(isinstance(module, private.BatchNorm) and module.training for module in named.values())
-    most = max(1, size // 2) if normed and settings.loss_fn is None else size
-    if automatic:
-        count = min(most, settings.replicas * (4 * stages if stages > 1 else 1))
-    else:
-        count = (
-            len(example)
-            if isinstance(example, Microbatches) and settings.microbatches == "auto"
-            else int(settings.microbatches)
-        )
-    around_pins = {outer for name in pins.keys() & named for outer in ancestors(name)[:-1]}
-    opened = {name for name in around_pins if not why_sealed(named[name])}
-    workload = planner.opened_for(planner.workload(example, count, opened, frozenset(pins), known), pins)
-    if automatic and stages > 1:
-        recorded = -(-size // count)
-        count = min(
-            most, choose_microbatches(workload.record, recorded, size, stages, settings, costs.hardware.nominal)
-        )
-        workload = replace(workload, microbatches=count)
-        if -(-size // count) != recorded:
-            workload = planner.recorded_again(workload)
-    draft = _with_enough_layers(planner, workload, pins)
-    while automatic and _short_of_activations(draft.plan) and draft.microbatches < most:
-        finer = replace(draft, microbatches=min(most, 2 * draft.microbatches))
-        draft = _with_enough_layers(planner, planner.recorded_again(finer), pins)
-    if stages > 1:
-        draft = _opened_for_balance(planner, draft, pins)
+    workload = _first_workload(planner, example, pins, known)
+    draft = _fitting(planner, workload, pins)
+    # The plan recomputes only whole layers, and a script's checkpoints may span several or lie between them.
+    if (draft.plan.swaps or not draft.plan.fits) and draft.record.regions not in (0, len(draft.record.kept)):
+        scripted = replace(workload, findings=workload.findings | Findings(scripted=True))
+        other = _fitting(planner, planner.recorded_again(scripted), pins)
+        draft = min(draft, other, key=lambda own: (_lacking(own.plan), own.plan.seconds))
     check_fits(planner.problem(draft, pins, Times()), draft.plan)
     return draft
+
+
+def _first_workload(planner: Planner, example: object, pins: Mapping[str, int], known: Findings) -> Workload:
+    settings, named, cutter, stages = planner.settings, planner.anatomy.named, planner.cutter, len(planner.costs.ranks)
+    if cutter.padding is not None:
+        cutter.padding.require_mask(example)
+    if cutter.may_choose(example):
+        count = min(batch_size(example), settings.replicas * (4 * stages if stages > 1 else 1))
+    else:
+        count = len(cast(Microbatches, example)) if settings.microbatches == "auto" else int(settings.microbatches)
+    around_pins = {outer for name in pins.keys() & named for outer in ancestors(name)[:-1]}
+    opened = {name for name in around_pins if not why_sealed(named[name])}
+    try:
+        workload = planner.workload(example, count, opened, frozenset(pins), known)
+    except Exception as error:
+        if isinstance(error, LinkError) or (coarser := cutter.finest(example, count)) == count:
+            raise
+        workload = planner.workload(example, coarser, opened, frozenset(pins), known)
+    workload = planner.opened_for(workload, pins)
+    if not cutter.may_choose(example) or (stages == 1 and cutter.padding is None):
+        return workload
+
+    def sizes(count: int) -> list[float]:
+        return [part.elements() / workload.elements for part in cutter.split(example, count)]
+
+    count = choose_microbatches(workload.record, sizes, stages, settings, planner.costs.hardware.nominal)
+    chosen = replace(workload, microbatches=cutter.finest(example, count))
+    return chosen if max(sizes(chosen.microbatches)) == 1 else planner.recorded_again(chosen)
+
+
+def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:
+    """Cut finer for as long as activations lack room, and then open layers where that evens out the ranks."""
+    draft, cutter = _with_enough_layers(planner, workload, pins), planner.cutter
+    while cutter.may_choose(draft.example) and _short_of_activations(draft.plan):
+        if (count := cutter.finest(draft.example, 2 * draft.microbatches)) <= draft.microbatches:
+            break
+        draft = _with_enough_layers(planner, planner.recorded_again(replace(draft, microbatches=count)), pins)
+    return _opened_for_balance(planner, draft, pins) if len(planner.costs.ranks) > 1 else draft
 
 
 def _planned(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:
@@ -124,8 +138,7 @@ def _dominates(plan: Plan, name: str) -> bool:
 
 
 def _short_of_activations(plan: Plan) -> bool:
-    swapping = [rank.swapping for rank in plan.ranks if rank.swapping]
-    return not plan.fits or any(own.swap or own.recompute for own in swapping)
+    return not plan.fits or any(rank.recompute or (rank.swapping and rank.swapping.swap) for rank in plan.ranks)
 
 
 def _is_cut(layer: str, plan: Plan) -> bool:

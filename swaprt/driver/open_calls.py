@@ -81,14 +81,16 @@ class OpenCalls:
         for number in deployment.share(len(call.microbatches)):
             footprint = call.programs[number].footprint
             growth = call.microbatches[number].elements() / footprint.elements
-            saved += footprint.saved * max(growth, growth**2)
+            saved += (footprint.least_saved if call.frugal else footprint.saved) * max(growth, growth**2)
             temporary = max(temporary, footprint.temporary * growth)
         return saved, temporary
 
     def make_room(self, call: Call, deployment: Deployment) -> None:
-        """If the open calls could outgrow the budget with this one, swap what is beyond it."""
-        (saved, temporary), footprint = self._size(call, deployment), call.programs[0].footprint
-        saved += sum(other.size for other in self.open)
+        """If the open calls could outgrow the budget with this one, recompute as the script would, then swap."""
+        footprint, held = call.programs[0].footprint, sum(other.size for other in self.open)
+        call.frugal = held + sum(self._size(call, deployment)) > footprint.room
+        saved, temporary = self._size(call, deployment)
+        saved += held
         if self._may_swap and saved + temporary > footprint.room:
             limit = max(0, int(footprint.room - temporary - 2 * footprint.largest))
             self._weights.memory.limit_activations(limit, footprint.largest // 2, int(saved) - limit)

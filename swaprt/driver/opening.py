@@ -17,6 +17,7 @@ class Opening(NamedTuple):
     order: Order | None  # only rank 0 gets any
     captures: int  # containers that the script's hooks fill
     meters: int  # tables in the function's `SideState`
+    ordered: bool  # its microbatches must run in their own order
     seed: int  # from the script's random state, for a call without gradients
 
 

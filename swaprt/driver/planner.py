@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -9,18 +10,21 @@ from typing import TypeVar
 from swaprt.control.messages import Adoption, PlanRequest
 from swaprt.driver import cuts, recording
 from swaprt.driver.costs import Costs
+from swaprt.driver.cutting import Cutter
 from swaprt.driver.settings import aliases, all_names
 from swaprt.errors import PlacementError, UsageError
 from swaprt.model.anatomy import why_sealed
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState, side_state_of
+from swaprt.plan import ordering
 from swaprt.plan.groups import inherited
 from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
 from swaprt.plan.timings import Sample, calibrated, is_convincing
+from swaprt.runtime import padding
 from swaprt.runtime.deployment import Blueprint, Workload
-from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size, split
+from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size
 from swaprt.runtime.replicas import unreplicable
 from swaprt.signatures import BatchFunction
 from swaprt.split.record import Record
@@ -36,6 +40,10 @@ class Planner:
         self.number, self.costs, self.function = number, costs, function
         self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
         self.settings, self.training = costs.settings, costs.settings.training
+        own = weakref.proxy(self)
+        self.cutter = Cutter(
+            weights.world, self.settings, lambda part: cuts.raises_on(weights, function, own.side_state(function), part)
+        )
 
     def side_state(self, function: BatchFunction) -> SideState:
         side = side_state_of(function, self.anatomy, averages=self.settings.replicas == 1)
@@ -73,15 +81,16 @@ class Planner:
     def workload(
         self, example: object, microbatches: int, opened: Collection[str], pinned: frozenset[str], findings: Findings
     ) -> Workload:
-        first = (parts := split(example, microbatches))[0]
+        largest = max(parts := self.cutter.split(example, microbatches), key=Microbatch.elements)
         with cuts.blaming_the_cut(self._weights, self.function, self.side_state(self.function), example, parts):
-            record = self.record(self.function, first, self.training, opened, findings, pinned)
-        return Workload(example, microbatches, first.elements(), record, record.findings, pinned)
+            record = self.record(self.function, largest, self.training, opened, findings, pinned)
+        self.cutter.note_working(largest)
+        return Workload(example, microbatches, largest.elements(), record, record.findings, pinned)
 
     def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:
         opened = {*workload.record.opened, *opening}
         fresh = self.workload(workload.example, workload.microbatches, opened, workload.pinned, workload.findings)
-        return replace(workload, **vars(fresh))
+        return replace(workload, **vars(replace(fresh, limits=workload.limits)))
 
     def opened_for(self, workload: W, pins: Mapping[str, int]) -> W:
         """So that each pin names whole units."""
@@ -92,11 +101,29 @@ class Planner:
             workload = self.recorded_again(workload, opening)
         return workload
 
-    def problem(self, workload: Workload, pins: Mapping[str, int], times: Times) -> Problem:
-        example, count = workload.example, workload.microbatches
-        problem = self.costs.problem(workload.record, count, self.training, workload.written).timed(times)
-        divisible = not isinstance(example, Microbatches) and count < batch_size(example)
-        return replace(problem, pins=unit_pins(pins, problem.units()), divisible=divisible)
+    def problem(self, workload: Workload, pins: Mapping[str, int], times: Times, replicas: int = 0) -> Problem:
+        """For the pipeline's own number of replicas, unless another is given."""
+        example, count, settings = workload.example, workload.microbatches, self.settings
+        problem = self.costs.problem(workload.record, count, self.training, workload.written, replicas).timed(times)
+        limits = [workload.limits.get(place, rank.budget) for place, rank in enumerate(problem.ranks)]
+        suggests = settings.padding is None and settings.loss_fn is not None
+        return replace(
+            problem,
+            ranks=[replace(rank, budget=limit) for rank, limit in zip(problem.ranks, limits, strict=True)],
+            pins=unit_pins(pins, problem.units()),
+            divisible=not isinstance(example, Microbatches) and count < batch_size(example),
+            scales=self._scales(workload, problem),
+            hints=problem.hints + (padding.hint(example, count) if suggests else []),
+        )
+
+    def _scales(self, workload: Workload, problem: Problem) -> list[float]:
+        """Those of the replica that has the most to do."""
+        sizes = [part.elements() for part in self.cutter.split(workload.example, workload.microbatches)]
+        if len(sizes) != workload.microbatches or not ordering.are_uneven(sizes) or self.settings.deterministic:
+            return []
+        shares = ordering.shares(sizes, [problem.microbatches] * problem.replicas)
+        busiest = max(([sizes[index] for index in share] for share in shares), key=sum)
+        return ordering.scales(busiest + [min(sizes)] * (problem.microbatches - len(busiest)), workload.elements)
 
     def solve(self, problem: Problem) -> Decision:
         return self._ask(PlanRequest(self.number, problem))

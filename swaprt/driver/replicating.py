@@ -12,6 +12,7 @@ from swaprt.errors import PlacementError, UsageError
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import Keeper
 from swaprt.plan.pricing import least_seconds
+from swaprt.plan.problem import Times
 from swaprt.plan.search import MARGIN
 from swaprt.runtime.deployment import Blueprint
 
@@ -42,7 +43,7 @@ def plan_with_replicas(planner: Planner, example: object, pins: Mapping[str, int
         for seconds, replicas in _faster(planner, first, counts, WORTH_TELLING)[:1]:
             gain = first.plan.seconds / seconds - 1
             planner.costs.hints.append(f'replicas={replicas} should be {gain:.0%} faster. replicas="auto" picks it.')
-            first.plan.notes += planner.costs.hints
+            first.plan.notes.append(planner.costs.hints[-1])
     return first
 
 
@@ -59,7 +60,7 @@ def _faster(planner: Planner, first: Blueprint, counts: list[int], gain: float) 
     if planner.settings.loss_fn is None:  # the script's own calls are one microbatch, which only one replica runs
         return []
     for replicas in (count for count in counts if count != first.plan.replicas and count <= first.microbatches):
-        problem = planner.costs.problem(first.record, first.microbatches, planner.training, first.written, replicas)
+        problem = planner.problem(first, {}, Times(), replicas)
         if least_seconds(problem) < bar:
             with contextlib.suppress(PlacementError):
                 plan = planner.solve(replace(problem, swap_bandwidth=0.0)).plan

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from swaprt import arguments, private
 from swaprt.errors import PlacementError, UsageError
-from swaprt.hooks.calls import is_compiled
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
@@ -43,6 +42,9 @@ class Settings:
     adopt: Callable[[object], None]  # gets each metric that calls keep the same on all ranks
     master_weights: bool = False
     redundancy: int = 0
+    recompute: str = "auto"
+    padding: str | None = None
+    compile: bool | Mapping[str, Any] = False
     picks_replicas: bool = False  # then `replicas` is 1 until the first plan is made
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
@@ -95,6 +97,7 @@ class Settings:
             )
         if type(self.redundancy) is not int or self.redundancy not in (0, 1):
             raise arguments.wrong("redundancy", self.redundancy, "Give 1 to outlive a worker, or 0.")
+        self._check_savings()
         if self.master_weights and not self.optimizers:
             raise UsageError("master_weights are updated by the optimizer, so pass Pipeline optimizer= too.")
         if self.scaler is not None and not isinstance(self.scaler, torch.amp.GradScaler):
@@ -103,8 +106,6 @@ class Settings:
             raise UsageError(
                 "The model has lazy modules with no shapes yet. Call it once before building the Pipeline."
             )
-        if is_compiled(model):
-            raise UsageError("A model that is compiled as a whole cannot be split. Compile its blocks one by one.")
         if private.backward_hook_tables(model) and self.may_split(world_size):
             raise UsageError("A backward hook on the whole model would span ranks. Put it on a layer.")
         for optimizer in self.optimizers:
@@ -113,6 +114,23 @@ class Settings:
                 raise UsageError(f"optimizer must be a torch optimizer or a list of them, and is a {name}.")
             if needs_closure(optimizer):
                 raise inseparable(optimizer)
+
+    def _check_savings(self) -> None:
+        if not isinstance(self.recompute, str) or self.recompute not in ("auto", "script"):
+            raise arguments.wrong("recompute", self.recompute, 'Choose from "auto" and "script".')
+        if self.padding is not None and not (isinstance(self.padding, str) and self.padding):
+            raise arguments.wrong(
+                "padding", self.padding, 'Give the key of the batch\'s mask, such as "attention_mask".'
+            )
+        if self.padding is not None and self.loss_fn is None:
+            raise UsageError("padding needs a loss function, since outputs would change their shapes. Pass loss_fn.")
+        if not isinstance(self.compile, bool | Mapping):
+            raise arguments.wrong("compile", self.compile, "Give True, False or a dict of torch.compile's arguments.")
+        if isinstance(self.compile, Mapping):
+            try:
+                torch.compile(print, **self.compile)
+            except Exception as error:
+                raise arguments.wrong("compile", self.compile, f"torch.compile refuses it: {error}") from None
 
 
 def inseparable(optimizer: Optimizer) -> UsageError:

@@ -24,7 +24,6 @@ _CONFLICTS = {
     "fsdp": "also splits the model",
     "deepspeed": "also splits the model",
     "parallelism_config": "also splits the model",
-    "torch_compile": "compiles the model as a whole, so that it cannot be split. Compile its blocks yourself",
 }
 
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from accelerate import PartialState
+from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 
 from swaprt import tree
@@ -60,6 +61,11 @@ def _setting(table: dict[str, Any], values: Mapping[str, object]) -> Iterator[No
         yield
     finally:
         table.update(before)
+
+
+def _compile_option(args: Any) -> dict[str, object]:
+    chosen = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
+    return {"compile": {key: value for key, value in chosen.items() if value} or True} if args.torch_compile else {}
 
 
 class _Loss(Keeper):
@@ -133,7 +139,8 @@ class _Pipelined:
         return super()
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._pipeline_host = Host(self._pipeline_options, "gradient_accumulation_steps", self._take_new_rank)
+        options = {**_compile_option(self.args), **self._pipeline_options}
+        self._pipeline_host = Host(options, "gradient_accumulation_steps", self._take_new_rank)
         self._noted_batches = _Noted()
         self._stage_function, self._late_logs = _Loss(self), list[tuple[Args, Kwargs]]()
         self._first_use_triggers = contextlib.ExitStack()
@@ -141,6 +148,7 @@ class _Pipelined:
         self._plain.create_accelerator_and_postprocess()
         accelerator = self.accelerator
         accelerator.__class__ = OnlyProcess
+        accelerator.state.dynamo_plugin.backend = DynamoBackend.NO  # the pipeline compiles the layers instead
         prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
 
         def prepare_in_place(model: nn.Module, device_placement: bool | None = None, **options: object) -> nn.Module:

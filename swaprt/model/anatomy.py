@@ -69,7 +69,7 @@ class Anatomy:
                         own.append(state.index)
         self.states = list(found.values())
         self.parameters = [state for state in self.states if state.is_parameter]
-        self._built_on = [state.tensor for state in self.parameters]
+        self.weights = [(state, state.tensor) for state in self.parameters]  # a parameter keeps its identity
         self._members = self._list_members()
 
     def _list_members(self) -> list[object]:
@@ -81,7 +81,7 @@ class Anatomy:
         if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
             return
         now = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        then = {id(parameter): state.name for parameter, state in zip(self._built_on, self.parameters, strict=True)}
+        then = {id(parameter): state.name for state, parameter in self.weights}
         if changed := now.keys() ^ then.keys():
             raise UsageError(
                 f"{min((then | now)[key] for key in changed)} was added, replaced or removed after the Pipeline was "

@@ -23,6 +23,7 @@ class Findings:
     opened: frozenset[str] = frozenset()  # modules with state, which must be opened in all recordings or in none
     varying: bool = False  # a run left the recorded path after a cut, so every value in reach must cross
     python_random: bool = False
+    scripted: bool = False  # the script's checkpointing stays as it is
     exact: bool = False  # a recording that made up a number has misled, so none may
 
     def __or__(self, other: Findings) -> Findings:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class Product(NamedTuple):
     other: Tensor
     shared: tuple[bool, bool]  # a factor is a gradient that autograd also passes elsewhere, and may yet add to
     versions: tuple[int, int] | None = None  # of the factors, once it is kept
+    urgent: bool = False  # its factors are too large to keep
 
     def kept(self) -> Product:
         """Safe to compute after this backward pass."""
@@ -44,7 +45,10 @@ class Product(NamedTuple):
         return self._replace(one=one, other=other, versions=(private.version(one), private.version(other)))
 
 
-_routed: set[int] = set()
+_routed: dict[int, Tensor] = {}  # by id
+_by_storage: dict[int, Tensor] = {}  # the same, as they were when compiled code last asked
+_heads: dict[int, Function] = {}  # by a weight's id: what takes the place of `F.linear`
+_unsaved: Sized | None = None  # what a recomputation has yet to save
 _sink: Callable[[Product], None] | None = None  # a global, as autograd moves deeply nested passes to other threads
 
 
@@ -75,7 +79,7 @@ def _add_rows(weight: Tensor, indices: Tensor, rows: Tensor) -> None:
 
 def apply(product: Product) -> None:
     """Gradients must be off, as they are during backward."""
-    weight, add, one, other, _, versions = product
+    weight, add, one, other, _, versions, _ = product
     with private.no_torch_function():
         if versions not in (None, (private.version(one), private.version(other))):
             raise SplitError(
@@ -120,6 +124,8 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x, cast)
         ctx.weight, ctx.flipped = weight, flipped
         ctx.set_materialize_grads(False)
+        if _unsaved is not None and len(_unsaved) <= 2:  # a recomputation ends with these, and needs no product
+            return x.new_empty(0)
         return F.linear(x, cast if flipped else cast.t(), bias).detach()  # not a view, so it may be written to
 
     @staticmethod
@@ -222,6 +228,9 @@ class Routed(nn.Parameter):
         if len(types) > 1 and any(issubclass(other, Away) for other in types):
             return NotImplemented  # so that it raises
         kwargs = kwargs or {}
+        if func is F.linear and not kwargs and (lazily := _heads.get(id(args[1]))) is not None:
+            if (result := lazily(*args)) is not NotImplemented:
+                return result
         usable = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if usable and func is F.multi_head_attention_forward and private.redispatch is not None:
             return private.redispatch(func, types, args, kwargs)  # look inside it for its products
@@ -232,19 +241,67 @@ class Routed(nn.Parameter):
             return func(*args, **kwargs)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, even for a head."""
+    lazily = _heads.pop(id(weight), None)
+    try:
+        return F.linear(x, weight, bias)
+    finally:
+        _heads.update({} if lazily is None else {id(weight): lazily})
+
+
+def add_gradient(weight: Tensor, left: Tensor, right: Tensor, urgent: bool) -> bool:
+    """From a Function's backward: add `left @ right` to a weight's gradient. False if autograd has to be given that."""
+    if id(weight) not in _routed or _sink is None or not private.accumulating():
+        return False
+    _sink(Product(weight, _add_product, left, right, (False, False), urgent=urgent))
+    return True
+
+
+def may_compile(weights: Sequence[Tensor], on_a_gpu: bool) -> bool:
+    """Compiled code queues the products of all large weights that train, so each of those must be routed."""
+    with private.no_torch_function():
+        others = [weight for weight in weights if id(weight) not in _routed and weight.requires_grad]
+        return not torch.is_grad_enabled() or not any(qualifies(weight, on_a_gpu) for weight in others)
+
+
+def add_compiled(data: Tensor, left: Tensor, right: Tensor) -> None:
+    """From compiled backward, which knows a weight only by its `data`, and will reuse the factors' memory."""
+    with private.no_torch_function():
+        key = private.storage_id(data)
+        if key not in _by_storage or private.storage_id(_by_storage[key]) != key:  # swapping changes a storage
+            _by_storage.update({private.storage_id(weight): weight for weight in _routed.values()})
+    if _sink is not None and private.accumulating():
+        _sink(Product(_by_storage[key], _add_product, left, right, (True, True)))
+
+
 @contextlib.contextmanager
-def routing(weights: Sequence[Tensor]) -> Iterator[None]:
+def only_saving(unsaved: Sized) -> Iterator[None]:
+    """Around a recomputation, which ends as soon as nothing is `unsaved`."""
+    global _unsaved
+    outer, _unsaved = _unsaved, unsaved
+    try:
+        yield
+    finally:
+        _unsaved = outer
+
+
+@contextlib.contextmanager
+def routing(weights: Sequence[Tensor], heads: Mapping[Tensor, Function]) -> Iterator[None]:
     """Route the products of `weights`. One with gradient hooks is left to autograd, which runs them."""
     with private.no_torch_function():
-        eligible = [w for w in weights if w.requires_grad and not private.has_gradient_hooks(w)]
-    routed = [weight for weight in eligible if type(weight) is nn.Parameter]
+        eligible = private.without_gradient_hooks([weight for weight in weights if weight.requires_grad])
+    routed = [weight for weight in (*eligible, *heads) if type(weight) is nn.Parameter]
     for weight in routed:
         weight.__class__ = Routed
-    _routed.update(id(weight) for weight in eligible if isinstance(weight, Routed))
+    _routed.update({id(weight): weight for weight in eligible if isinstance(weight, Routed)})
+    _heads.update({id(weight): lazily for weight, lazily in heads.items()})
     try:
         yield
     finally:
         _routed.clear()
+        _by_storage.clear()
+        _heads.clear()
         for weight in routed:
             weight.__class__ = nn.Parameter
 

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 from swaprt.plan.pricing import Placement, Price, runs
 from swaprt.plan.problem import Problem
-from swaprt.plan.schedule import BACKWARD, FORWARD
+from swaprt.plan.recomputing import recomputed
+from swaprt.plan.schedule import BACKWARD, FORWARD, RECOMPUTE
 from swaprt.plan.simulate import peaks
 
 
 def cleared_peak(problem: Problem, placement: Placement, price: Price, rank: int) -> int:
-    parts, split = runs(problem, placement), price.policy.split
+    parts, split = runs(recomputed(problem, price.policy.recompute), placement), price.policy.split
     used = (i for home, calls in parts if home == rank for call in calls for i in problem.uses.get(call.unit, ()))
     missing = {index: problem.weights[index].gradient for index in used}
     absent, highest = sum(missing.values()), price.update_temp[rank]
     compute = [action for _, _, action in price.timeline.spans.get(rank, ())]
     for (kind, stage, microbatch), peak in zip(compute, peaks(price.stages, compute, split), strict=True):
         highest = max(highest, peak - absent)
-        if kind == FORWARD or microbatch:
+        if kind in (FORWARD, RECOMPUTE) or microbatch:
             continue
         deferring = split and price.stages[stage].deferrable > 0
         for call in reversed(parts[stage][1]):

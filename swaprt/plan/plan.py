@@ -33,7 +33,8 @@ class RankPlan:
     cleared_peak_bytes: int  # of a step that starts with no gradients
     budget: int
     picture: str
-    swapping: Swapping | None = None  # what it swaps or recomputes
+    swapping: Swapping | None = None
+    recompute: list[str] = field(default_factory=list)  # the units that it runs again for their backward passes
 
 
 @dataclass(repr=False)
@@ -92,7 +93,12 @@ class Plan:
         parts = [
             repr(self),
             table(["stage", "rank", "layers", "a microbatch"], rows, left=(0, 1, 2)),
-            "\n".join([*picture, "F forward, B backward, W weight gradients; the case changes with each microbatch"]),
+            "\n".join(
+                [
+                    *picture,
+                    "F forward, B backward, W weight gradients, R recompute; the case changes with each microbatch",
+                ]
+            ),
             "\n".join(["Considered, with the optimizer's step:", *(f"  {printable(r)}" for r in self.reasons)]),
         ]
         return "\n\n".join(parts)
@@ -104,14 +110,10 @@ def span(layers: Sequence[str]) -> str:
 
 def _note(rank: int, swapping: Swapping) -> str:
     parts = [f"swaps the activations of {len(swapping.swap)} layers"] * bool(swapping.swap)
-    parts += [f"recomputes {len(swapping.recompute)} layers"] * bool(swapping.recompute)
     parts += [
         f"keeps {format_bytes(swapping.capacity)} of its weights, gradients and optimizer state resident"
     ] * swapping.paged
-    return (
-        f"Rank {rank} {' and '.join(parts) or 'cannot swap anything'}: up to "
-        f"{format_bytes(swapping.swapped_bytes)} is swapped out."
-    )
+    return f"Rank {rank} {' and '.join(parts)}: up to {format_bytes(swapping.swapped_bytes)} is swapped out."
 
 
 def _hints(problem: Problem) -> list[str]:
@@ -154,18 +156,23 @@ def describe(
         cells = [" "] * PICTURE_WIDTH
         for start, end, (kind, _, microbatch) in timeline.spans.get(index, ()):
             first, last = (round(t / timeline.seconds * PICTURE_WIDTH) for t in (start, end))
-            cells[first:last] = ("fbw" if microbatch % 2 else "FBW")[kind] * (last - first)
+            cells[first:last] = ("fbrw" if microbatch % 2 else "FBRW")[kind] * (last - first)
         busy = timeline.busy.get(index, 0.0) / price.step
         peak, picture = price.peak[index], "".join(cells)
         cleared = peak if index in swapping else cleared_peak(problem, placement, price, index)
-        ranks.append(
-            RankPlan(index, busy, price.resident[index], peak, cleared, rank.budget, picture, swapping.get(index))
-        )
+        sizes = price.resident[index], peak, cleared, rank.budget
+        recompute = [unit for unit in problem.units() if placement[unit] == index and unit in price.policy.recompute]
+        ranks.append(RankPlan(index, busy, *sizes, picture, swapping.get(index), recompute))
     stages = [
         StagePlan(rank, [call.unit for call in calls], stage.forward + stage.backward * problem.training)
         for (rank, calls), stage in zip(runs(problem, placement), price.stages, strict=True)
     ]
-    notes = [_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping)
+    notes = [
+        f"Rank {r.rank} recomputes {len(r.recompute)} layer{'s' * (len(r.recompute) > 1)}."
+        for r in ranks
+        if r.recompute
+    ]
+    notes += [_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping)
     return Plan(
         placement={unit: placement[unit] for unit in problem.units()},
         policy=price.policy,

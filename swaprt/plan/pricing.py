@@ -7,13 +7,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from swaprt.plan import recomputing
 from swaprt.plan.problem import Call, Problem
-from swaprt.plan.schedule import Policy, Stage, make_schedule
-from swaprt.plan.simulate import Timeline, simulate
+from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, make_schedule
+from swaprt.plan.simulate import Timeline, peak_bytes, simulate
 
 Placement = Mapping[str, int]
 
 _NO_CUT = Call("")
+RECOMPUTING_ROUNDS = 3
 
 
 def runs(problem: Problem, placement: Placement) -> list[tuple[int, list[Call]]]:
@@ -45,6 +47,8 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
             deferrable=sum(call.deferrable for call in calls) / speed,
             latency=problem.link(stages[-1].rank, rank).seconds(entry.incoming) if index else 0.0,
             held=sum(call.held for call in calls),
+            recompute=sum(call.forward for call in calls if call.revived) / speed,
+            revived=sum(call.revived for call in calls),
             alone=any(call.alone for call in calls),
         )
         _add_memory(stage, problem, calls, entry, parts[index + 1][1][0] if index + 1 < len(parts) else _NO_CUT)
@@ -144,45 +148,104 @@ class Price:
         return self.lacking, self.step + self.update
 
 
-def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
-    """Price `policy`, with less in flight if that is what it takes to fit."""
-    ranks = range(len(problem.ranks))
-    loads = weight_loads(problem, placement)
-    resident = [load.resident for load in loads]
-    update = max(loads[r].stepped * problem.update_seconds / problem.ranks[r].speed + loads[r].spreading for r in ranks)
-    update_temp = [int(problem.update_temp[0] * load.largest + problem.update_temp[1] * load.stepped) for load in loads]
-    update_temp[0] = max(update_temp[0], problem.recording)
-    once = max(load.summing for load in loads) + max(load.gradients for load in loads) * problem.allocation_seconds
-    stages = make_stages(problem, placement)
+class _Pricer:
+    """Of one placement."""
 
-    simulations = itertools.count(1)
+    def __init__(self, problem: Problem, placement: Placement) -> None:
+        self._problem, self._placement, self.simulations = problem, placement, 0
+        loads, self._ranks = weight_loads(problem, placement), range(len(problem.ranks))
+        self._resident = [load.resident for load in loads]
+        self._update = max(
+            load.stepped * problem.update_seconds / rank.speed + load.spreading
+            for load, rank in zip(loads, problem.ranks, strict=True)
+        )
+        self._temp = [int(problem.update_temp[0] * own.largest + problem.update_temp[1] * own.stepped) for own in loads]
+        self._temp[0] = max(self._temp[0], problem.recording)
+        self._once = max(load.summing for load in loads)
+        self._once += max(load.gradients for load in loads) * problem.allocation_seconds
+        self._rooms = tuple(problem.ranks[r].budget - self._resident[r] - problem.everywhere for r in self._ranks)
+        self._made: dict[tuple[str, ...], list[Stage]] = {}
 
-    def run(policy: Policy) -> Price:
-        next(simulations)
-        actions = make_schedule(stages, problem.microbatches, policy, problem.training)
-        timeline = simulate(stages, actions, policy.split)
-        peak = [resident[r] + problem.everywhere + max(timeline.peak.get(r, 0), update_temp[r]) for r in ranks]
-        lacking = max(0, *(peak[r] - problem.ranks[r].budget for r in ranks))
-        return Price(policy, stages, timeline, timeline.seconds + once, update, resident, update_temp, peak, lacking)
+    def _stages(self, recompute: tuple[str, ...]) -> list[Stage]:
+        if recompute not in self._made:
+            self._made[recompute] = make_stages(recomputing.recomputed(self._problem, recompute), self._placement)
+        return self._made[recompute]
 
-    def loosest(limit: str, tightest: Price, high: int) -> Price:
-        """`limit` is 1 in `tightest`, and `high` is too much."""
-        best, low = tightest, 1
+    def run(self, policy: Policy) -> Price:
+        problem, stages, policy = self._problem, self._stages(policy.recompute), replace(policy, rooms=self._rooms)
+        self.simulations += 1
+        actions = make_schedule(stages, problem.microbatches, policy, problem.training, scales=problem.scales)
+        timeline = simulate(stages, actions, policy.split, problem.scales)
+        changing = [max(timeline.peak.get(rank, 0), self._temp[rank]) for rank in self._ranks]
+        peak = [self._resident[rank] + problem.everywhere + changing[rank] for rank in self._ranks]
+        lacking = max(0, *(changing[rank] - self._rooms[rank] for rank in self._ranks))
+        seconds = timeline.seconds + self._once
+        return Price(policy, stages, timeline, seconds, self._update, self._resident, self._temp, peak, lacking)
+
+    def loosest(self, limit: str, policy: Policy, high: int) -> Price:
+        """With the highest value of this `limit` below `high` that fits, or with 1."""
+        best, low = self.run(replace(policy, **{limit: 1})), 1  # type: ignore[arg-type]
         while not best.lacking and high - low > 1:
             middle = (low + high) // 2
-            if (tried := run(replace(tightest.policy, **{limit: middle}))).lacking:  # type: ignore[arg-type]
+            if (tried := self.run(replace(policy, **{limit: middle}))).lacking:  # type: ignore[arg-type]
                 high = middle
             else:
                 best, low = tried, middle
         return best
 
-    best = run(policy)
-    if best.lacking and problem.training and policy.split:
-        # Under checkpointing, what a pending weight gradient holds is far more than what a forward pass saves.
-        best = loosest("backlog", run(replace(policy, backlog=1)), min(len(stages), policy.backlog))
+    def narrowed(self, wide: Price) -> Price:
+        """With fewer microbatches in flight, if it does not fit."""
+        most = min(self._problem.microbatches, wide.policy.window)
+        return self.loosest("window", wide.policy, most) if wide.lacking else wide
+
+    def recomputing(self, kept: Price, choices: Mapping[int, Sequence[str]]) -> Price:
+        """Each rank recomputes the fewest of its `choices` with which it fits. That shifts the schedule a little."""
+        best, least = kept, dict.fromkeys(choices, 0)
+        for _ in range(RECOMPUTING_ROUNDS):
+            if not best.lacking or (enough := self._fewest(best, choices, least)) == least:
+                break
+            least = enough
+            best = self.run(replace(kept.policy, recompute=_first(choices, least)))
+        everything = _first(choices, {rank: len(own) for rank, own in choices.items()})
+        if best.lacking and best.policy.recompute != everything:
+            best = min(best, self.run(replace(kept.policy, recompute=everything)), key=lambda tried: tried.cost)
+        return best
+
+    def _fewest(self, priced: Price, choices: Mapping[int, Sequence[str]], least: Mapping[int, int]) -> dict[int, int]:
+        """A bisection for all ranks at once, under the order of actions that was `priced`."""
+        orders = {r: [a for _, _, a in priced.timeline.spans[r] if a[0] != RECOMPUTE] for r in choices}
+        over = {rank for rank in choices if priced.timeline.peak[rank] > self._rooms[rank]}
+        low = {rank: min(least[rank] + (rank in over), len(own)) for rank, own in choices.items()}
+        high = {rank: len(own) if rank in over else low[rank] for rank, own in choices.items()}
+        while low != high:
+            middle = {rank: (low[rank] + high[rank]) // 2 for rank in choices}
+            stages = self._stages(_first(choices, middle))
+            for rank in (rank for rank in choices if low[rank] < high[rank]):
+                if peak_bytes(stages, orders[rank], priced.policy.split) <= self._rooms[rank]:
+                    high[rank] = middle[rank]
+                else:
+                    low[rank] = middle[rank] + 1
+        return low
+
+
+def _first(choices: Mapping[int, Sequence[str]], counts: Mapping[int, int]) -> tuple[str, ...]:
+    return tuple(unit for rank, own in choices.items() for unit in own[: counts[rank]])
+
+
+def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
+    """Price `policy`, with less in flight or with layers recomputed if that is what it takes to fit."""
+    pricer = _Pricer(problem, placement)
+    best = pricer.run(policy := replace(policy, recompute=()))
     if best.lacking and problem.training:
-        best = loosest("window", run(replace(best.policy, window=1)), min(problem.microbatches, policy.window))
-    best.simulations = next(simulations) - 1
+        if policy.split:  # a pending weight gradient may hold far more than a forward pass saves
+            best = pricer.loosest("backlog", policy, min(len(best.stages), policy.backlog))
+        options, choices = [pricer.narrowed(best)], recomputing.candidates(problem, placement)
+        if best.lacking and choices:
+            starts = [best, pricer.run(replace(policy, whole=True))] if policy.split else [best]
+            options += [pricer.recomputing(start, choices) for start in starts]
+            options.append(pricer.narrowed(options[-1]))
+        best = min(options, key=lambda option: option.cost)
+    best.simulations = pricer.simulations
     return best
 
 
@@ -191,5 +254,7 @@ def least_seconds(problem: Problem) -> float:
     (whole, *_), ranks = weight_loads(problem, dict.fromkeys(problem.units(), 0)), problem.ranks
     if sum(weight.resident for weight in problem.weights) > sum(rank.budget for rank in ranks):
         return math.inf
-    work = problem.microbatches * sum(call.forward + call.backward * problem.training for call in problem.calls)
+    work = (sum(problem.scales) or problem.microbatches) * sum(
+        call.forward + call.backward * problem.training for call in problem.calls
+    )
     return work / sum(rank.speed for rank in ranks) + (whole.summing + whole.spreading) / len(ranks)

@@ -120,6 +120,7 @@ class Call:
     incoming_saved: int = 0  # the part of that which an earlier call's `saved` includes
     no_cut: str = ""  # why there may be no such cut
     recomputable: bool = False
+    revived: int = 0  # if it is recomputed: what it then saves
     stateful: bool = False  # microbatches must pass all calls of its unit in order
     alone: bool = False  # its backward must come before the next microbatch's forward
     counts: tuple[float, ...] = ()  # calls that agree in these should take equally long
@@ -149,6 +150,7 @@ class Problem:
     schedule: str = "auto"
     training: bool = True
     replicas: int = 1
+    scales: list[float] = field(default_factory=list)  # the microbatches' relative times, if they differ
     short: int = 0  # replicas that have one microbatch fewer
     near: Link = field(default_factory=Link)  # within a host
     far: Link = field(default_factory=Link)

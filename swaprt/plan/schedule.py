@@ -2,7 +2,8 @@
 
 First it orders the compute: whichever rank can start soonest takes its most urgent ready action,
 within a limit on the microbatches that each stage has in flight. Every limit is at least one and each
-stage takes microbatches in order, so the oldest microbatch can always advance.
+stage takes microbatches in order, so the oldest microbatch can always advance. A rank that would wait for a gradient
+recomputes that microbatch's activations meanwhile, if it has room for them.
 
 Then it sorts all transfers by when they are produced, and every rank issues its share in that one
 order. This is what keeps NCCL, which has no tags and blocks until matched, free of deadlock.
@@ -12,9 +13,9 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-FORWARD, BACKWARD, WEIGHT, SEND_VALUES, RECEIVE_VALUES, SEND_GRADIENTS, RECEIVE_GRADIENTS = range(7)
+FORWARD, BACKWARD, RECOMPUTE, WEIGHT, SEND_VALUES, RECEIVE_VALUES, SEND_GRADIENTS, RECEIVE_GRADIENTS = range(8)
 Action = tuple[int, int, int]  # kind, stage, microbatch. A transfer names the stage on its own side.
 
 INSTANT = 1e-9  # no action takes less, so that causes sort before their effects
@@ -29,6 +30,8 @@ class Stage:
     latency: float = 0.0  # of a transfer between the stage before and this one
     saved: int = 0
     held: int = 0
+    recompute: float = 0.0  # the part of backward that runs layers again
+    revived: int = 0  # what those layers then save
     forward_temp: int = 0
     backward_temp: int = 0
     after: int = -1  # a later stage whose forward must be done with the previous microbatch: they share state
@@ -47,6 +50,8 @@ class Policy:
     patience: float = 0.1  # how much of a weight action's length to wait for other work instead
     whole: bool = False  # never split backward
     backlog: int = 1 << 30  # at most this many backward passes of a stage wait for their weight gradients
+    recompute: tuple[str, ...] = ()  # the units that save only their inputs
+    rooms: tuple[int, ...] = field(default=(), compare=False)  # by rank: the bytes that activations may take, if known
 
     @property
     def split(self) -> bool:
@@ -59,10 +64,22 @@ def preset(name: str, ranks: int) -> Policy:
 
 
 def duration(stage: Stage, kind: int, split: bool) -> float:
-    if kind == FORWARD:
-        return max(stage.forward, INSTANT)
+    """A backward pass includes its recomputation."""
+    if kind in (FORWARD, RECOMPUTE):
+        return max(stage.forward if kind == FORWARD else stage.recompute, INSTANT)
     deferred = stage.deferrable if split else 0.0
     return max(stage.backward - deferred if kind == BACKWARD else deferred, INSTANT)
+
+
+def memory(stage: Stage, kind: int, split: bool) -> tuple[int, int]:
+    """By how much an action raises the bytes of activations at its peak, and for good."""
+    held = stage.held if split and stage.deferrable > 0 else 0
+    if kind == FORWARD:
+        return stage.saved + stage.forward_temp, stage.saved
+    if kind == WEIGHT:
+        return 0, -held
+    during = stage.backward_temp + max(0, held - stage.saved)
+    return (during, held - stage.saved) if kind == BACKWARD else (during + stage.revived, 0)
 
 
 def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training: bool) -> list[tuple[int, int]]:
@@ -80,13 +97,16 @@ def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training
 
 
 def _order_compute(
-    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool, forwarded: bool
+    stages: Sequence[Stage], scales: Sequence[float], policy: Policy, training: bool, forwarded: bool
 ) -> list[tuple[float, float, Action]]:
     """Each compute action with its start and end, in an order that respects its dependencies."""
-    last, split = len(stages) - 1, policy.split and training
+    last, split, microbatches = len(stages) - 1, policy.split and training, len(scales)
     limits = _limits(stages, policy, microbatches, training)
-    lengths = [[duration(stage, kind, split) for kind in (FORWARD, BACKWARD, WEIGHT)] for stage in stages]
-    ends: list[list[list[float]]] = [[[0.0] * microbatches * forwarded, [], []] for _ in stages]  # by stage and kind
+    lengths = [[duration(stage, kind, split) for kind in range(WEIGHT + 1)] for stage in stages]
+    sizes = [[memory(stage, kind, split) for kind in range(WEIGHT + 1)] for stage in stages]
+    ends: list[list[list[float]]] = [
+        [[0.0] * microbatches * forwarded, [], [], []] for _ in stages
+    ]  # by stage and kind
     own: dict[int, list[int]] = {}
     waiting: dict[int, list[int]] = {}  # by stage: the ranks that share state with it
     for index, stage in enumerate(stages):
@@ -96,12 +116,13 @@ def _order_compute(
     group = len(own) if policy.name == "interleaved" else 1  # microbatches that go through a stage together
     forward_rank = 0 if policy.forward_first or policy.name == "gpipe" else 2
     free, version = dict.fromkeys(own, 0.0), dict.fromkeys(own, 0)
+    live = {rank: forwarded * microbatches * sum(stages[s].saved for s in mine) for rank, mine in own.items()}
     queue: list[tuple[float, int, int, float, int, int]] = []
 
     def offer(rank: int) -> None:
         now, options = free[rank], []
         for s in own[rank]:
-            forwards, backwards, weights = ends[s]
+            forwards, backwards, _, weights = ends[s]
             f, b, w = len(forwards), len(backwards), len(weights)
             stage = stages[s]
             if (
@@ -121,9 +142,13 @@ def _order_compute(
                 and (stage.behind < 0 or len(ends[stage.behind][BACKWARD]) >= b)
             ):
                 start = max(now, ends[s + 1][BACKWARD][b] + stages[s + 1].latency) if s < last else now
-                options.append((start, 1, b // group, -s, start, BACKWARD, s))
+                kind = BACKWARD
+                if stage.recompute and start > now and policy.rooms:
+                    if live[rank] + sizes[s][RECOMPUTE][0] <= policy.rooms[rank]:
+                        start, kind = max(now, start - lengths[s][RECOMPUTE] * scales[b]), RECOMPUTE
+                options.append((start, 1, b // group, -s, start, kind, s))
             if deferring[s] and w < b:
-                options.append((now + policy.patience * lengths[s][WEIGHT], 3, w, -s, now, WEIGHT, s))
+                options.append((now + policy.patience * lengths[s][WEIGHT] * scales[w], 3, w, -s, now, WEIGHT, s))
         version[rank] += 1
         if options:
             best = min(options)
@@ -136,9 +161,15 @@ def _order_compute(
         _, rank, seen, start, kind, s = heapq.heappop(queue)
         if seen != version[rank]:
             continue
+        early, kind = kind == RECOMPUTE, BACKWARD if kind == RECOMPUTE else kind
         done = ends[s][kind]
-        end = free[rank] = start + lengths[s][kind]
+        end = start + lengths[s][kind] * scales[len(done)]
+        if early:
+            middle = start + lengths[s][RECOMPUTE] * scales[len(done)]
+            ordered.append((start, middle, (RECOMPUTE, s, len(done))))
+            start, end = middle, max(end, middle + INSTANT)
         ordered.append((start, end, (kind, s, len(done))))
+        free[rank], live[rank] = end, live[rank] + sizes[s][kind][1]
         done.append(end)
         offer(rank)
         if kind == FORWARD and s < last:
@@ -169,13 +200,18 @@ RECEIVES = {FORWARD: RECEIVE_VALUES, BACKWARD: RECEIVE_GRADIENTS}
 
 
 def make_schedule(
-    stages: Sequence[Stage], microbatches: int, policy: Policy, training: bool = True, forwarded: bool = False
+    stages: Sequence[Stage],
+    microbatches: int,
+    policy: Policy,
+    training: bool = True,
+    forwarded: bool = False,
+    scales: Sequence[float] = (),
 ) -> dict[int, list[Action]]:
     """The actions of each rank that has a stage. Neighbouring stages must be on different ranks.
 
-    If the microbatches are already `forwarded`, only backward is left.
+    If the microbatches are already `forwarded`, only backward is left. `scales` has their relative lengths.
     """
-    compute = _order_compute(stages, microbatches, policy, training, forwarded)
+    compute = _order_compute(stages, scales or [1.0] * microbatches, policy, training, forwarded)
     transfers: dict[int, list[tuple[float, Action]]] = {stage.rank: [] for stage in stages}
     for _, end, (kind, s, k) in sorted(compute, key=lambda entry: entry[1]):
         if (kind == FORWARD and s < len(stages) - 1) or (kind == BACKWARD and s > 0):
@@ -195,7 +231,7 @@ def make_schedule(
     for start, end, action in compute:
         kind, s, k = action
         rank = stages[s].rank
-        if kind != WEIGHT:
+        if kind in SENDS:
             issue(rank, position.get((RECEIVES[kind], s, k), -1))
         # Post early what can arrive during this action. The size of a gradient is known. That of a value
         # comes in a header, for which the host has to wait, so it is posted only if it is long since sent.
@@ -206,6 +242,6 @@ def make_schedule(
                 break
             issue(rank, issued[rank])
         actions[rank].append(action)
-        if kind != WEIGHT:
+        if kind in SENDS:
             issue(rank, position.get((SENDS[kind], s, k), -1))
     return actions

@@ -51,7 +51,7 @@ class _Search:
         used = [{index for unit in group.units for index in problem.uses.get(unit, ())} for group in groups]
         self.resident = [sum(problem.weights[index].resident for index in u) for u in used]
         self.pinned = any(group.pin is not None for group in groups)
-        self.effort = EFFORT
+        self.effort, self._length = EFFORT, sum(problem.scales) or problem.microbatches
         self._idle = 0  # ranks that the best placement leaves empty
         self.seen: set[tuple[int, ...]] = set()
         self.best: tuple[list[int], dict[str, int], Price] | None = None
@@ -77,8 +77,21 @@ class _Search:
                     yield cuts
                     if flying == count > len(set(self.layout)):
                         yield even_out(self.seconds, segments, cuts)
-            if self.best is not None and not self.best[2].lacking:
+            if self.best is not None and not self.best[2].lacking and not self.best[2].policy.recompute:
                 return
+        yield from self._starts_with_recomputing()
+
+    def _starts_with_recomputing(self) -> Iterator[list[int]]:
+        """Balanced as if memory were no object, and then for what each rank turned out to recompute."""
+        speeds = [rank.speed for rank in self.problem.ranks]
+        for _ in range(2):
+            segments = [Segment(rank, speeds[rank]) for rank in self.layout]
+            if sizes := partition(self.seconds, segments, pins=[group.pin for group in self.groups]):
+                yield even_out(self.seconds, segments, list(itertools.accumulate(sizes))[:-1])
+            for rank in set(self.layout) if self.best is not None else ():
+                own = [stage for stage in self.best[2].stages if stage.rank == rank]  # type: ignore[index]
+                whole = sum(stage.forward + stage.backward for stage in own)
+                speeds[rank] = self.problem.ranks[rank].speed * (1 - sum(s.recompute for s in own) / (whole or 1))
 
     def _try(self, cuts: list[int]) -> bool:
         edges = [0, *cuts, len(self.groups)]
@@ -98,9 +111,7 @@ class _Search:
             load[rank] += seconds / self.problem.ranks[rank].speed
         idle = len(set(self.layout) - set(ranks))
         if self.best is not None:
-            if idle > self._idle or (
-                idle == self._idle and (0, max(load) * self.problem.microbatches) >= self.best[2].cost
-            ):
+            if idle > self._idle or (idle == self._idle and (0, max(load) * self._length) >= self.best[2].cost):
                 return False
         placement = {unit: rank for group, rank in zip(self.groups, ranks, strict=True) for unit in group.units}
         priced = price(self.problem, placement, self.policy)
@@ -167,7 +178,7 @@ def _layouts(
 
 def _tune(problem: Problem, candidate: Candidate) -> Candidate:
     """Try the schedule's other settings on a placement."""
-    start = replace(candidate.price.policy, window=Policy.window, backlog=Policy.backlog)
+    start = replace(candidate.price.policy, window=Policy.window, backlog=Policy.backlog, whole=False, recompute=())
     plain = len(candidate.price.stages) <= len(problem.ranks) and problem.schedule in ("gpipe", "1f1b")
     if plain or not problem.training or len(candidate.price.stages) == 1:
         return candidate
@@ -252,7 +263,8 @@ def make_plan(problem: Problem) -> Plan:
     candidates = [_tune(problem, candidate) for candidate in _candidates(problem)]
     fastest = _best(candidates)
     best = candidates[candidates.index(fastest)] = _batched(problem, fastest)
-    if problem.swap_bandwidth and (best.price.lacking or best.price.policy.window < len(best.price.stages)):
+    tight = best.price.lacking or best.price.policy.recompute or best.price.policy.window < len(best.price.stages)
+    if problem.swap_bandwidth and tight:
         candidates += _swapping(problem, best)
         best = _best(candidates)
     reasons = [

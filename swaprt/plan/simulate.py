@@ -14,13 +14,16 @@ from swaprt.errors import SwaprtError
 from swaprt.plan.schedule import (
     BACKWARD,
     FORWARD,
+    INSTANT,
     RECEIVE_VALUES,
     RECEIVES,
+    RECOMPUTE,
     SEND_VALUES,
     WEIGHT,
     Action,
     Stage,
     duration,
+    memory,
     partner,
 )
 
@@ -37,7 +40,9 @@ class Timeline:
     spans: dict[int, list[tuple[float, float, Action]]]  # by rank: its compute
 
 
-def simulate(stages: Sequence[Stage], actions: Mapping[int, Sequence[Action]], split: bool) -> Timeline:
+def simulate(
+    stages: Sequence[Stage], actions: Mapping[int, Sequence[Action]], split: bool, scales: Sequence[float] = ()
+) -> Timeline:
     last = len(stages) - 1
     clock, done = dict.fromkeys(actions, 0.0), dict.fromkeys(actions, 0)
     spans: dict[int, list[tuple[float, float, Action]]] = {rank: [] for rank in actions}
@@ -56,7 +61,10 @@ def simulate(stages: Sequence[Stage], actions: Mapping[int, Sequence[Action]], s
                     if (ready := arrived.get((RECEIVES[kind], s, k))) is None:
                         break
                     now = max(now, ready)
-                start, now = now, now + duration(stages[s], kind, split)
+                length = duration(stages[s], kind, split)
+                if spans[rank] and spans[rank][-1][2][0] == RECOMPUTE:
+                    length = max(length - stages[s].recompute, INSTANT)
+                start, now = now, now + length * (scales[k] if scales else 1.0)
                 spans[rank].append((start, now, action))
             else:
                 other = partner(action)
@@ -96,14 +104,6 @@ def peaks(stages: Sequence[Stage], compute: Sequence[Action], split: bool) -> It
     """The most that activations and temporaries take during each of one rank's compute actions."""
     live = 0
     for kind, s, _ in compute:
-        stage = stages[s]
-        held = stage.held if split and stage.deferrable > 0 else 0
-        if kind == FORWARD:
-            live += stage.saved
-            yield live + stage.forward_temp
-        elif kind == BACKWARD:
-            yield live + stage.backward_temp + max(0, held - stage.saved)
-            live += held - stage.saved
-        else:
-            yield live
-            live -= held
+        during, lasting = memory(stages[s], kind, split)
+        yield live + during
+        live += lasting

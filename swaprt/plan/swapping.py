@@ -1,4 +1,4 @@
-"""What a rank swaps or recomputes when its share of the model does not fit.
+"""What a rank swaps when its share of the model does not fit, and what it recomputes beside that.
 
 Activations are relieved from the first layer onwards, since those lie idle longest. A layer swaps if
 the copies cost less than running its forward again. Whatever is still over budget comes out of the
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from swaprt.plan.pricing import Placement, Price, holders, make_stages, price
 from swaprt.plan.problem import Call, Problem
+from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Policy
 from swaprt.plan.simulate import peak_bytes
 
@@ -21,7 +22,6 @@ from swaprt.plan.simulate import peak_bytes
 @dataclass
 class Swapping:
     swap: list[str] = field(default_factory=list)  # units whose activations are swapped
-    recompute: list[str] = field(default_factory=list)
     paged: bool = False  # whether weights, gradients and optimizer state are swapped
     capacity: int = 0  # the bytes of them that may be resident
     window: int = 0  # bytes that may be on their way out, and as many on their way in
@@ -35,21 +35,22 @@ def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem
     """The problem as it looks when each unit in `modes` is recomputed (True) or swapped (False)."""
 
     def change(before: Call, call: Call) -> Call:
-        if before.unit in modes and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
+        if before.unit in swapped and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
             call = replace(call, incoming_saved=0)
-        if call.unit not in modes:
+        if call.unit not in swapped:
             return call
-        recompute = modes[call.unit]
-        extra = call.saved + window * (not recompute)
+        extra = call.saved + window
         return replace(
             call,
-            backward=call.backward + (call.forward if recompute else _swap_seconds(problem, call)),
-            saved=min(call.incoming, call.saved) if recompute else 0,
+            backward=call.backward + _swap_seconds(problem, call),
+            saved=0,
             forward_temp=call.forward_temp + extra,
             backward_temp=call.backward_temp + extra,
         )
 
-    return replace(problem, calls=list(map(change, [Call(""), *problem.calls], problem.calls)))
+    swapped = {unit for unit, recompute in modes.items() if not recompute}
+    calls = recomputed(problem, modes.keys() - swapped).calls
+    return replace(problem, calls=list(map(change, [Call(""), *calls], calls)))
 
 
 def _swap_seconds(problem: Problem, call: Call) -> float:
@@ -64,6 +65,7 @@ class _Option:
     modes: dict[str, bool]
     swapping: Swapping
     peak: int
+    seconds: float  # that it adds to the rank's step
 
 
 def _best_option(problem: Problem, placement: Placement, base: Price, rank: int) -> _Option:
@@ -95,7 +97,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
         seconds = problem.microbatches * sum(
             new.backward - old.backward for new, old in zip(changed.calls, problem.calls, strict=True)
         )
-        swapping = Swapping([u for u in modes if not modes[u]], [u for u in modes if modes[u]], window=window)
+        swapping = Swapping([unit for unit in modes if not modes[unit]], window=window)
         swapping.swapped_bytes = flying * sum(call.saved for call in calls if modes.get(call.unit) is False)
         peak, paging = fixed + max(activations, base.update_temp[rank]), 0.0
         if peak > budget and movable:
@@ -110,8 +112,9 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
                 traffic = 2 * out + (1 + 2 * problem.training) * problem.microbatches * max(0, out - states)
                 peak, paging = rest + capacity, traffic / problem.swap_bandwidth
         swapping.activation_bytes = activations + max(0, budget - peak)
-        swapping.seconds, swapping.paging_seconds = seconds + paging, paging
-        return _Option(max(0, peak - budget), modes, swapping, peak)
+        recomputing = problem.microbatches * sum(call.forward for call in calls if modes.get(call.unit))
+        swapping.seconds, swapping.paging_seconds = seconds - recomputing + paging, paging
+        return _Option(max(0, peak - budget), modes, swapping, peak, seconds + paging)
 
     options = []
     for choose in (cheaper.__getitem__, lambda _: False):
@@ -122,7 +125,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
 
         counts = {bisect.bisect_left(range(len(units)), True, key=enough), *(len(units) * n // 4 for n in range(5))}
         options += [option(count, choose) for count in sorted(counts)]
-    return min(options, key=lambda o: (o.lacking, o.swapping.seconds))
+    return min(options, key=lambda o: (o.lacking, o.seconds))
 
 
 def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) -> tuple[Price, dict[int, Swapping]]:
@@ -134,12 +137,19 @@ def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) 
     changed = problem
     for option in options.values():
         changed = _lightened(changed, option.modes, option.swapping.window)
-    priced = price(unlimited(changed), placement, policy)
+    priced = price(_without_spare_room(changed), placement, policy)
+    recompute = tuple(unit for option in options.values() for unit, chosen in option.modes.items() if chosen)
+    priced.policy = replace(priced.policy, recompute=recompute, rooms=())
     for rank, option in options.items():
         priced.peak[rank] = option.peak
     priced.step += max((option.swapping.paging_seconds for option in options.values()), default=0.0)
     priced.lacking = max(0, *(peak - limits.budget for peak, limits in zip(priced.peak, problem.ranks, strict=True)))
-    return priced, {rank: option.swapping for rank, option in options.items()}
+    return priced, {rank: own.swapping for rank, own in options.items() if own.swapping.swap or own.swapping.paged}
+
+
+def _without_spare_room(problem: Problem) -> Problem:
+    """Everything fits, but nothing is recomputed early."""
+    return replace(unlimited(problem), calls=[replace(call, revived=0) for call in problem.calls])
 
 
 def unlimited(problem: Problem) -> Problem:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 
 from swaprt.errors import PlacementError
 from swaprt.model.findings import Findings
+from swaprt.plan import ordering
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
 from swaprt.runtime.program import Program, Recording
-from swaprt.runtime.timetable import Passes, Timetable, common_stages, make_timetable
+from swaprt.runtime.timetable import Passes, Sizes, Timetable, common_stages, make_timetable
 from swaprt.split.record import Record
 
 KEPT = 32  # recordings, and timetables
@@ -29,6 +30,7 @@ class Workload:
     record: Record  # of the function that plans are made for
     findings: Findings
     pinned: frozenset[str]  # modules that stay layers even if they have no weights
+    limits: Mapping[int, int] = field(default_factory=dict, kw_only=True)  # lower budgets of ranks that have run short
 
     @property
     def written(self) -> frozenset[int]:
@@ -59,7 +61,8 @@ class Deployment:
     numbers: Mapping[Hashable, int]  # by situation
     rank: int  # of this process, in the job
     deterministic: bool
-    timetables: dict[tuple[int, ...], Timetable] = field(default_factory=dict)  # a cache
+    flexible: bool  # the script has left the schedule open
+    timetables: dict[Hashable, Timetable] = field(default_factory=dict)  # a cache
 
     @property
     def plan(self) -> Plan:
@@ -78,14 +81,19 @@ class Deployment:
         replica, replicas = (self.rank if rank is None else rank) // len(self.plan.ranks), self.plan.replicas
         return range(-(-count * replica // replicas), -(-count * (replica + 1) // replicas))
 
-    def timetable(self, programs: Sequence[Program], count: int, passes: Passes) -> Timetable:
-        """For `count` microbatches, each of which follows one of the distinct `programs`."""
-        key = count, passes.value, *(program.number for program in programs)
+    def timetable(
+        self, programs: Sequence[Program], count: int, passes: Passes, elements: Sequence[int] = ()
+    ) -> Timetable:
+        """For `count` microbatches, each of which follows one of the distinct `programs`, and may have its own size."""
+        sizes, stages = None, programs[0].stages
+        if elements and passes is Passes.BOTH and len(stages) > 1 and self.plan.policy.rooms and not self.deterministic:
+            sizes = Sizes(tuple(ordering.scales(elements, programs[0].footprint.elements)), self.flexible)
+        key = count, passes.value, sizes, *(program.number for program in programs)
         if key not in self.timetables:
             if len(self.timetables) >= KEPT:
                 del self.timetables[next(iter(self.timetables))]
             stateful = any(program.stateful for program in programs)
             stages = common_stages([program.stages for program in programs], stateful, self.deterministic)
             first = self.rank - self.rank % len(self.plan.ranks)
-            self.timetables[key] = make_timetable(stages, count, self.plan.policy, passes, first, self.rank)
+            self.timetables[key] = make_timetable(stages, count, self.plan.policy, passes, first, self.rank, sizes)
         return self.timetables[key]

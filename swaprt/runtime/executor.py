@@ -20,39 +20,44 @@ from __future__ import annotations
 import contextlib
 import functools
 import traceback
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from swaprt import private, tracebacks
+from swaprt import private, tracebacks, tree
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
 from swaprt.device import Mark
 from swaprt.errors import LinkError, PeerLeftError, SplitError
-from swaprt.model import randomness, weight_grads
+from swaprt.model import logits, randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
+from swaprt.model.logits import Heads
 from swaprt.model.side_state import SideState
 from swaprt.objects import named_by
 from swaprt.plan.schedule import BACKWARD, Action
+from swaprt.runtime.additions import Additions
+from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.losses import Rules
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
+from swaprt.runtime.recomputing import Recomputation
 from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Passes, Timetable
 from swaprt.runtime.watch import Watch, WatchedRun
-from swaprt.signatures import BatchFunction, Function
+from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split.tape import Handover
 from swaprt.swap.swapper import Swapper
 from swaprt.weights.sums import Sums
 
-NAMES = "forward", "backward", "weight gradients", "send", "receive", "send gradients", "receive gradients"
+NAMES = "forward", "backward", "recompute", "weight gradients", "send", "receive", "send gradients", "receive gradients"
 
 _NOTHING = contextlib.nullcontext()
 
@@ -74,6 +79,25 @@ class Call:
     rules: Rules = field(default_factory=dict)  # for the entries of a loss
     side: SideState = field(default_factory=SideState)
     step: int = 0  # for messages
+    order: Sequence[int] = ()  # in which the microbatches run, unless it is their own
+    uneven: bool = False  # the schedule follows their sizes
+    frugal: bool = False  # it recomputes all that the script has checkpointed
+    compiled: bool = False  # its layers may run compiled
+    repeatable: bool = False  # if it runs out of memory, it will be planned again
+    additions: Additions | None = None  # if there are gradients already
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        return self.order or range(len(self.microbatches))
+
+    @property
+    def any_order(self) -> bool:
+        """Whether no microbatch leaves anything for the next."""
+        findings = self.programs[0].record.findings
+        stateful = (
+            findings.changed or findings.written or any(own.record.carrying.unreplicable for own in self.programs)
+        )
+        return not stateful and not self.side.tables and "cat" not in self.rules.values()
 
     @property
     def passes(self) -> Passes:
@@ -102,9 +126,11 @@ class Execution:
         """`first` is this replica's first microbatch. Actions count from there."""
         self.world, self.anatomy, self.call, self.first, self.timetable = world, anatomy, call, first, timetable
         self.glue, self.watch, self.swapper, self.collector = glue, watch, swapper, collector
+        self.numbers, self.heads = call.numbers[first:], Heads()
+        self.compiler: Compiler | None = None
         self.timed: Collection[int] = ()
         self.error: Exception | None = None
-        self.objection: tuple[int, SplitError] | None = None  # with the microbatch of the whole batch
+        self.objection: tuple[int, SplitError] | None = None  # with its place in the order of the whole batch
         self.drew = False  # from the streams, if it is a call without gradients
         self.laps: dict[int, list[Lap]] = {}
         self.spans: list[tuple[Action, Mark, Mark]] | None = None  # set it to a list to trace
@@ -123,8 +149,8 @@ class Execution:
         self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
 
     def run(self, sums: Sums | None) -> None:
-        handlers = (self._forward, self._backward, self._weights, self._send_values, self._receive_values)
-        self._handlers = (*handlers, self._send_gradients, self._receive_gradients)
+        handlers = (self._forward, self._backward, self._recompute, self._weights, self._send_values)
+        self._handlers = (*handlers, self._receive_values, self._send_gradients, self._receive_gradients)
         state, transport = self.world.state, self.world.transport
         self._activity, self._sums = state.activity, sums
         try:
@@ -148,7 +174,7 @@ class Execution:
     def _do(self, action: Action) -> None:
         kind, stage, microbatch = action
         state, device = self.world.state, self.world.device
-        state.activity = f"{self._activity}, {NAMES[kind]} of microbatch {self.first + microbatch} in stage {stage}"
+        state.activity = f"{self._activity}, {NAMES[kind]} of microbatch {self.numbers[microbatch]} in stage {stage}"
         state.progress += 1
         self._started = device.mark() if self.spans is not None else None
         if self.swapper is not None:
@@ -240,7 +266,7 @@ class Execution:
             self.objection, self._cutoff = (self.first + microbatch, error), microbatch
 
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
-        call, device, number = self.call, self.world.device, self.first + microbatch
+        call, device, number = self.call, self.world.device, self.numbers[microbatch]
         program = call.programs[number]
         record, last = program.record, stage == self._last
         if self._random is None:
@@ -256,14 +282,19 @@ class Execution:
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
         copied = record.writes_batch or self._shares_batch
         batch = call.microbatches[number].build(self._placer(copied))
-        swapping = self.swapper and self.swapper.forward((stage, microbatch), run, program.pure)
+        swapping = self.swapper and self.swapper.forward((stage, microbatch), run)
+        recompute = program.frugal if call.frugal else program.recompute
+        if recompute or self.compiler is not None:
+            run.call_layer = functools.partial(self._call_layer, program, recompute, flight)
         units = None if self.timetable.in_order or not program.stateful else program.units[stage]
         self.glue.before_stage(stage, number)
         with self.watch.stage(run, None if copied else batch, microbatch == 0, units):
             finished = False
             try:
                 with swapping or _NOTHING, _NOTHING if last else call.side.untouched():
-                    result = run(lambda: call.function(self.anatomy.model, batch), last)
+                    with self.heads.running() if program.heads else _NOTHING:
+                        result = run(lambda: call.function(self.anatomy.model, batch), last)
+                result = tree.map_tensors(logits.real, result) if program.heads else result
                 finished = last
             finally:
                 run.on_unit = run.call_layer = None
@@ -283,6 +314,24 @@ class Execution:
                 flight.outputs, flight.seeds = roots
             elif record.findings.in_backward:  # its backward is wanted only for the state that it changes
                 flight.outputs, flight.seeds = roots.tensors, list(map(torch.zeros_like, roots.gradients))
+
+    def _call_layer(
+        self,
+        program: Program,
+        recompute: Collection[str],
+        flight: Flight,
+        name: str,
+        call: Function,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
+        if self.compiler is not None and name in program.pure and not program.record.differentiates:
+            call = self.compiler.layer(name, call)
+        if name not in recompute or not torch.is_grad_enabled() or private.transforming():
+            return call(*args, **kwargs)
+        recomputation = Recomputation(name, call, self.world.device, flight.lap.recomputing if flight.lap else None)
+        flight.recomputations.append(weakref.ref(recomputation))
+        return recomputation.run(args, kwargs, self._graphs.anchor)
 
     def _placer(self, copied: bool) -> Callable[[Tensor], Tensor] | None:
         """From a tensor of the batch to the one that a stage computes on."""
@@ -311,6 +360,11 @@ class Execution:
 
     # Backward
 
+    def _recompute(self, stage: int, microbatch: int) -> None:
+        for reference in self._flights[stage, microbatch].recomputations:
+            if (recomputation := reference()) is not None:
+                self.attempt(microbatch, recomputation.run_again)
+
     def _backward(self, stage: int, microbatch: int) -> None:
         key = stage, microbatch
         flight = self._flights[key] if stage > 0 else self._flights.pop(key)
@@ -326,21 +380,28 @@ class Execution:
             return
         if self.on_backward is not None:
             self.on_backward(flight.outputs)
-        program, lap, graphs = self.call.programs[self.first + key[1]], flight.lap, self._graphs
+        program, lap, graphs = self.call.programs[self.numbers[key[1]]], flight.lap, self._graphs
         defers = key[0] in self.timetable.deferring and not program.record.overwrites
         deferred = self._deferred.setdefault(key, []) if defers else None
 
+        additions, swapper, eager = self.call.additions, self.swapper, program.eager
+
         def sink(product: weight_grads.Product) -> None:
-            later = deferred is not None and id(product.weight) not in program.eager
+            weight = product.weight
+            later = deferred is not None and id(weight) not in eager and not product.urgent
             product = product.kept() if later else product
             work = functools.partial(weight_grads.apply, product) if lap is None else lap.product(product, later)
+            if additions is not None and id(weight) in additions.watched:
+                work = additions.once(weight, work) or _do_nothing
             if later:
-                deferred.append((product.weight, work))  # type: ignore[union-attr]
+                deferred.append((weight, work))  # type: ignore[union-attr]
             else:
-                if self.swapper is not None:
-                    self.swapper.before_product(product.weight)
+                if swapper is not None:
+                    swapper.before_product(weight)
                 work()
 
+        if additions is not None:
+            additions.place = key[0], self.numbers[key[1]]
         if lap is not None:
             lap.begin_backward()
         with private.no_autocast(), self.watch.backward():
@@ -391,3 +452,7 @@ def _label(what: str, stage: int, microbatch: int) -> str:
 
 def _same(tensor: Tensor) -> Tensor:
     return tensor
+
+
+def _do_nothing() -> None:
+    pass

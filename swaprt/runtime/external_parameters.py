@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
-from swaprt.runtime.timetable import Timetable
+from swaprt.runtime.program import Program
 
 
 def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -36,14 +36,14 @@ class ExternalParameters:
         self._own = {id(state.tensor) for state in anatomy.states}
         self._found = WeakIdKeyDictionary()
         self._kept: dict[int, tuple[Tensor, Tensor | None]] | None = None
-        self._searched: weakref.WeakSet[Timetable] = weakref.WeakSet()
+        self._searched: weakref.WeakSet[Program] = weakref.WeakSet()
 
-    def due(self, timetable: Timetable) -> bool:
-        """Whether to look during this call. Walking a graph is slow, so only a timetable's first use pays for it."""
+    def due(self, programs: Sequence[Program]) -> bool:
+        """Whether to look during this call. Walking a graph is slow, so only a program's first use pays for it."""
         if self._kept is not None:
             return True
-        new = timetable not in self._searched
-        self._searched.add(timetable)
+        new = not all(program in self._searched for program in programs)
+        self._searched.update(programs)
         return new
 
     def look(self, outputs: Sequence[Tensor]) -> None:

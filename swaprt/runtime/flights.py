@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from swaprt import private
 from swaprt.comm import layouts
 from swaprt.model import randomness
+from swaprt.runtime.recomputing import Recomputation
 from swaprt.runtime.stopwatch import Lap
 from swaprt.split.tape import Handover, Read, TapeEntry
 from swaprt.swap.activations import Stash
@@ -40,6 +42,7 @@ class Flight:
     input_sizes: list[int] = field(default_factory=list)
     input_gradients: list[Tensor | None] = field(default_factory=list)
     lap: Lap | None = None
+    recomputations: list[weakref.ref[Recomputation]] = field(default_factory=list)
     nodes: list[object] = field(default_factory=list)  # of its graph, if that outlives the call
 
     def arrive(self, values: Values, tensors: list[Tensor]) -> Handover:

@@ -49,6 +49,10 @@ class Microbatch:
         value = tree.unflatten(leaves, self.structure)
         return value if change is None else tree.map_tensors(change, value)
 
+    def as_given(self) -> Microbatch:
+        """With any padding that has been dropped."""
+        return self
+
     def undoable(self) -> bool:
         """Whether it can be run again."""
         return True
@@ -67,7 +71,7 @@ def _kind(leaf: object) -> Any:
     return leaf if isinstance(leaf, bool) else type(leaf)
 
 
-def _is_array(leaf: object) -> bool:
+def is_array(leaf: object) -> bool:
     return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
 
 
@@ -89,12 +93,12 @@ def batch_size(batch: object) -> int:
 
 
 def _size(leaves: list[Any], structure: tree.Structure) -> int:
-    lengths = {len(leaf) for leaf in leaves if _is_array(leaf)} or {len(x) for x in leaves if type(x) in (list, tuple)}
+    lengths = {len(leaf) for leaf in leaves if is_array(leaf)} or {len(x) for x in leaves if type(x) in (list, tuple)}
     if not lengths:
         raise UsageError(f"The batch has no tensor with a batch axis that swaprt can reach. {_REMEDY}")
     if len(lengths - {1}) > 1:
         named = zip(tree.paths(structure, "batch"), leaves, strict=True)
-        shapes = {len(leaf): f"{path} has shape {tuple(leaf.shape)}" for path, leaf in named if _is_array(leaf)}
+        shapes = {len(leaf): f"{path} has shape {tuple(leaf.shape)}" for path, leaf in named if is_array(leaf)}
         raise UsageError(f"The batch axis is ambiguous: {' but '.join(list(shapes.values())[:3])}. {_REMEDY}")
     if 0 in lengths:
         raise UsageError("The batch is empty.")
@@ -109,7 +113,7 @@ def split(batch: object, count: int) -> list[Microbatch]:
     if isinstance(batch, Microbatches):
         flat = [flatten_batch(item) for item in batch]
         return [
-            Microbatch(leaves, structure, next((len(x) for x in leaves if _is_array(x)), 1))
+            Microbatch(leaves, structure, next((len(x) for x in leaves if is_array(x)), 1))
             for leaves, structure in flat
         ]
     leaves, structure = flatten_batch(batch)
@@ -121,7 +125,7 @@ def split(batch: object, count: int) -> list[Microbatch]:
     edges = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
     columns: dict[int, Any] = {}
     for leaf in leaves:
-        if not (_is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != size:
+        if not (is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != size:
             if any(isinstance(value, Tensor) for value in getattr(leaf, "__dict__", {}).values()):
                 raise UsageError(f"The batch holds a {type(leaf).__name__}, whose tensors swaprt cannot cut. {_REMEDY}")
             columns[id(leaf)] = [leaf] * count
@@ -149,11 +153,11 @@ def united(one: Microbatch, other: Microbatch) -> Microbatch:
 def _join(one: Microbatch, other: Microbatch, shared: list[bool]) -> Microbatch:
     leaves = []
     for leaf, more, same in zip(one.leaves, other.leaves, shared, strict=True):
-        if same or not (_is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != one.size:
+        if same or not (is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != one.size:
             leaves.append(leaf)
         else:
             join = torch.cat if isinstance(leaf, Tensor) else np.concatenate
-            leaves.append(join([leaf, more]) if _is_array(leaf) else leaf + more)
+            leaves.append(join([leaf, more]) if is_array(leaf) else leaf + more)
     return Microbatch(leaves, one.structure, one.size + other.size)
 
 
@@ -169,7 +173,7 @@ def refuse_graphs(batch: object) -> None:
 
 def weigh(microbatches: list[Microbatch], loss_weight: Callable[[Any], SupportsFloat] | None) -> list[float]:
     """Each microbatch's share of the loss. The shares sum to one, unless all weights are zero."""
-    given = [microbatch.size if loss_weight is None else loss_weight(microbatch.build()) for microbatch in microbatches]
+    given = [part.size if loss_weight is None else loss_weight(part.as_given().build()) for part in microbatches]
     weights = [arguments.number("The result of loss_weight", weight, 0, 1e300) for weight in given]
     total = sum(weights) or 1.0
     return [weight / total for weight in weights]
@@ -184,7 +188,7 @@ def _ignored_labels(leaves: object) -> int:
 def has_uneven_labels(batch: object, microbatches: list[Microbatch]) -> bool:
     if not isinstance(batch, Microbatches) and not _ignored_labels(batch):
         return False
-    return len({_ignored_labels(microbatch.leaves) / max(microbatch.size, 1) for microbatch in microbatches}) > 1
+    return len({_ignored_labels(part.as_given().leaves) / max(part.size, 1) for part in microbatches}) > 1
 
 
 def warn_of_uneven_labels() -> None:

@@ -20,6 +20,7 @@ from swaprt.model.snapshot import Key
 from swaprt.plan.groups import check_placement, inherited
 from swaprt.plan.pricing import Placement, holders, make_stages
 from swaprt.plan.problem import Problem
+from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Stage
 from swaprt.split.record import Record
 from swaprt.split.route import Route
@@ -42,6 +43,7 @@ class Footprint(NamedTuple):
     saved: int
     temporary: int
     largest: int  # what one layer saves
+    least_saved: int  # if every layer that the script has checkpointed is recomputed
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,8 @@ class Program:
     needs: dict[int, set[int]]  # by state: the ranks that use it
     direct: list[Tensor]  # weights whose gradients are added in place, and may be deferred
     eager: set[int]  # ids of those that must not be deferred
+    heads: list[Tensor]  # weights whose products are lazy
+    recompute: frozenset[str]
     spread: list[int]  # parameters that more than one stage uses
     ranks: dict[str, int]  # by unit
     constant: dict[int, int]  # the indices of the parameters that no call updates, by their ids
@@ -63,6 +67,11 @@ class Program:
     @functools.cached_property
     def pure(self) -> frozenset[str]:
         return frozenset(self.record.recomputable)
+
+    @functools.cached_property
+    def frugal(self) -> frozenset[str]:
+        """What to recompute if memory is short: all that the plan or the script would."""
+        return self.recompute | self.pure.intersection(self.record.kept)
 
     @functools.cached_property
     def stateful(self) -> frozenset[str]:
@@ -93,11 +102,14 @@ class Binder:
     placement: Placement
     written: Collection[int]
     owners: dict[int, int]  # by state: a rank that uses it. Each program adds those that no earlier one used.
+    recompute: Collection[str]
 
     def bind(self, recording: Recording, problem: Problem) -> Program:
         """Raises `PlacementError` if the function cannot run under this placement."""
         record, anatomy = recording.record, self.anatomy
-        ranks = self._place(record, problem)
+        ranks, recompute = self._place(record, problem), self._recomputed(recording)
+        frugal = recomputed(problem, recompute.union(set(record.kept).intersection(record.recomputable)))
+        problem = recomputed(problem, recompute)
         for unit, indices in record.uses.items():
             for index in indices:
                 self.owners.setdefault(index, ranks[unit])
@@ -121,13 +133,22 @@ class Binder:
             direct=[state.tensor for state in local if weight_grads.qualifies(state.tensor, self.device.asynchronous)],
             # Where autograd adds to the same gradient in the same backward pass, the order of the two must not vary.
             eager={id(state.tensor) for state in local if len(set(users[state.index])) < len(users[state.index])},
+            heads=[state.tensor for state in local if state.index in record.heads],
+            recompute=recompute,
             spread=[state.index for state in anatomy.parameters if len(set(users[state.index])) > 1],
             ranks=ranks,
             constant={id(state.tensor): state.index for state in anatomy.parameters if state.index not in self.written},
-            footprint=self._footprint(recording.elements, problem, stages, needs),
+            footprint=self._footprint(recording.elements, problem, stages, needs, make_stages(frugal, ranks)),
         )
 
-    def _footprint(self, elements: int, problem: Problem, stages: list[Stage], needs: dict[int, set[int]]) -> Footprint:
+    def _recomputed(self, recording: Recording) -> frozenset[str]:
+        """Another function may have opened a layer that the plan recomputes."""
+        chosen = dict.fromkeys(self.recompute if recording.training else (), 0)
+        return frozenset(unit for unit in recording.record.recomputable if inherited(unit, chosen) is not None)
+
+    def _footprint(
+        self, elements: int, problem: Problem, stages: list[Stage], needs: dict[int, set[int]], frugal: list[Stage]
+    ) -> Footprint:
         own = [stage for stage in stages if stage.rank == self.rank]
         resident = sum(problem.weights[index].resident for index, ranks in needs.items() if self.rank in ranks)
         return Footprint(
@@ -136,6 +157,7 @@ class Binder:
             saved=sum(stage.saved for stage in own),
             temporary=max((max(stage.forward_temp, stage.backward_temp) for stage in own), default=0),
             largest=max(call.saved for call in problem.calls),
+            least_saved=sum(stage.saved for stage in frugal if stage.rank == self.rank),
         )
 
     def _place(self, record: Record, problem: Problem) -> dict[str, int]:
@@ -166,6 +188,7 @@ class Binder:
             device=self.device.torch,
             generators=self.device.generators,
             random=frozenset(record.random),
+            keeping=not record.findings.scripted,
         )
         for state in states:
             if not state.is_parameter:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from swaprt import errors
 from swaprt.comm import layouts
-from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
+from swaprt.comm.failures import Failure, is_out_of_memory, report, shared_error
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.errors import RemoteValueError, SplitError, SwaprtError
@@ -29,6 +29,7 @@ from swaprt.model.ledger import Ledger
 from swaprt.model.side_state import Copier, Kept, SideState
 from swaprt.model.snapshot import Key
 from swaprt.runtime import replicas
+from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call, Execution
 from swaprt.runtime.external_parameters import ExternalParameters
@@ -44,6 +45,7 @@ from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums, add_late
 
 DRAIN_SECONDS = 5.0
+_NOTHING = contextlib.nullcontext()
 
 
 class Objection(NamedTuple):
@@ -85,10 +87,18 @@ class Setback(Exception):
         self.first, self.findings, self.finished, self.error = first, findings, finished, error
 
 
+class Shortage(Exception):
+    """On all ranks: these have run out of memory. But for its gradients, the model is as it was before the call."""
+
+    def __init__(self, ranks: list[int], error: BaseException) -> None:
+        self.ranks, self.error = ranks, error
+
+
 class Runner:
     def __init__(self, world: World, anatomy: Anatomy, weights: Weights) -> None:
         self._world, self._anatomy, self._weights = world, anatomy, weights
         self.external, self.watch = ExternalParameters(anatomy), Watch(anatomy)
+        self.compiler: Compiler | None = None
         self.noted = Findings()  # changes that calls have made without a rule for them
 
     def run(
@@ -118,7 +128,12 @@ class Runner:
         for closing in closings:
             self.noted |= closing.noted or Findings()
         if any(failures := [closing.failure for closing in closings]):
-            raise_together(execution.error or (execution.objection and execution.objection[1]), failures)
+            error = shared_error(execution.error or (execution.objection and execution.objection[1]), failures)
+            short = [rank for rank, failure in enumerate(failures) if failure and failure.out_of_memory]
+            if call.repeatable and len(short) == sum(map(bool, failures)) and all(own.undoable for own in closings):
+                self.watch.undo()
+                raise Shortage(short, error)
+            raise error
         if any(closing.objection for closing in closings):
             self.watch.undo()
             raise self._setback(deployment, execution, closings)
@@ -158,7 +173,9 @@ class Runner:
             given_up = [objections[r].microbatch for r in range(start, start + stages) if r in objections]
             finished.update(k for k in deployment.share(count, start) if k < min(given_up, default=count))
         findings = functools.reduce(operator.or_, (objection.findings for objection in objections.values()))
-        return Setback(first, findings, frozenset(finished), error)
+        numbers = execution.call.numbers
+        first = first._replace(microbatch=numbers[first.microbatch])
+        return Setback(first, findings, frozenset(numbers[place] for place in finished), error)
 
     def _share_glue(self, call: Call, closings: Sequence[Closing]) -> None:
         """Only the last stage has run all of the glue."""
@@ -180,18 +197,25 @@ class Runner:
     ) -> tuple[Execution, list[Closing], list[Tensor]]:
         world, weights, anatomy, plan = self._world, self._weights, self._anatomy, deployment.plan
         programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
-        timetable, findings = deployment.timetable(programs, len(share), call.passes), programs[0].record.findings
+        sizes = [call.microbatches[call.numbers[place]].elements() for place in share] if call.uneven else ()
+        timetable, findings = (
+            deployment.timetable(programs, len(share), call.passes, sizes),
+            programs[0].record.findings,
+        )
         glue = GlueState(anatomy, call.programs, weights.holds, in_parts=world.size > 1)
         execution = Execution(
             world, anatomy, call, share.start, timetable, glue, self.watch, weights.memory.swapper, collector
         )
+        execution.compiler = self.compiler if call.compiled else None
         execution.timed, execution.spans = timed, None if trace is None else []
-        if call.passes is not Passes.FORWARD and self.external.due(timetable):
+        if call.passes is not Passes.FORWARD and self.external.due(programs):
             execution.on_backward = self.external.look
         sums = Sums(weights) if call.adds_gradients else None
         merging = Merging(weights, findings.written if plan.replicas > 1 else ())
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
+        heads = {weight: execution.heads.linear for program in programs for weight in program.heads}
         strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
+        strict |= bool(call.order) or any(own.record.regions or own.recompute or own.heads for own in programs)
         at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
             patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)
@@ -209,7 +233,10 @@ class Runner:
             ):
                 if sums is not None:
                     sums.begin()
-                with weight_grads.routing(list(direct.values())):
+                with (
+                    weight_grads.routing(list(direct.values()), heads),
+                    call.additions.attempt() if call.additions else _NOTHING,
+                ):
                     execution.run(sums)
                 if at_leisure:
                     execution.object_if(self.watch.check_state)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,7 @@ class Lap:
         self._nodes: list[int] = []  # the same in autograd node numbers
         self._backward: list[tuple[int, Any]] = []  # backward has left this unit and all later ones
         self._products: list[tuple[int, bool, Any, Any]] = []
+        self._repeats: list[tuple[str, Any, Any]] = []  # recomputations during backward
         self._span: Span | None = None  # of the unit that is running
         self.last_mark: Any = None
 
@@ -65,6 +67,16 @@ class Lap:
 
         return timed
 
+    @contextlib.contextmanager
+    def recomputing(self, unit: str) -> Iterator[None]:
+        """That is no part of a layer's time, since the next plan may decide otherwise."""
+        start = self._device.mark()
+        try:
+            yield
+        finally:
+            if private.in_backward():
+                self._repeats.append((unit, start, self._mark()))
+
     def add_to(self, totals: dict[str, list[float]]) -> None:
         seconds = self._device.seconds
         forward = [seconds(*pair) for pair in itertools.pairwise(self._forward)]
@@ -76,6 +88,8 @@ class Lap:
                 totals[self._units[index]][1] += (
                     seconds(start, end) * forward[index] / (sum(forward[i] for i in active) or 1)
                 )
+        for unit, start, end in self._repeats:
+            totals[unit][1] = max(0.0, totals[unit][1] - seconds(start, end))
         for index, deferred, start, end in self._products if self._units else ():
             totals[self._units[index]][1] += seconds(start, end) * deferred
             totals[self._units[index]][2] += seconds(start, end)

@@ -21,6 +21,7 @@ class Telemetry:
         self._loss: tuple[Tensor, Mark] | None = None  # likewise
         self._plan = self._microbatches = 0
         self._began = self._sampled = self._ended = 0.0
+        self._scale = 1.0
 
     def begin_step(self) -> bool:
         """Whether to time the layers in this step."""
@@ -31,13 +32,14 @@ class Telemetry:
         self._sampled = self._began
         return True
 
-    def end_step(self, step: int, batch_size: int, microbatches: int, laps: list[Lap], plan: int) -> None:
+    def end_step(self, step: int, batch_size: int, microbatches: int, laps: list[Lap], plan: int, scale: float) -> None:
+        """The microbatch that was timed is `scale` times as large as the plan's."""
         state, now = self._world.state, time.perf_counter()
         elapsed, self._ended = now - (self._ended or self._began), now
         state.step, state.batch_size = step, batch_size
         state.step_seconds = 0.7 * state.step_seconds + 0.3 * elapsed if state.step_seconds else elapsed
         if laps:
-            self._laps, self._plan, self._microbatches = laps, plan, microbatches
+            self._laps, self._plan, self._microbatches, self._scale = laps, plan, microbatches, scale
         elif self._sampled == self._began:  # this rank has no layers
             state.busy = 0.0
         self._report()
@@ -55,6 +57,7 @@ class Telemetry:
             world.state.loss, self._loss = float(self._loss[0]), None
         if self._laps and all(world.device.reached(lap.last_mark) for lap in self._laps):
             sample, self._laps = total(self._laps), []
-            world.agent.add_sample(self._plan, sample)
+            usual = {unit: (f / self._scale, b / self._scale, w / self._scale) for unit, (f, b, w) in sample.items()}
+            world.agent.add_sample(self._plan, usual)
             working = self._microbatches * sum(forward + backward for forward, backward, _ in sample.values())
             world.state.busy = min(1.0, working / world.state.step_seconds)

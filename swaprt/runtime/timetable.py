@@ -7,6 +7,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from swaprt.plan.schedule import (
     RECEIVE_GRADIENTS,
@@ -19,6 +20,8 @@ from swaprt.plan.schedule import (
     partner,
 )
 from swaprt.plan.simulate import simulate
+
+EFFORT = 1000  # microbatches times stages, over the schedules that are tried for one step
 
 
 class Passes(enum.Enum):
@@ -69,10 +72,33 @@ def common_stages(variants: Sequence[list[Stage]], stateful: bool, deterministic
     return stages
 
 
-def make_timetable(stages: list[Stage], count: int, policy: Policy, passes: Passes, first: int, rank: int) -> Timetable:
+class Sizes(NamedTuple):
+    """Of microbatches that differ."""
+
+    scales: tuple[float, ...]  # as multiples of the one that was recorded
+    flexible: bool  # the script has left the schedule open
+
+
+def _fitted(stages: list[Stage], policy: Policy, sizes: Sizes) -> dict[int, list[Action]] | None:
+    """The fastest schedule for these sizes that has room. With more in flight, a long microbatch holds up fewer."""
+    count, growth = len(sizes.scales), max(1.0, *sizes.scales) ** 2
+    found: list[tuple[float, int, dict[int, list[Action]]]] = []
+    looser = [replace(policy, slack=policy.slack + more, forward_first=True) for more in (0, 1, 3)]
+    for tried in [policy, *looser * sizes.flexible][: 1 + EFFORT // (count * len(stages))]:
+        schedule = make_schedule(stages, count, tried, scales=sizes.scales)
+        timeline = simulate(stages, schedule, tried.split, sizes.scales)
+        if all(peak * growth <= policy.rooms[rank] for rank, peak in timeline.peak.items()):
+            found.append((timeline.seconds, len(found), schedule))
+    return min(found)[2] if found else None
+
+
+def make_timetable(
+    stages: list[Stage], count: int, policy: Policy, passes: Passes, first: int, rank: int, sizes: Sizes | None = None
+) -> Timetable:
     """For the replica whose ranks start at `first`."""
-    schedule = make_schedule(stages, count, policy, passes is not Passes.FORWARD, passes is Passes.BACKWARD)
-    simulate(stages, schedule, policy.split)  # raises rather than let the ranks deadlock
+    if (schedule := sizes and _fitted(stages, policy, sizes)) is None:
+        schedule = make_schedule(stages, count, policy, passes is not Passes.FORWARD, passes is Passes.BACKWARD)
+        simulate(stages, schedule, policy.split)  # raises rather than let the ranks deadlock
     ranks, actions = [first + stage.rank for stage in stages], schedule.get(rank - first, [])
     end = max((index + 1 for index, action in enumerate(actions) if action[0] != WEIGHT), default=0)
     expected = Counter(ranks[partner(a)[1]] for a in actions if a[0] in (RECEIVE_VALUES, RECEIVE_GRADIENTS))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from swaprt.comm.world import World
@@ -23,14 +23,16 @@ class Trace:
 
     def __init__(self, world: World, steps: int, done: Callable[[list[Event]], None]) -> None:
         self._world, self._steps, self._done = world, steps, done
-        self._spans: list[tuple[int, Timetable, int, list[tuple[Action, Mark, Mark]]]] = []
+        self._spans: list[tuple[int, Timetable, Sequence[int], list[tuple[Action, Mark, Mark]]]] = []
         self.swaps: Events = []  # by `time.time`
         world.device.synchronize()
         self._origin, self._clock = world.device.mark(), time.time()
 
-    def add(self, step: int, timetable: Timetable, first: int, spans: list[tuple[Action, Mark, Mark]]) -> bool:
+    def add(
+        self, step: int, timetable: Timetable, numbers: Sequence[int], spans: list[tuple[Action, Mark, Mark]]
+    ) -> bool:
         """Every rank calls this after a step. True when the trace is complete."""
-        self._spans.append((step, timetable, first, spans))
+        self._spans.append((step, timetable, numbers, spans))
         if len(self._spans) < self._steps:
             return False
         world = self._world
@@ -52,9 +54,9 @@ class Trace:
             events.append({"ph": "X", "name": name, "cat": TRACKS[track], "dur": seconds * 1e6, "args": args, **place})
             return place | {"ts": place["ts"] + seconds * 5e5}
 
-        for step, timetable, first, spans in self._spans:
+        for step, timetable, numbers, spans in self._spans:
             for (kind, stage, local), start, end in spans:
-                k, began = first + local, self._clock + device.seconds(self._origin, start)
+                k, began = numbers[local], self._clock + device.seconds(self._origin, start)
                 track = int(kind > WEIGHT)
                 middle = add(
                     f"{NAMES[kind]} {k}", track, began, device.seconds(start, end), step=step, stage=stage, microbatch=k

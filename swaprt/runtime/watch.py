@@ -108,9 +108,9 @@ class Watch:
         self._at_leisure = at_leisure
         self._findings, self.noted, self.strict = programs[0].record.findings, noted, strict
         self._wire, self._replicated, self._undoable = self._arm(), replicated, True
-        expected = set(self._wire.expected if strict else ())
+        expected, self._noted_before = set(self._wire.expected), noted
         read = {key for key in expected if key in self._findings.carried or key in self.states}
-        self._forward_only = read - self._findings.in_backward - self._findings.in_glue
+        self._forward_only = read - self._findings.in_backward - self._findings.in_glue if strict else set()
         self._start = [Snapshot(self._modules, UNDONE_BYTES, read), Snapshot(self._modules, only=expected - read)]
         self._random = None if self._findings.python_random or not strict else PythonRandom()
         self._writes = DataWrites(programs[0].constant)
@@ -239,7 +239,7 @@ class Watch:
         return self._start[0].changes() | self._start[1].changes()
 
     def undoable(self) -> bool:
-        return self._undoable and self.strict and self._start[0].restorable()
+        return self._undoable and (self.strict or self.noted is self._noted_before) and self._start[0].restorable()
 
     def undo(self) -> None:
         for snapshot in self._start:

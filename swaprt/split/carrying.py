@@ -170,3 +170,10 @@ class Rules:
         own = {index for index in first.anatomy.states_in(module) if not first.anatomy.states[index].is_parameter}
         used = {index for index in own & first.read if first.anatomy.states[index].tensor.is_floating_point()}
         return set() if used & first.written else own
+
+
+def checkpoints_matter(recorder: Recorder) -> bool:
+    """Whether a checkpointed region changes state in this run. One process would run it twice, and so must swaprt."""
+    changes = recorder.changes
+    users = recorder.stateful.union(*(changes.by_layers[key] or [None] for key in changes.changed))
+    return any(recorder.python_random or not users.isdisjoint(region) for region in recorder.kept)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from swaprt import objects, private, tracebacks, tree
 from swaprt.hooks import kernels
 from swaprt.hooks.calls import intercept
+from swaprt.model import logits
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy, why_sealed
@@ -57,6 +58,7 @@ class Discovery:
     seed: int = 0
     random: frozenset[str] = RANDOM
     real: bool = False
+    _eager: set[int] = field(default_factory=set)  # possible heads whose logits the function needs in full
     _sealed: dict[str, str] = field(default_factory=dict)
 
     def record(self) -> Record:
@@ -106,7 +108,7 @@ class Discovery:
             }
             names = {id(module): name for name, module in layers.items()}
             local = frozenset([*layers, *states.values()])
-            yield Route(names, states, local, self.device, [], self.random), standins
+            yield Route(names, states, local, self.device, [], self.random, not self.findings.scripted), standins
 
     def _run(self, probe: Any, standins: StandIns, batch: object) -> Any:
         def function() -> Any:
@@ -154,9 +156,13 @@ class Discovery:
         if earlier is None:
             stands.append(carrying.take_stand(anatomy, recorder))
         recorder.side, side = self.side, self.side.ledger()
+        heads = set(logits.possible_heads(anatomy)) - self._eager - self.findings.written - anatomy.compiled_states()
+        recorder.heads = {id(anatomy.states[index].tensor): index for index in heads}
         with self.side.untouched(), meter.running():
-            with recorder.watching_attributes():
+            with recorder.watching_attributes(), recorder.lazy.running():
                 result = self._run(recorder, standins, batch)
+            if self._needs_real_logits(recorder):
+                return None
             with private.no_torch_function(), private.no_dispatch_modes():
                 left = [change.value for change in side.update()]
             recorder.finish(result, objects.all_tensors(left))
@@ -172,6 +178,15 @@ class Discovery:
             if earlier is None:
                 self._backward(meter, result.get("loss", result) if isinstance(result, dict) else result)
         return recorder if self.findings.watched <= changes.homes.keys() else None
+
+    def _needs_real_logits(self, recorder: Recorder) -> bool:
+        """If so, a lazy product would gain nothing, and its cost would be counted for the wrong layer."""
+        products = recorder.lazy.products
+        needed = {recorder.heads[id(product.weight)] for product in products if product.spelt_out or not product.fused}
+        self._eager |= needed
+        recorder.fused = bool(products)
+        recorder.heads = {id(product.weight): recorder.heads[id(product.weight)] for product in products}
+        return bool(needed)
 
     def _backward(self, meter: Meter, result: object) -> None:
         if roots := [tensor for tensor in tree.tensors(result) if tensor.requires_grad]:
@@ -190,6 +205,9 @@ class Discovery:
             second = self._record(route, standins, first, stands) if first.changes.changed else first
             if second is None:
                 return None
+            if carrying.checkpoints_matter(second):
+                self.findings |= Findings(scripted=True)
+                return None
             if second is not first:
                 first.no_cuts += [entry for entry in second.no_cuts if entry[0] <= 1 and entry[1] == math.inf]
             rules = carrying.Rules(first, second, [*stands, stands[-1]][:3], self._states)
@@ -203,7 +221,7 @@ class Discovery:
         if not self._rehearse(first, layers):
             return None
         carried.unreplicable = carried.unreplicable or first.outside_state  # the rehearsal may have found some
-        return conclude(first, list(layers), self.opened, findings, carried)
+        return conclude(first, second, list(layers), self.opened, findings, carried)
 
     def _learn(self, recorder: Recorder) -> bool:
         """Take in what the recorder found. True if that changes the sites, or what is watched."""

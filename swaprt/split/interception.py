@@ -7,7 +7,8 @@ import threading
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from swaprt import private
 from swaprt.hooks.handle import Handle
@@ -27,6 +28,8 @@ class Stage(Protocol):
 
     def access(self, key: Key, use: int) -> None: ...
 
+    def region(self) -> contextlib.AbstractContextManager[object]: ...
+
     def layer(self, name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object: ...
 
     def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs) -> object: ...
@@ -34,6 +37,7 @@ class Stage(Protocol):
 
 class _Current(threading.local):
     run: Stage | None = None
+    keeping = False  # the script's checkpointed regions run as plain code, since the plan decides what is recomputed
 
 
 current = _Current()
@@ -47,9 +51,20 @@ def call_module(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -
     return run.layer(run.route.layers[id(module)], module, call, args, kwargs)
 
 
+def _kept_region() -> contextlib.AbstractContextManager[object] | None:
+    """A context for a checkpointed region that is to run as plain code. One inside a true checkpoint is not."""
+    if not current.keeping or not torch.is_grad_enabled() or private.checkpoint_region() is not None:
+        return None
+    return contextlib.nullcontext() if current.run is None else current.run.region()
+
+
 def call_function(cls: type, apply: Function, args: Args, kwargs: Kwargs) -> Any:
     """The interceptor of custom autograd Functions."""
     run = current.run
+    if cls is CheckpointFunction and args[1] and any(isinstance(a, Tensor) and a.requires_grad for a in args[2:]):
+        if (region := _kept_region()) is not None:  # without such an input, its weights would get no gradients
+            with region:
+                return args[0](*args[2:])
     if run is None or private.is_checkpoint_internal(cls):
         return apply(*args, **kwargs)
     return run.function(cls.__name__, apply, args, kwargs)
@@ -105,6 +120,7 @@ def intercepting_functions() -> Handle:
         private.intercept_function_apply(call_function)
         _patches.callback(private.release_function_apply)
         _patches.callback(private.intercept_transforms(call_transform))
+        _patches.callback(private.intercept_checkpoints(_kept_region))
         _patches.enter_context(private.no_idle_sets())
     handle = Handle(release)
     _users.append(handle)

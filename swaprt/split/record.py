@@ -56,6 +56,9 @@ class Record:
     follows: dict[str, str]  # a unit that was never called, and the one that it stays with
     recomputable: list[str]
     checkpointed: list[str]  # layers that are one checkpointed region, so that opening them would allow no cut
+    kept: list[str]  # layers in regions that the script has checkpointed, and that run as plain code
+    regions: int  # how many such regions there are
+    heads: list[int]  # the weights whose products stay lazy
     everywhere: list[int]  # read-only buffers that glue reads
     keys: list[str]
     last_use: dict[int, int]  # by value number: the last site that reads it
@@ -63,6 +66,7 @@ class Record:
     settled: int  # the first site after which nothing suggests that the path could vary
     random: list[str]
     writes_batch: bool
+    differentiates: bool  # the function takes gradients itself
     overwrites: bool  # backward writes to tensors that a deferred weight gradient could need
     caches: list[str]  # classes of the objects that layers are handed and that cannot travel
     hooked: list[str]  # modules that glue hooks and then unhooks
@@ -77,7 +81,8 @@ class Record:
         ordered = (
             set(self.carrying.alone) <= set(other.carrying.alone) and self.findings.written <= other.findings.written
         )
-        return not (bonds <= known and ordered) or self.trainable > other.trainable
+        same_checkpoints = (self.findings.scripted, self.regions) == (other.findings.scripted, other.regions)
+        return not (bonds <= known and ordered and same_checkpoints) or self.trainable > other.trainable
 
     def needed(self, run: Run, key: str) -> Callable[[int], bool] | None:
         """Which values must cross a cut, if the run is sure to go on as the recorded one did."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt import private, tree
 from swaprt.metadata import METADATA
-from swaprt.model import weight_grads
+from swaprt.model import logits, weight_grads
 from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.randomness import python_random
@@ -59,7 +59,6 @@ class Call:
     site: int
     modules: set[int]
     given: set[int]  # ids of the tensors in its arguments
-    blocks: set[Block]  # their memory
     derived: set[int]  # ids of those of its tensors whose contents come from a value
 
 
@@ -88,6 +87,8 @@ class Recorder(Probe):
         self.calls: Counter[str] = Counter()
         self.dependent: set[str] = set()  # layers whose results depend on values, weights or chance
         self.impure: set[str] = set()  # layers that could not simply be run again
+        self.stateful: set[str | None] = set()  # those that change state, with None for glue
+        self.kept: list[set[str | None]] = []  # by checkpointed region that ran as plain code: the layers, or None
         self.set_by_glue: set[Key] = set()
         self.read: set[int] = set()  # states, except where a BatchNorm only updates them
         self.plain_writes: dict[Block, str] = {}  # older memory that is no state's, and the layer that writes it
@@ -96,13 +97,16 @@ class Recorder(Probe):
         self.random_names: set[str] = set()
         self.settled = 0
         self.batch: set[Block] = set()
+        self.heads: dict[int, int] = {}  # the indices of the weights whose products may be lazy, by their ids
+        self.lazy, self.fused = logits.Heads(), False
         self.side = SideState()
-        self.writes_batch = self.python_random = False
+        self.writes_batch = self.python_random = self.differentiates = False
         self.makers: Any = WeakIdKeyDictionary()  # tensors made inside layers, and the call that made each
         self.state_blocks = {meter.block(s.tensor): s.index for s in anatomy.states}
         self._state_ids = {id(s.tensor): s.index for s in anatomy.states}
         self._call: Call | None = None
-        self._in_site = False
+        self._in_site, self._open_regions = False, 0
+        self._inputs: dict[Block, set[str]] = defaultdict(set)  # the layers that were given each
         self._next_hook = RemovableHandle.next_id
         self._hooks_seen: set[tuple[nn.Module, int]] = set()
         self._generators: dict[torch.Generator, int] = {}  # the user's own, with the site that first draws from each
@@ -125,6 +129,23 @@ class Recorder(Probe):
     def open(self, name: str, why: str, site: int | None = None) -> None:
         self.to_open.setdefault(name, (self.count if site is None else site, why))
 
+    @contextlib.contextmanager
+    def region(self) -> Iterator[None]:
+        if not self._open_regions:
+            self.kept.append({self._call.name if self._call else None})
+        self._open_regions += 1
+        try:
+            yield
+        finally:
+            self._open_regions -= 1
+
+    def _changes_state(self) -> None:
+        """Glue matters only inside a checkpointed region."""
+        if self._call is not None:
+            self.impure.add(self._call.name)
+        if self._call is not None or self._open_regions:
+            self.stateful.add(self._call.name if self._call else None)
+
     def _visit(self, unit: str, operands: list[Tensor]) -> None:
         if RemovableHandle.next_id != self._next_hook:
             self._next_hook = RemovableHandle.next_id
@@ -141,6 +162,7 @@ class Recorder(Probe):
     ) -> Any:
         operands = tree.tensors((args, kwargs))
         call, contents = self._call, func not in METADATA
+        self.differentiates |= func is torch.autograd.grad or func in ties.BACKWARD
         for tensor in operands:
             self._seen(tensor, contents)
         if contents and not (func is F.batch_norm and (kwargs or {}).get("training")):
@@ -148,12 +170,14 @@ class Recorder(Probe):
         if contents and call is None and not self.inside:
             self._watch_glue(func, args, kwargs or {}, operands)
         if isinstance(generator := (kwargs or {}).get("generator"), torch.Generator):
+            self._changes_state()
             first = self._generators.setdefault(generator, self.count)
             self.forbid(first + 1, self.count, "both sides draw from one torch.Generator, whose state does not travel")
-        drawn = self.meter.random_operators
+        drawn, is_head = self.meter.random_operators, func is F.linear and len(args) > 1 and id(args[1]) in self.heads
+        func = self._lazy_linear if is_head and not kwargs else func
         result = super().__torch_function__(func, types, args, kwargs)
         drew = self.meter.random_operators != drawn
-        if contents and self.visits and any(t.requires_grad for t in tree.tensors(result)):
+        if contents and self.visits and not is_head and any(t.requires_grad for t in tree.tensors(result)):
             self._count_temporary_gradients(func, args, kwargs or {}, operands)
         if call is not None and contents:
             derived = drew or any(id(t) in call.derived for t in operands)
@@ -161,6 +185,15 @@ class Recorder(Probe):
         elif drew and not self.inside and self._applying is None:
             self.random_names.add(func.__name__)
         return result
+
+    def _lazy_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        result = self.lazy.linear(x, weight, bias)
+        return F.linear(x, weight, bias) if result is NotImplemented else result
+
+    _lazy_linear.__name__ = F.linear.__name__  # the key of its site
+
+    def has_head(self, layer: str) -> bool:
+        return self.fused and not self.uses[layer].isdisjoint(self.heads.values())
 
     def _count_temporary_gradients(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         work = self.visits[-1].work
@@ -237,8 +270,9 @@ class Recorder(Probe):
     def _written(self, tensor: Tensor) -> None:
         block, call = self.meter.block(tensor), self._call
         block.fresh |= self.meter.block(self.meter.standins.original(tensor)).fresh  # a weight that the run has made
-        if call is not None and (not block.fresh or block in call.blocks):
-            self.impure.add(call.name)
+        self.impure |= self._inputs.get(block, set())  # a second run would find another input
+        if not block.fresh:
+            self._changes_state()
         if block in self.state_blocks:
             self.written.add(self.state_blocks[block])
         elif block in self.batch:
@@ -325,7 +359,11 @@ class Recorder(Probe):
         self.uses[key] |= self.anatomy.states_in(module)
         with private.no_torch_function():
             modules, blocks = {id(m) for m in module.modules()}, set(map(self.meter.block, operands))
-            call = Call(key, self.count, modules, {id(t) for t in operands}, blocks, set())
+            call = Call(key, self.count, modules, {id(t) for t in operands}, set())
+            for block in blocks:
+                self._inputs[block].add(key)
+            if self._open_regions:
+                self.kept[-1].add(key)
             # The layer gets aliases, and its caller gets aliases of its results. Whatever else crosses
             # its boundary is then recognised by identity.
             aliases: dict[int, tuple[Tensor, Tensor]] = {}
@@ -398,6 +436,7 @@ class Recorder(Probe):
         for item, contents in zip(objects, before[0], strict=True):
             if self._contents(item) != contents:
                 self.impure.add(call.name)
+                self.stateful.add(call.name)
                 # An object that the layer stores its tensors in is a cache: it matters only if they are read.
                 if not any(isinstance(leaf, Tensor) and self.makers.get(leaf) is call for _, leaf in reachable(item)):
                     self.open(call.name, f"changes a {type(item).__name__} that it shares with other code")
@@ -424,8 +463,7 @@ class Recorder(Probe):
 
     def _attribute_set(self, module: nn.Module, name: str, value: object) -> None:
         path, call = self.anatomy.names.get(id(module)), self._call
-        if call is not None:
-            self.impure.add(call.name)
+        self._changes_state()
         if path is not None and call is None:
             self.set_by_glue.add((path, name))
         elif path is not None and call is not None and id(module) not in call.modules:
@@ -453,6 +491,8 @@ class Recorder(Probe):
 
 
 def _view(tensor: Tensor) -> Tensor:
+    if type(tensor) is logits.Lazy:
+        return logits.alias(tensor)
     if tensor.layout is not torch.strided:
         return tensor.clone()
     with torch.enable_grad():

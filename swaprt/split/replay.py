@@ -31,6 +31,7 @@ from swaprt import private, tree
 from swaprt.errors import SplitError
 from swaprt.hooks import kernels
 from swaprt.metadata import FLAG_SETTERS, METADATA
+from swaprt.model import logits
 from swaprt.model.absent import Ghost, make_ghost, missing_value
 from swaprt.model.snapshot import Key
 from swaprt.signatures import Args, Function, Kwargs
@@ -112,7 +113,8 @@ class Run(TorchFunctionMode):
 
     def __call__(self, function: Callable[[], object], last: bool) -> Any:
         """Run the stage. Unless it is the `last`, it leaves a `handover` and returns nothing."""
-        outer, current.run = current.run, self
+        outer = current.run, current.keeping
+        current.run, current.keeping = self, self.route.keeping
         self._last = last
         self._resume_random()
         gradients = torch.is_grad_enabled()
@@ -134,7 +136,7 @@ class Run(TorchFunctionMode):
             for tensor, flag in self._flags.values():
                 tensor.requires_grad_(flag)
         finally:
-            current.run = outer
+            current.run, current.keeping = outer
             if torch.is_grad_enabled() != gradients:
                 torch.set_grad_enabled(gradients)
         return None
@@ -233,6 +235,10 @@ class Run(TorchFunctionMode):
         """There may be no cut from before site `first` up to here."""
         if max(first, 1) <= self.replayed <= self.count and not self.inside:
             raise SplitError(f"The model is cut after {self.tape[self.replayed - 1][0]}, but {why}.")
+
+    def region(self) -> contextlib.AbstractContextManager[object]:
+        """Around a region that the script has checkpointed, and that runs as plain code."""
+        return _NOTHING
 
     def access(self, key: Key, use: int) -> None:
         self.accesses.note(key, use, self.running, self.count)
@@ -495,6 +501,14 @@ class Run(TorchFunctionMode):
             if self.effects is not None and private.python_references(tensor) > 0:
                 self.effects.keep(value.numbers[0], tensor)
         random = random or [generator.get_state() for generator in self.route.generators]
+        if logits.Lazy in map(type, tensors):
+            tensors = self._spell_out(tensors)
         shared = self._aliases.groups(tensors)
         self.handover = Handover(self.tape, self.reads, numbers, tensors, random, shared, self.told)
         raise Unwind
+
+    def _spell_out(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Logits that cross a cut. A routed weight has to see their product, and this stage must not."""
+        self.inside = True
+        with private.subclass_functions():
+            return list(map(logits.real, tensors))

@@ -21,6 +21,7 @@ class Route:
     device: torch.device
     generators: list[torch.Generator]
     random: frozenset[str] = RANDOM  # the names of the operations that draw from the generators
+    keeping: bool = False  # the script's checkpointed regions run as plain code
     _held: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def track(self, name: str, tensor: torch.Tensor) -> None:

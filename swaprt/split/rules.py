@@ -102,7 +102,10 @@ def _add_uncalled(recorder: Recorder, layers: list[str]) -> dict[str, str]:
     return follows
 
 
-def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: Findings, carrying: Carrying) -> Record:
+def conclude(
+    recorder: Recorder, again: Recorder, layers: list[str], opened: set[str], findings: Findings, carrying: Carrying
+) -> Record:
+    """`again` has watched a second run, if the first changed anything."""
     written = findings.written
     _price_cuts(recorder)
     follows = _add_uncalled(recorder, layers)
@@ -110,7 +113,9 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
     placed = set().union(*recorder.uses.values())
     constant = [s.index for s in states if not s.is_parameter and s.index not in written]
     checkpointed = [name for (name, _), seen in recorder.weight_regions.items() if len(seen) == 1 and None not in seen]
-    impure = recorder.impure.union(carrying.stateful, carrying.homes.values())
+    kept = {layer for region in recorder.kept for layer in region if layer is not None}
+    # What only a first run changes is no obstacle if the script itself would have run the layer twice.
+    impure = recorder.impure.union(carrying.stateful, carrying.homes.values()) - (kept - again.impure)
     return Record(
         findings=findings,
         carrying=carrying,
@@ -119,8 +124,11 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
         visits=recorder.visits,
         uses={unit: sorted(indices) for unit, indices in recorder.uses.items()},
         follows=follows,
-        recomputable=[name for name in recorder.calls if name not in impure],
+        recomputable=[name for name in recorder.calls if name not in impure and not recorder.has_head(name)],
         checkpointed=checkpointed,
+        kept=sorted(kept),
+        regions=len(recorder.kept),
+        heads=sorted(recorder.heads.values()) if recorder.fused else [],
         everywhere=[index for index in constant if index in recorder.read_by_glue or index not in placed],
         keys=[entry[0] for entry in recorder.tape] + [END],
         last_use={number: _last(life) for life in recorder.lives.values() for number in life.value.numbers},
@@ -129,6 +137,7 @@ def conclude(recorder: Recorder, layers: list[str], opened: set[str], findings: 
         random=sorted(recorder.route.random),
         overwrites=recorder.meter.overwrites,
         writes_batch=recorder.writes_batch,
+        differentiates=recorder.differentiates,
         caches=sorted(recorder.caches),
         hooked=recorder.hooked,
         trainable=sum(state.tensor.numel() for state in recorder.anatomy.parameters if state.tensor.requires_grad),

@@ -6,19 +6,16 @@ import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint
 
 from swaprt import host, private
 from swaprt.device import Device
 from swaprt.hooks.handle import Handle
 from swaprt.plan.schedule import BACKWARD, FORWARD, Action
 from swaprt.plan.swapping import Swapping
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.replay import Run
 from swaprt.swap import streaming
 from swaprt.swap.activations import SMALLEST, Stash, Usage
@@ -118,7 +115,7 @@ class Swapper:
             stash.prefetch()
 
     @contextlib.contextmanager
-    def forward(self, key: tuple[int, int], run: Run, recomputable: Collection[str]) -> Iterator[None]:
+    def forward(self, key: tuple[int, int], run: Run) -> Iterator[None]:
         stash = self._stashes[key] = Stash(self.pager, self.usage, self._resident_weights)
         observe, current = run.on_unit, ""
 
@@ -131,14 +128,7 @@ class Swapper:
             if observe is not None:
                 observe(unit, operands)
 
-        def call_layer(name: str, call: Function, args: Args, kwargs: Kwargs) -> Any:
-            if name not in self.swapping.recompute or name not in recomputable or not torch.is_grad_enabled():
-                return call(*args, **kwargs)
-            # The anchor makes the checkpoint keep the device's random state, whatever the arguments are.
-            return checkpoint(lambda _, *args: call(*args, **kwargs), anchor, *args, use_reentrant=False)
-
-        anchor = torch.empty(0, device=self.store.device.torch)
-        run.on_unit, run.call_layer = on_unit, call_layer
+        run.on_unit = on_unit
         try:
             with torch.autograd.graph.saved_tensors_hooks(stash.pack, stash.unpack):
                 yield

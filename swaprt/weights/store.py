@@ -72,9 +72,16 @@ class Weights:
     def local_parameters(self) -> Iterator[State]:
         return (state for state in self.anatomy.parameters if self.holds(state.index))
 
-    def without_gradients(self) -> list[State]:
+    def by_gradient(self, more: Sequence[Tensor] = ()) -> tuple[list[Tensor], list[Tensor]]:
+        """This rank's parameters, and `more`: those without a gradient, and those with one."""
+        rank, holders = self.world.rank, self.holders
+        local = [tensor for state, tensor in self.anatomy.weights if rank in holders[state.index]]
+        found: tuple[list[Tensor], list[Tensor]] = [], []
         with private.no_torch_function():  # so that none is fetched
-            return [state for state in self.local_parameters() if state.tensor.grad is None]
+            for tensor in dict.fromkeys([*local, *more]) if more else local:
+                swapped = self.memory.swapper and (cell := cell_of(tensor)) is not None and cell.gradient.out
+                found[bool(swapped) or tensor.grad is not None].append(tensor)
+        return found
 
     def contents(self, tensor: Tensor) -> Tensor:
         """The values of a weight that this rank holds."""
