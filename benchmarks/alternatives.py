@@ -17,7 +17,7 @@ import threading
 
 import torch
 import torch.distributed as dist
-from common import launch, llama, print_table, quiet_pipeline, ratio, summary, take_turns, with_update
+from common import is_narrow, launch, llama, print_table, quiet_pipeline, speed, summary, take_turns, with_update
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 import swaprt
 
 ROWS = {"full": "Full fine-tuning", "lora": "LoRA", "slow": "Full, on a 1 Gbit/s link"}
-ROUNDS = {"full": 11, "lora": 11, "slow": 5}
+ROUNDS = {"full": 3, "lora": 3, "slow": 2}  # of all contenders. The best peer and swaprt then go on.
 BATCH, LENGTH, MICROBATCHES = 8, 128, 8
 THROTTLE = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 100ms"
 SOCKETS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NET": "Socket"}
@@ -160,7 +160,7 @@ def measured(make, build, ids):
     return step, int(peak)
 
 
-def compare(row):
+def compare(row, seconds):
     device, adapt = swaprt.init().device, adapted if row == "lora" else lambda model: model
     ids = torch.randint(8192, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0)).to(device)
     for make in CONTENDERS.values():  # so that nobody's memory includes what gets imported
@@ -169,15 +169,18 @@ def compare(row):
         getattr(step, "pipe", contextlib.ExitStack()).close()
     del step
     built = {name: measured(make, lambda: adapt(llama()), ids) for name, make in CONTENDERS.items()}
-    times = take_turns({name: step for name, (step, _) in built.items()}, ROUNDS[row], warm_up=1)
+    steps = {name: step for name, (step, _) in built.items()}
+    times = take_turns(steps, ROUNDS[row], warm_up=1)
     best = min(PEERS, key=lambda name: statistics.median(times[name]))
     rows = []
     for name, (step, peak) in built.items():
-        speed = ratio(times[best], times[name])
         plan = step.pipe.plan if name in OURS else None
         chosen = f"{plan.replicas} × {plan.schedule} on {[stage.rank for stage in plan.stages]}" if plan else ""
-        rows.append([name, summary(times[name]), f"{peak / 2**20:.0f} MiB", f"{speed:.2f}×", chosen])
-    print_table([ROWS[row], "step", "peak", f"speed against {best}", "plan"], rows)
+        rows.append([name, summary(times[name]), f"{peak / 2**20:.0f} MiB", chosen])
+    print_table([ROWS[row], "step", "peak", "plan"], rows)
+    finalists = {name: steps[name] for name in (best, *OURS)}
+    times = take_turns(finalists, 9, 0, lambda times: all(is_narrow(times[best], times[n]) for n in OURS), seconds)
+    print_table([f"Against {best}", "speed"], [[name, speed(times[best], times[name])] for name in OURS])
     for name in OURS:
         built[name][0].pipe.close()
 
@@ -187,12 +190,22 @@ def main():
     parser.add_argument("--only", choices=list(ROWS), action="append")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--here", action="store_true", help="use the network as it is")
+    parser.add_argument("--seconds", type=float, default=600, help="for a ratio to settle")
     args = parser.parse_args()
     if args.here:
         launch(2, *sys.argv[1:], **{"CUDA_VISIBLE_DEVICES": ""} if args.device == "cpu" else {})
-        return compare(*args.only)
+        return compare(*args.only, args.seconds)
     for row in args.only or ROWS:
-        command = [sys.executable, __file__, "--here", "--only", row, "--device", args.device]
+        command = [
+            sys.executable,
+            __file__,
+            "--here",
+            "--only",
+            row,
+            "--device",
+            args.device,
+            f"--seconds={args.seconds}",
+        ]
         if row == "slow":
             command = ["unshare", "--map-root-user", "--net", "sh", "-c", f"{THROTTLE} && exec {shlex.join(command)}"]
         subprocess.run(command, env=os.environ | (SOCKETS if row == "slow" else {}), check=True)

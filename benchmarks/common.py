@@ -1,7 +1,9 @@
 """What the benchmarks share: their models, their launch, and how they time contenders."""
 
+import collections
 import contextlib
 import io
+import itertools
 import os
 import statistics
 import subprocess
@@ -9,12 +11,17 @@ import sys
 import time
 from dataclasses import dataclass
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import swaprt
+from swaprt.profiler import flops
+
+NARROW = 0.03  # of a ratio, to each side
 
 
 def launch(ranks, *args, **environment):
@@ -94,7 +101,7 @@ class DistilGpt2(Workload):
         return cross_entropy(model(batch[0]).logits, batch[1])
 
 
-def llama(width=384, layers=8):
+def llama(width=384, layers=8, **more):
     import transformers
 
     torch.manual_seed(0)
@@ -104,7 +111,7 @@ def llama(width=384, layers=8):
         "num_hidden_layers": layers,
         "num_attention_heads": 6,
     }
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, use_cache=False, **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, use_cache=False, **sizes | more))
 
 
 WORKLOADS = {
@@ -164,14 +171,18 @@ def time_step(step, start=None):
     return elapsed.item()
 
 
-def take_turns(contenders, rounds, warm_up=2):
-    """One step of each in turn, so that the machine's moods hit all alike. Returns each one's times."""
-    times = {name: [] for name in contenders}
-    for index in range(warm_up + rounds):
-        names = list(contenders)
+def take_turns(contenders, rounds, warm_up=2, settled=None, seconds=float("inf")):
+    """One step of each in turn, so that the machine's moods hit all alike. Returns each one's times.
+
+    After `rounds` it goes on until the times are `settled`, or have taken so many `seconds`.
+    """
+    times, names = {name: [] for name in contenders}, list(contenders)
+    for index in itertools.count():
+        timed = {name: values[warm_up:] for name, values in times.items()}
+        if index >= warm_up + rounds and (not settled or settled(timed) or sum(map(sum, times.values())) > seconds):
+            return timed
         for name in names[index % len(names) :] + names[: index % len(names)]:
             times[name].append(time_step(contenders[name]))
-    return {name: values[warm_up:] for name, values in times.items()}
 
 
 def summary(values):
@@ -183,6 +194,50 @@ def summary(values):
 def ratio(times, others):
     """The median of the ratios, turn by turn."""
     return statistics.median(own / other for own, other in zip(times, others, strict=True))
+
+
+def interval(times, others):
+    """Where that median lies with 95% confidence, by the order of the ratios alone."""
+    ratios = sorted(own / other for own, other in zip(times, others, strict=True))
+    skipped = max(0, round(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1)
+    return ratios[skipped], ratios[-1 - skipped]
+
+
+def is_narrow(times, others):
+    low, high = interval(times, others)
+    return high - low <= 2 * NARROW * ratio(times, others)
+
+
+def speed(times, others):
+    """How much faster the `others` are, with the interval."""
+    return "{:.2f}× ({:.2f} to {:.2f})".format(ratio(times, others), *interval(times, others))
+
+
+class Flops(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.count += formula(args, result) if (formula := flops.formula(operator)) else 0
+        return result
+
+
+def counts(step):
+    """What noise cannot move, over all ranks: a step's FLOPs, its bytes on the loopback, and its Python calls."""
+
+    def sent():
+        dist.all_reduce(torch.zeros(1))
+        return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+    before, events = sent(), collections.Counter()
+    sys.setprofile(lambda _, event, __: events.update([event]))
+    step()
+    sys.setprofile(None)
+    traffic = sent() - before
+    with Flops() as counter:
+        step()
+    dist.all_reduce(totals := torch.tensor([counter.count, events["call"]]))
+    return f"{totals[0] / 1e9:.0f} G", f"{traffic / 2**20:.0f} MiB", f"{totals[1] / 1e3:.0f} k"
 
 
 def print_table(header, rows):

@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 import transformers
-from common import WORKLOADS, launch, print_table, quiet_pipeline, ratio, summary, take_turns
+from common import WORKLOADS, launch, print_table, quiet_pipeline, ratio, speed, summary, take_turns
 
 from swaprt import objects
 from swaprt.split.shadows import Shadow
@@ -52,7 +52,7 @@ def tokens(job, plain, schedule):
             sizes = [None] * job.world_size
             dist.all_gather_object(sizes, size)
             shares = " and ".join(f"{size / whole:.0%}" for size in sizes)
-            times = summary(alone), summary(split), f"{ratio(split, alone):.2f}×"
+            times = summary(alone), summary(split), speed(split, alone)
             yield [len(pipe.plan.stages), len(ids), *times, shares]
 
 

@@ -10,7 +10,7 @@ import statistics
 import sys
 
 import rivals
-from common import WORKLOADS, launch, plain_contender, print_table, summary, swaprt_contender, take_turns
+from common import WORKLOADS, launch, plain_contender, print_table, speed, summary, swaprt_contender, take_turns
 
 ROUNDS = {"uniform": 30, "big head": 15, "tiny": 100, "distilgpt2": 7}
 
@@ -51,6 +51,7 @@ def compare(job, name, sweep):
     auto, contenders["swaprt, auto"] = swaprt_contender(workload)
     contenders["ideal"] = plain_contender(workload, job.rank, 2)
     times = take_turns(contenders, ROUNDS[name])
+    ours = times["swaprt, auto"]
     ranks = " ".join(str(stage.rank) for stage in auto.plan.stages)
     chosen["swaprt, auto"] = f"{auto.plan.schedule} on ranks {ranks}"
     medians = {label: statistics.median(values) for label, values in times.items()}
@@ -59,7 +60,7 @@ def compare(job, name, sweep):
             label,
             summary(times[label]),
             f"{medians['ideal'] / median:.0%}",
-            f"{median / medians['swaprt, auto']:.2f}×",
+            speed(times[label], ours),
             chosen.get(label, ""),
         ]
         for label, median in medians.items()

@@ -1,13 +1,14 @@
-"""A simulation, not a measurement: swaprt's plans for Llama 3 on many GPUs, beside a simple model of FSDP.
+"""A simulation, not a measurement: swaprt's plans for Llama 3 on several GPUs, beside a simple model of FSDP.
 
-python benchmarks/simulated.py
+python benchmarks/simulated.py [--only "24 GB"]
 
-FSDP gets its best case. It takes a rank's share of the batch in one pass, and hides all traffic behind compute. So its
-step is the longer of the two. The traffic is two all-gathers and one reduce-scatter of the weights in 16 bits.
+FSDP checkpoints every block, has a chunked loss, and takes as many rows in a pass as fit. A pass takes the longer of
+its compute and its traffic, which is two all-gathers of the weights and a reduce-scatter of the gradients, in 16 bits.
 """
 
+import argparse
 import contextlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 import transformers
@@ -19,64 +20,114 @@ from swaprt.comm.world import World
 from swaprt.driver.hardware import Hardware
 from swaprt.errors import PlacementError
 from swaprt.model.findings import Findings
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.pricing import least_seconds
 from swaprt.plan.problem import Link, Rank, Rates
 from swaprt.plan.search import make_plan
 
-MODELS = {"8B": (LLAMA_8B, (4, 8, 16, 64)), "70B": (LLAMA_70B, (32, 64))}
-LINKS = {"NVLink": 300e9, "PCIe": 20e9, "Ethernet": 25e9 / 8}  # bytes a second, for each GPU
-RATES, BUDGET, LENGTH, ROWS_A_GPU = Rates(600e12, 2e12, 1e-5, True), 70 << 30, 4096, 4
+LLAMA_3B = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
+ROWS_A_GPU = 8
+
+
+@dataclass
+class Card:
+    rates: Rates
+    budget: int
+    length: int
+    links: dict  # bytes a second, for each GPU
+    jobs: dict  # the model's sizes, whether it is LoRA, and counts of GPUs
+
+
+CARDS = {
+    "24 GB": Card(
+        Rates(150e12, 1e12, 1e-5, True),
+        21 << 30,
+        2048,
+        {"3 GB/s": 3e9, "10 GB/s": 10e9},
+        {"8B, LoRA": (LLAMA_8B, True, (2, 4)), "3B": (LLAMA_3B, False, (4, 8)), "8B": (LLAMA_8B, False, (8,))},
+    ),
+    "80 GB": Card(
+        Rates(600e12, 2e12, 1e-5, True),
+        70 << 30,
+        4096,
+        {"25 Gbit/s": 25e9 / 8, "20 GB/s": 20e9, "300 GB/s": 300e9},
+        {"8B": (LLAMA_8B, False, (8,)), "70B": (LLAMA_70B, False, (32,))},
+    ),
+}
 
 
 class Recorded(Exception):
     pass
 
 
-def record(sizes):
+def record(card, sizes, lora):
     """The costs and the record of one row, which `Pipeline` makes before it plans."""
 
     def stop(planner, example, *_):
-        raise Recorded(planner.costs, planner.workload(example, 1, (), frozenset(), Findings()).record)
+        raise Recorded(planner.costs, planner.workload(example, 1, Mesh(1), (), frozenset(), Findings()).record)
 
-    config = transformers.AutoConfig.for_model(**LLAMA_3 | sizes, max_position_embeddings=LENGTH, use_cache=False)
+    config = transformers.AutoConfig.for_model(**LLAMA_3 | sizes, max_position_embeddings=card.length, use_cache=False)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
     model.gradient_checkpointing_enable()
-    build.preview = build.Preview(Hardware(RATES, RATES, [1.0], Link(), Link()), BUDGET, [""], print)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False
+        )
+    build.preview = build.Preview(Hardware(card.rates, card.rates, [1.0], Link(), Link()), card.budget, [""], print)
     build.plan_with_replicas = stop
-    options = {"optimizer": torch.optim.AdamW(model.parameters(), fused=True), "master_weights": True}
-    ids = torch.zeros(1, LENGTH, dtype=torch.int64)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
+    ids, options = torch.zeros(1, card.length, dtype=torch.int64), {"optimizer": optimizer, "master_weights": True}
     try:
         swaprt.Pipeline(model, lambda model, ids: model(ids, labels=ids).loss, example=ids, **options)
     except Recorded as recorded:
         return recorded.args
 
 
-def compare(costs, made, gpus, bandwidth):
+def fsdp_seconds(problem, budget, gpus, bandwidth):
+    """None if even one row does not fit."""
+    weights, calls = problem.weights, problem.calls
+    gathered = 2 * max(sum(weights[index].size for index in own) for own in problem.uses.values())
+    room = budget - sum(weight.resident for weight in weights) / gpus - gathered
+    row = sum(call.incoming for call in calls) + max(call.saved + call.backward_temp for call in calls)
+    if room < row:
+        return None
+    passes = -(-ROWS_A_GPU // int(room // row))
+    compute = ROWS_A_GPU * sum(call.forward * (1 + call.recomputable) + call.backward for call in calls)
+    traffic = sum(weight.size * (2 + bool(weight.gradient)) for weight in weights) * (gpus - 1) / gpus / bandwidth
+    return max(compute, passes * traffic) + sum(weight.gradient for weight in weights) * problem.update_seconds / gpus
+
+
+def compare(card, costs, made, gpus, bandwidth):
     link = Link(2e-5, bandwidth)
-    costs = replace(costs, all_ranks=[Rank(BUDGET)] * gpus, hardware=replace(costs.hardware, near=link, far=link))
-    counts = [count for count in range(1, gpus + 1) if gpus % count == 0]
-    problems, best = [costs.problem(made, ROWS_A_GPU * gpus, True, (), count) for count in counts], None
-    for problem in reversed(problems):
+    costs = replace(costs, ranks=[Rank(card.budget)] * gpus, hardware=replace(costs.hardware, near=link, far=link))
+    meshes = [Mesh(gpus // count, count) for count in range(1, gpus + 1) if gpus % count == 0]
+    problems, best = [costs.problem(made, ROWS_A_GPU * gpus, True, (), mesh) for mesh in meshes], None
+    for problem in problems:
         if least_seconds(problem) < (best.seconds if best else 1e9):
             with contextlib.suppress(PlacementError):
                 plan = make_plan(replace(problem, swap_bandwidth=0.0))
                 best = plan if plan.fits and (not best or plan.seconds < best.seconds) else best
-    weights, calls = problems[0].weights, problems[0].calls
-    compute = ROWS_A_GPU * sum(call.forward + call.backward for call in calls)
-    traffic = 3 * sum(weight.size for weight in weights) * (gpus - 1) / gpus / bandwidth
-    fsdp = max(compute, traffic) + sum(weight.gradient for weight in weights) * problems[0].update_seconds / gpus
+    fsdp = fsdp_seconds(problems[0], card.budget, gpus, bandwidth)
+    if best is None or fsdp is None:
+        return f"{f'{best.seconds:.1f} s' if best else 'swaps'}, {f'{fsdp:.1f} s' if fsdp else 'does not fit'}"
     return f"{best.seconds:.1f} s, {fsdp:.1f} s: {fsdp / best.seconds:.2f}× ({len(best.ranks)} × {best.replicas})"
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", choices=list(CARDS), action="append")
     job.pretend(1, World(0, 1, torch.device("cpu")))
-    print(f"| Simulated: swaprt, FSDP, and speed (stages × replicas) | {' | '.join(LINKS)} |\n|{' --- |' * 4}")
-    for name, (sizes, counts) in MODELS.items():
-        costs, made = record(sizes)
-        for gpus in counts:
-            cells = [compare(costs, made, gpus, bandwidth) for bandwidth in LINKS.values()]
-            print(f"| {name} on {gpus} GPUs | {' | '.join(cells)} |", flush=True)
+    for kind in parser.parse_args().only or CARDS:
+        card = CARDS[kind]
+        print(f"\n| {kind} cards | {' | '.join(card.links)} |\n|{' --- |' * (1 + len(card.links))}")
+        for name, (sizes, lora, counts) in card.jobs.items():
+            costs, made = record(card, sizes, lora)
+            for gpus in counts:
+                cells = [compare(card, costs, made, gpus, bandwidth) for bandwidth in card.links.values()]
+                print(f"| {name} on {gpus} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import contextlib
 import datetime
 import functools
 import inspect
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -63,17 +65,16 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions(tensors: list[Tensor]) -> list[int]:
+def versions(tensors: Iterable[Tensor]) -> list[int]:
     """None of them was made in inference mode."""
-    return [tensor._version for tensor in tensors]
+    return list(map(VERSION_GETTER, tensors))
 
 
 def set_version(tensor: Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
@@ -520,10 +521,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 CONVERT = "_apply"  # the method behind `to`, `cuda`, `half` and the like
 
 
-def plain_call(module: nn.Module) -> Function:
-    return module._call_impl
-
-
+plain_call: Callable[[nn.Module], Function] = operator.attrgetter("_call_impl")
 never_compiled: Any = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing until it is called
 
 
@@ -535,17 +533,14 @@ def mark_as_hooked(module: nn.Module, hooked: bool) -> None:
         module._forward_hooks_with_kwargs.pop(-1, None)
 
 
-def is_compile_wrapper(module: nn.Module) -> bool:
-    return hasattr(module.forward, "_torchdynamo_orig_callable")
+COMPILED_FROM = "_torchdynamo_orig_callable"  # an attribute of a compiled function
 
 
 @contextlib.contextmanager
 def uncompiled(module: nn.Module) -> Iterator[Function | None]:
     """Meanwhile a module that was compiled as a whole runs eagerly. Yields the backend that it had, if it was."""
     slots = vars(module)
-    compiled = {
-        name: slots[name] for name in ("forward", CALL_SLOT) if hasattr(slots.get(name), "_torchdynamo_orig_callable")
-    }
+    compiled = {name: slots[name] for name in ("forward", CALL_SLOT) if hasattr(slots.get(name), COMPILED_FROM)}
     backend = None
     for name, function in compiled.items():
         slots[name] = (
@@ -602,8 +597,10 @@ def sharing_members(module: nn.Module) -> nn.Module:
     return shell
 
 
-def members(module: nn.Module) -> list[object]:
-    return [*module._modules.values(), *module._parameters.values()]
+def member_views(modules: Iterable[nn.Module]) -> list[Iterable[object]]:
+    """Live views of their children and parameters."""
+    tables = [table for module in modules for table in (module._modules, module._parameters)]
+    return [table.values() for table in tables if isinstance(table, dict)]  # TorchScript's are fixed
 
 
 def backward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
@@ -626,11 +623,11 @@ def forward_hooks(modules: Iterable[nn.Module]) -> list[Function]:
     return [hook for module in hooked for table in forward_hook_tables(module) for hook in table.values()]
 
 
+_hook_tables = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
 def hook_counts(modules: list[nn.Module]) -> int:
-    return sum(
-        len(m._forward_hooks) + len(m._forward_pre_hooks) + len(m._backward_hooks) + len(m._backward_pre_hooks)
-        for m in modules
-    )
+    return sum(map(len, itertools.chain.from_iterable(map(_hook_tables, modules))))
 
 
 @contextlib.contextmanager

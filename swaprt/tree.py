@@ -179,17 +179,19 @@ def _map(change: Callable[[Tensor], object], value: object, done: dict[int, Any]
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def is_plain_class(cls: type) -> bool:
+    return issubclass(cls, _PLAIN)
+
+
 def is_plain(value: object) -> bool:
     """Whether `pack` can carry this leaf."""
     return isinstance(value, _PLAIN) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return _DTYPE_NAMES[dtype]
-
-
 DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.values()}
+dtype_name = _DTYPE_NAMES.__getitem__
 
 
 def _encode(value: object) -> Any:

@@ -154,9 +154,9 @@ class Calls:
         """What the module with this name would return in one process."""
         name, batch = f"{'model.' * bool(path)}{path or 'model'}(...)", WholeBatch.of(args, kwargs)
         function = functools.partial(whole.call_module, self._anatomy, path)
-        inputs, refusal = list(batch.arguments.tensors()), ""
+        inputs, refusal = batch.arguments.tensors(), ""
         gradients = torch.is_grad_enabled() and self._needs_gradients(inputs)
-        if any(type(tensor) is Shadow and tensor.traced for tensor in inputs):
+        if [tensor for tensor in inputs if type(tensor) is Shadow and tensor.traced]:
             refusal = "it was given a cache that was filled with gradients on. Fill that under torch.no_grad()"
         inputs = [tensor for tensor in inputs if tensor.requires_grad]
         request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
@@ -173,7 +173,7 @@ class Calls:
 
     def _needs_gradients(self, inputs: Sequence[Tensor]) -> bool:
         with private.no_torch_function():
-            return any(t.requires_grad for t in inputs) or any(s.tensor.requires_grad for s in self._anatomy.parameters)
+            return any([t.requires_grad for t in inputs] + [t.requires_grad for _, t in self._anatomy.weights])
 
     def _deliver(
         self, name: str, call: Call, outputs: Outputs, tensors: Sequence[Tensor], target: int | None, refusal: str = ""
@@ -320,7 +320,7 @@ class Calls:
     def _digest(self, request: Request) -> int | None:
         if self._world.size == 1:
             return 0
-        if request.whole and any(type(leaf) is Shadow for leaf in request.whole.leaves):
+        if request.whole and Shadow in map(type, request.whole.leaves):
             return None
         return self._digests(request.batch, computed=request.backward_later or request.whole is not None)
 

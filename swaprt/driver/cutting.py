@@ -37,13 +37,16 @@ class Cutter:
         """Whether microbatches of so few rows have yet to be tried, or have failed."""
         return not self._works.get(rows, any(works and size < rows for size, works in self._works.items()))
 
-    def finest(self, batch: object, count: int) -> int:
-        """The most microbatches, up to `count`, on which the function does not raise, as BatchNorm does on one row."""
+    def finest(self, batch: object, count: int, failed: bool = False) -> int:
+        """The most microbatches, up to `count`, on which the function does not raise, as BatchNorm does on one row.
+
+        Unless it has `failed` already, it is trusted with more rows than it has taken before.
+        """
         if not self.may_choose(batch):
             return count
         for fewer in range(min(count, batch_size(batch)), 1, -1):
             parts = {part.size: part for part in split(batch, fewer)}
-            if all(self._takes(part, batch) for part in parts.values()):
+            if all(self._takes(part, batch) for part in parts.values() if failed or self.is_doubtful(part.size)):
                 return fewer
         return 1
 

@@ -50,9 +50,10 @@ def _first_workload(planner: Planner, example: object, pins: Mapping[str, int], 
     try:
         workload = planner.workload(example, count, opened, frozenset(pins), known)
     except Exception as error:
-        if isinstance(error, LinkError) or (coarser := cutter.finest(example, count)) == count:
+        if isinstance(error, LinkError) or (coarser := cutter.finest(example, count, failed=True)) == count:
             raise
         workload = planner.workload(example, coarser, opened, frozenset(pins), known)
+        return planner.opened_for(workload, pins)
     workload = planner.opened_for(workload, pins)
     if not cutter.may_choose(example) or (stages == 1 and cutter.padding is None):
         return workload

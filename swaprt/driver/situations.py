@@ -57,22 +57,20 @@ class Situations:
     def modes(self) -> tuple[bool, ...]:
         """Which modules are in train mode, and which weights train."""
         with private.no_torch_function():
-            trainable = [state.tensor.requires_grad for state in self._anatomy.parameters]
+            trainable = [tensor.requires_grad for _, tensor in self._anatomy.weights]
         return tuple([module.training for module in self._anatomy.modules] + trainable)
 
     def of(
         self, function: BatchFunction, training: bool, microbatches: list[Microbatch], modes: tuple[bool, ...]
     ) -> list[Hashable]:
         modules, layers = self._anatomy.modules, {name: self._anatomy.named[name] for name in self._intercepted}
-        for module in layers.values():
-            calls.repair(module)
         shared = (
             _identify(function),
             training,
             modes,
             torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type),
             private.hook_counts(modules),
-            tuple([name for name, module in layers.items() if calls.is_compiled(module)]),
+            calls.repair_all(layers),
         )
         return [(shared, microbatch.signature()) for microbatch in microbatches]
 

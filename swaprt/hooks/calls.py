@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -96,10 +96,22 @@ def repair(module: nn.Module) -> None:
         slots[private.CALL_SLOT] = chain
 
 
+def repair_all(modules: Mapping[str, nn.Module]) -> tuple[str, ...]:
+    """Of modules that are intercepted. Returns the names of those that are compiled."""
+    compiled = []
+    for name, module in modules.items():
+        slots = vars(module)
+        if slots.get(private.CALL_SLOT) is not slots[CHAIN]:
+            repair(module)
+        if slots[CHAIN].compiled is not None or hasattr(module.forward, private.COMPILED_FROM):
+            compiled.append(name)
+    return tuple(compiled)
+
+
 def is_compiled(module: nn.Module) -> bool:
     call = vars(module).get(private.CALL_SLOT)
     call = call.compiled if isinstance(call, _Chain) else call
-    return call is not None or private.is_compile_wrapper(module)
+    return call is not None or hasattr(module.forward, private.COMPILED_FROM)
 
 
 def has_user_hooks(module: nn.Module) -> bool:

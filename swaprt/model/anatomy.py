@@ -73,7 +73,7 @@ class Anatomy:
         self._members = self._list_members()
 
     def _list_members(self) -> list[object]:
-        return [member for module in self.modules for member in private.members(module)]
+        return list(itertools.chain.from_iterable(private.member_views(self.modules)))
 
     def check_unchanged(self) -> None:
         """Nothing would place, sum, clip or save a parameter that came later."""

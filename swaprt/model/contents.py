@@ -28,7 +28,12 @@ _MACHINERY = "swaprt", "logging", "threading", "queue", "tqdm", "_io"  # package
 
 def is_opaque(value: object) -> bool:
     """Whether a value is known only by its identity."""
-    return isinstance(value, (nn.Module, *_CODE)) or type(value).__module__.partition(".")[0] in _MACHINERY
+    return is_opaque_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_opaque_class(cls: type) -> bool:
+    return issubclass(cls, (nn.Module, *_CODE)) or cls.__module__.partition(".")[0] in _MACHINERY
 
 
 def slot_names(value: object) -> list[str]:

@@ -13,16 +13,14 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from swaprt import private, tree
-from swaprt.model.contents import GENERATORS, LONG, SCALARS, Contents, is_opaque, same, slots_of
+from swaprt.model.contents import GENERATORS, LONG, SCALARS, Contents, is_opaque_class, same, slots_of
 from swaprt.model.snapshot import ABSENT
 
 DEPTH = 12
 ITEM, ATTRIBUTE = 0, 1
-_LEAVES = SCALARS | {Tensor, torch.dtype, torch.device}
 Path = tuple[tuple[int, Hashable], ...]
 Places = Mapping[Path, object]  # outer ones first
 
@@ -33,11 +31,15 @@ class Change(NamedTuple):
     in_place: bool = False  # it is the same object as before
 
 
-def is_leaf(value: object) -> bool:
-    """Whether there are no places in it."""
-    if type(value) in _LEAVES or isinstance(value, Tensor):
-        return True
-    return is_opaque(value) or (tree.is_plain(value) and not isinstance(value, np.ndarray))
+@functools.lru_cache(maxsize=1024)
+def is_leaf_class(cls: Hashable) -> bool:
+    """Whether there are no places in its instances."""
+    assert isinstance(cls, type)
+    return issubclass(cls, Tensor) or is_opaque_class(cls) or tree.is_plain_class(cls)
+
+
+def are_leaves(values: Iterable[object]) -> bool:
+    return all(map(is_leaf_class, map(type, values)))
 
 
 class Nest:
@@ -61,7 +63,7 @@ class Nest:
                 self._key_views += [dict.keys(table)] if is_dict else []
                 for key, value in dict.items(table) if is_dict else enumerate(table):
                     self.paths.append((*path, (kind, key)))
-                    if type(value) not in _LEAVES and not is_leaf(value):
+                    if not is_leaf_class(type(value)):
                         pending.append((self.paths[-1], value))
         self._outline = self._read_outline()
 
@@ -108,25 +110,32 @@ class Ledger:
         self._values = self._nest.values()
         self._tensors: dict[int, Tensor] = {}  # by position
         self._versions: dict[int, int] = {}
-        self._count(index for index, value in enumerate(self._values) if type(value) not in SCALARS)
+        self._count([index for index, value in enumerate(self._values) if type(value) not in SCALARS])
 
     def _count(self, positions: Iterable[int]) -> None:
         for index in positions:
             if isinstance(value := self._values[index], Tensor) and not value.is_inference():
-                self._tensors[index], self._versions[index] = value, private.version(value)
+                self._tensors[index], self._versions[index] = value, private.VERSION_GETTER(value)
             elif index in self._tensors:
                 del self._tensors[index], self._versions[index]
 
     def update(self) -> list[Change]:
         """What has changed since the ledger was made, or last updated."""
         nest, old, new = self._nest, self._values, self._nest.values()
-        written, versions = [], private.versions(list(self._tensors.values()))
+        written, versions = [], private.versions(self._tensors.values())
         if versions != list(self._versions.values()):
             written = [
                 index for index, now in zip(self._tensors, versions, strict=True) if now != self._versions[index]
             ]
-        differing, touched = nest.differing(old, new), [path for path, own in nest.wholes.items() if own.changed()]
-        if differing is not None and not touched and all(is_leaf(old[i]) and is_leaf(new[i]) for i in differing):
+        differing = nest.differing(old, new)
+        touched = [path for path, own in nest.wholes.items() if own.changed()] if nest.wholes else []
+        if differing == [] and not touched and not written:  # the usual case
+            return []
+        if (
+            differing is not None
+            and not touched
+            and are_leaves([*map(old.__getitem__, differing), *map(new.__getitem__, differing)])
+        ):
             self._values = new
             self._count(differing + written)
             changes = [Change(nest.paths[index], new[index]) for index in differing]
@@ -134,7 +143,7 @@ class Ledger:
             self._scan()
             changes = differences(dict(zip(nest.paths, old, strict=True)), self._nest.places())
             changes += [Change(path, find(self.root, path), True) for path in touched if path in self._nest.wholes]
-        if ids := {id(old[index]) for index in written}:
+        if ids := set(map(id, map(old.__getitem__, written))):
             changes += [Change(path, value, True) for path, value in self._nest.places().items() if id(value) in ids]
         return changes
 

@@ -188,7 +188,7 @@ class Binder:
             device=self.device.torch,
             generators=self.device.generators,
             random=frozenset(record.random),
-            keeping=not record.findings.scripted,
+            keeping=record.regions > 0,
         )
         for state in states:
             if not state.is_parameter:

@@ -19,8 +19,9 @@ from swaprt.errors import SplitError
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import SCALARS, Contents, items_of
+from swaprt.model.contents import Contents, items_of
 from swaprt.model.findings import Findings, findings_of
+from swaprt.model.ledger import is_leaf_class
 from swaprt.model.randomness import PythonRandom
 from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
 from swaprt.model.statistics import mergeable
@@ -51,7 +52,26 @@ class WatchedRun(Run):
         self.at_cut: Snapshot | None = None  # of the state in glue that the stage before has read
         self.leaky: str | None = None
         self.leaving: set[str] = set()  # layers that have put a part of the graph into one of those
-        self._named = named
+        self._named, self._regions, self._open_regions = named, 0, 0
+        self.undoubled: str | None = None  # it has state, and the script's checkpoint would have run it twice
+
+    @contextlib.contextmanager
+    def region(self) -> Iterator[None]:
+        record = self.program.record
+        self._regions += not self._open_regions
+        if self.running is not None:
+            self._check_kept(self.running)
+        elif self._regions > record.regions and record.findings.in_glue:
+            self.undoubled = "code between layers"
+        self._open_regions += 1
+        try:
+            yield
+        finally:
+            self._open_regions -= 1
+
+    def _check_kept(self, layer: str) -> None:
+        if layer not in self.program.pure and layer not in self.program.record.kept:
+            self.undoubled = layer
 
     def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         if self.accesses.first_read and 0 < self.replayed == self.count:
@@ -61,11 +81,13 @@ class WatchedRun(Run):
         self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: object
     ) -> Any:
         given = None
+        if self._open_regions and module is not None:
+            self._check_kept(key)
         for value in (*args, *kwargs.values()) if module is not None and key in self.program.pure else ():
-            if type(value) not in SCALARS and not isinstance(value, Tensor):
+            if not all(map(is_leaf_class, map(type, value if type(value) is tuple else (value,)))):
                 given = given or Contents(tensors=False)
                 given.keep(value, depth=1)
-        held = [items_of(container) for container in self._named] if module is not None else []
+        held = list(map(items_of, self._named)) if module is not None else []
         result = super().execute(key, func, args, kwargs, operands, module)
         for container, old in zip(self._named, held, strict=False):
             known = set(map(id, old))
@@ -196,6 +218,8 @@ class Watch:
             raise Surprise(f"{saved[0].name} was saved for backward", Findings(saved=frozenset(s.index for s in saved)))
         if run.leaving:
             raise Surprise(f"{min(run.leaving)} left a result in a container", Findings(opened=frozenset(run.leaving)))
+        if run.undoubled is not None:
+            raise Surprise(f"{run.undoubled}, which has state, was checkpointed", Findings(scripted=True))
         if run.leaky is not None:
             raise Surprise(f"{run.leaky} changed an object that it was given", Findings())
         if units is not None:

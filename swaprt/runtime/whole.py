@@ -58,8 +58,8 @@ def captures_in(modules: Iterable[nn.Module]) -> list[object]:
     hooks = private.forward_hooks(modules)
     found = [thing for hook in hooks for thing in named_by(hook) if isinstance(thing, list | dict)]
     for owner in (getattr(hook, "__self__", hook) for hook in hooks):
-        if not ledger.is_leaf(owner) and (attributes := getattr(owner, "__dict__", None)) is not None:
-            if all(ledger.is_leaf(v) or isinstance(v, list | dict | RemovableHandle) for v in attributes.values()):
+        if not ledger.are_leaves([owner]) and (attributes := getattr(owner, "__dict__", None)) is not None:
+            if ledger.are_leaves(v for v in attributes.values() if not isinstance(v, list | dict | RemovableHandle)):
                 found.append(attributes)
     return list({id(thing): thing for thing in found}.values())
 

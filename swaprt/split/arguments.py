@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +54,9 @@ class Given:
 
     def intact(self) -> Tensor | None:
         tensor = self.reference()
-        if tensor is None or self.copy is not None or private.version(tensor) == self.version:
+        if tensor is None or self.copy is not None or tensor.is_inference():
             return tensor
-        return None
+        return tensor if private.VERSION_GETTER(tensor) == self.version else None
 
 
 class Arguments:
@@ -73,21 +75,23 @@ class Arguments:
             paths, self._start = self._nest.paths, self._nest.values()  # with a `Given` for each tensor
             # A dict that was built from a set has another order on each rank, and ranks' captures may differ.
             things = [index for index, value in enumerate(self._start) if type(value) not in _PLAIN]
-            for number, index in enumerate(sorted(things, key=lambda index: _name(paths[index]))):
+            names = dict(zip(things, map(_name, map(paths.__getitem__, things)), strict=True))
+            for number, index in enumerate(sorted(things, key=names.__getitem__)):
                 if paths[index][0][1] == CAPTURES and isinstance(self._start[index], Tensor):
                     self._held.append(self._start[index])
                 self._start[index] = self._enter(self._start[index], number, inputs)
             self._tensor_places = [(index, self._start[index]) for index in things if type(self._start[index]) is Given]
 
     def _enter(self, value: object, number: int, inputs: set[int]) -> object:
-        if (tag := self.tag_of(value)) is not None:
+        if id(value) in self._tags and (tag := self.tag_of(value)) is not None:
             return self._given.get(tag, value)
         tag = GIVEN, number
         if not isinstance(value, Tensor):
             self.name(tag, value)
             return value
         self._tags[id(value)] = tag, weakref.ref(value)
-        outline, kept = (value.shape, value.dtype, value.device), value.clone() if is_small(value) else None
+        outline = value.shape, value.dtype, value.device
+        kept = value.clone() if value.numel() <= 1 and is_small(value) else None
         self._given[tag] = Given(tag, weakref.ref(value), private.version(value), outline, kept, id(value) in inputs)
         return self._given[tag]
 
@@ -95,7 +99,7 @@ class Arguments:
 
     def name(self, tag: Tag, thing: object) -> None:
         self._things[tag] = thing
-        self._tags[id(thing)] = tag, lambda: thing
+        self._tags[id(thing)] = tag, itertools.repeat(thing).__next__  # called as a weak reference is
 
     def tag_of(self, thing: object) -> Tag | None:
         tag, reference = self._tags.get(id(thing), (None, None))
@@ -109,8 +113,8 @@ class Arguments:
         given = self._given.get(self.tag_of(tensor) or (0, 0))
         return given is not None and (tensor is not given.reference() or private.version(tensor) == given.version)
 
-    def tensors(self) -> Iterator[Tensor]:
-        return (tensor for given in self._given.values() if (tensor := given.reference()) is not None)
+    def tensors(self) -> list[Tensor]:
+        return [tensor for given in self._given.values() if (tensor := given.reference()) is not None]
 
     def holds_cache(self) -> bool:
         return any(not given.is_input or type(given.reference()) is Shadow for given in self._given.values())
@@ -127,6 +131,8 @@ class Arguments:
         made: dict[Tag, Tensor] = {}
         for index, given in self._tensor_places:
             if type(tensor := intact[given.tag]) is not Shadow and tensor is not None:
+                if not (given.is_input or tensor.requires_grad or tensor.is_inference()):
+                    continue  # a cached one serves as it is
                 if given.tag not in made:
                     made[given.tag] = self._stand_in(given, tensor, place)
                 if made[given.tag] is not tensor:
@@ -146,12 +152,12 @@ class Arguments:
     def restore(self) -> None:
         """Put each object back as it was given. What the stages have made keeps its tag."""
         with private.no_torch_function():
-            self._go_back(lambda given: given.reference())
+            self._go_back(operator.methodcaller("reference"))
         self._touched = False
 
     def undoable(self) -> bool:
         with private.no_torch_function():
-            return all(given.intact() is not None for given in self._given.values())
+            return type(None) not in map(type, map(Given.intact, self._given.values()))
 
     def _go_back(self, choose: Callable[[Given], Tensor | None]) -> None:
         tensors = {}
@@ -189,8 +195,8 @@ class Arguments:
     def _places(self) -> dict[Path, object]:
         values = self._nest.values()
         differing = self._nest.differing(values, self._start)
-        flat = differing is not None and all(ledger.is_leaf(values[index]) for index in differing)
-        if flat and all(ledger.is_leaf(self._start[index]) for index in differing or ()):  # swaprt's own objects are
+        changed = [*map(values.__getitem__, differing or ()), *map(self._start.__getitem__, differing or ())]
+        if differing is not None and ledger.are_leaves(changed):  # swaprt's own objects are
             return self._nest.places()
         return Nest(self.root).places()
 

@@ -58,13 +58,14 @@ class Discovery:
     seed: int = 0
     random: frozenset[str] = RANDOM
     real: bool = False
-    _eager: set[int] = field(default_factory=set)  # possible heads whose logits the function needs in full
+    _heads: set[int] = field(default_factory=set)  # weights whose products the function may not need in full
     _sealed: dict[str, str] = field(default_factory=dict)
 
     def record(self) -> Record:
         reasons = {name: why_sealed(module) for name, module in self.anatomy.named.items()}
         self._sealed = {name: why for name, why in reasons.items() if why}
         self._states = state_keys(self.anatomy)
+        self._heads = set(logits.possible_heads(self.anatomy)) - self.anatomy.compiled_states()
         self.opened |= self.findings.opened
         while True:
             knew_triton = kernels.in_use()
@@ -82,9 +83,9 @@ class Discovery:
 
     def fails(self) -> bool:
         """Whether the function raises on fake tensors, other than for want of their values."""
-        with self._experiment({}) as (_, standins), private.eager(), standins.unmetered():
+        with contextlib.suppress(Exception), self._experiment({}) as (_, standins), private.eager():
             try:
-                with standins:
+                with standins.unmetered(), standins:
                     self.function(self.anatomy.model, self._fresh_batch(standins))
             except Exception as error:
                 return not isinstance(error, NeedsValues) and not private.is_data_dependent(error)
@@ -156,8 +157,7 @@ class Discovery:
         if earlier is None:
             stands.append(carrying.take_stand(anatomy, recorder))
         recorder.side, side = self.side, self.side.ledger()
-        heads = set(logits.possible_heads(anatomy)) - self._eager - self.findings.written - anatomy.compiled_states()
-        recorder.heads = {id(anatomy.states[index].tensor): index for index in heads}
+        recorder.heads = {id(anatomy.states[index].tensor): index for index in self._heads - self.findings.written}
         with self.side.untouched(), meter.running():
             with recorder.watching_attributes(), recorder.lazy.running():
                 result = self._run(recorder, standins, batch)
@@ -183,7 +183,7 @@ class Discovery:
         """If so, a lazy product would gain nothing, and its cost would be counted for the wrong layer."""
         products = recorder.lazy.products
         needed = {recorder.heads[id(product.weight)] for product in products if product.spelt_out or not product.fused}
-        self._eager |= needed
+        self._heads -= needed
         recorder.fused = bool(products)
         recorder.heads = {id(product.weight): recorder.heads[id(product.weight)] for product in products}
         return bool(needed)

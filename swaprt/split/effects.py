@@ -10,7 +10,8 @@ travels. The last stage tells what the call returns, and what it has done to its
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -30,7 +31,7 @@ from swaprt.split.arguments import CAPTURES, GIVEN, VALUE, Arguments, Tag, is_sm
 from swaprt.split.shadows import Shadow, make_shadow
 from swaprt.split.tape import TapeEntry
 
-_CPU = torch.device("cpu")
+_CPU, _KEY = torch.device("cpu"), operator.itemgetter(1)
 Told = bytes | tuple[Path, Frozen]  # a change
 
 
@@ -101,7 +102,8 @@ class Teller(Codec):
             arguments.name(tag, tensor)
         maker = self.tape[tag[0]][0] if 0 <= tag[0] < len(self.tape) else "the model"
         layer, traced = (tensor.layer, tensor.traced) if type(tensor) is Shadow else (maker, tensor.requires_grad)
-        contents = tensor.flatten().tolist() if is_small(tensor) and not arguments.is_as_given(tensor) else None
+        told = tensor.numel() <= 1 and is_small(tensor) and not arguments.is_as_given(tensor)
+        contents = tensor.flatten().tolist() if told else None
         about = tag, layer, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.is_cpu, traced, contents
         return {KIND: "kept", "about": about}
 
@@ -119,7 +121,7 @@ class Teller(Codec):
         return tensor
 
     def tell(self, change: Change) -> Told:
-        if isinstance(change.value, Tensor) and all(type(key) in SCALARS for _, key in change.path):
+        if isinstance(change.value, Tensor) and SCALARS.issuperset(map(type, map(_KEY, change.path))):
             return change.path, self.freeze_tensor(change.value)  # most are such, and it needs no more packing
         path = tuple((kind, self.freeze(key)) for kind, key in change.path)
         refilled = change.in_place and not isinstance(change.value, Tensor)
@@ -145,11 +147,13 @@ def from_bytes(data: bytes) -> Frozen:
     return tree.unflatten(*tree.unpack(data))
 
 
-def changeable(args: Args, kwargs: Kwargs) -> Iterator[tuple[int | str, object]]:
+def changeable(args: Args, kwargs: Kwargs) -> list[tuple[int | str, object]]:
     """Those of a layer's arguments that it could change."""
-    for key, value in (dict[int | str, object](enumerate(args)) | kwargs).items():
-        if not ledger.is_leaf(value) and not (type(value) is tuple and all(map(ledger.is_leaf, value))):
-            yield key, value
+    return [
+        (key, value)
+        for key, value in (dict[int | str, object](enumerate(args)) | kwargs).items()
+        if not all(map(ledger.is_leaf_class, map(type, value if type(value) is tuple else (value,))))
+    ]
 
 
 class Effects:
@@ -167,7 +171,7 @@ class Effects:
             if self._captures:
                 ledgers[None] = self._ledger(self._captures)
         result, teller, told = call(), self._teller, []
-        teller.tags = ((site, number) for number in itertools.count())
+        teller.tags = zip(itertools.repeat(site), itertools.count())
         with private.no_torch_function(), private.no_dispatch_modes():
             for key, own in ledgers.items():
                 for change in own.update():
@@ -225,8 +229,10 @@ class Reporter(Teller):
         return frozen
 
     def freeze_tensor(self, tensor: Tensor) -> Frozen:
-        number = self._number_of(tensor)
         tag = self.arguments.tag_of(tensor)
+        if tag is not None and self.in_cache and not self._captured:  # the usual case
+            return super().freeze_tensor(tensor)
+        number = self._number_of(tensor)
         if number is not None and self.in_cache and tag is None and not is_small(tensor):
             if type(tensor) is Ghost:
                 tensor = make_shadow(tensor.site, tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad)

@@ -236,7 +236,8 @@ class Recorder(Probe):
                 )
         if not contents:
             return
-        block = self.meter.block(tensor)
+        with private.no_subclass_function():  # or lazy logits would be computed
+            block = self.meter.block(tensor)
         if (value := self.value_of(tensor)) is not None:
             if value in self.lives:
                 self.lives[value].readers.append(self.count)
@@ -422,7 +423,7 @@ class Recorder(Probe):
         shared = [v for m in module.modules() for v in vars(m).values() if id(v) in self._shared_objects]
         told = self.effects is not None and self._applying is None
         found = {id(item): item for item in (shared if told else [*args, *kwargs.values(), *shared])}
-        if told and any(effects.changeable(args, kwargs)):
+        if told and effects.changeable(args, kwargs):
             self.impure.add(self.visits[-1].unit)
         return [item for item in found.values() if not isinstance(item, Tensor) and not tree.is_plain(item)]
 

@@ -77,7 +77,7 @@ def _call_path() -> int:
 
 def _notes(tensor: Tensor) -> bytes | None:
     """The plain attributes that a layer has set on its result."""
-    if type(tensor) is not Tensor or not vars(tensor):
+    if type(tensor) is not Tensor:
         return None
     return tree.pack({name: value for name, value in vars(tensor).items() if tree.is_plain(value)})
 
@@ -149,7 +149,7 @@ class Run(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.inside or func in METADATA:
             return func(*args, **kwargs)
-        operands = tree.tensors(kwargs, tree.tensors(args))
+        operands = tree.tensors(kwargs, tree.tensors(args)) if kwargs else tree.tensors(args)
         derived, unit = self._classify(operands)
         if unit is not None and func in FLAG_SETTERS:
             self._flags.setdefault(id(args[0]), (args[0], args[0].requires_grad))
@@ -267,7 +267,9 @@ class Run(TorchFunctionMode):
         derived, unit = False, None
         for tensor in operands:
             unit = unit or self.route.states.get(id(tensor))
-            derived = derived or type(tensor) is Ghost or self.value_of(tensor) is not None
+            derived = (
+                derived or type(tensor) is Ghost or (id(tensor) in self.values and self.value_of(tensor) is not None)
+            )
         return derived, unit
 
     def _check(self, operands: list[Tensor]) -> None:
@@ -277,11 +279,12 @@ class Run(TorchFunctionMode):
 
     def _versions(self, operands: list[Tensor]) -> list[tuple[int, int]]:
         """The positions and versions of the operands that a write would turn into values."""
-        return [
-            (position, private.version(tensor))
-            for position, tensor in enumerate(operands)
-            if self.value_of(tensor) is None and id(tensor) not in self.route.states
-        ]
+        found = []
+        for position, tensor in enumerate(operands):
+            value = self.values.get(id(tensor))
+            if (value is None or value.reference() is not tensor) and id(tensor) not in self.route.states:
+                found.append((position, 0 if tensor.is_inference() else private.VERSION_GETTER(tensor)))
+        return found
 
     def _site(
         self,
@@ -300,7 +303,8 @@ class Run(TorchFunctionMode):
                 self._cut(key, operands)
             if self._any_missing:
                 self._check(operands)
-            ghost = next((tensor for tensor in operands if type(tensor) is Ghost), None)
+            kinds = list(map(type, operands))
+            ghost: Any = operands[kinds.index(Ghost)] if Ghost in kinds else None
             if ghost is not None and module is None:  # a layer may never look at it
                 raise missing_value(ghost.site)
             self.begin_site(key, args, kwargs, operands)
@@ -348,9 +352,10 @@ class Run(TorchFunctionMode):
 
     def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
         """Put a site's result on the tape."""
+        written = before and self._versions(operands) != before
         if (
             type(result) is Tensor
-            and not (before and any(private.version(operands[position]) != version for position, version in before))
+            and not written
             and id(result) not in self.values
             and id(result) not in self.route.states
         ):
@@ -397,7 +402,7 @@ class Run(TorchFunctionMode):
             tree.dtype_name(tensor.dtype),
             tensor.requires_grad,
             tensor.is_cpu,
-            _notes(tensor),
+            _notes(tensor) if vars(tensor) else None,
         )
 
     def _describe_other(self, key: str, leaf: object, args: Args, kwargs: Kwargs) -> Any:

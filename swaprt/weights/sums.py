@@ -30,9 +30,9 @@ class Bucket:
 def form_teams(weights: Weights, holders: Holders) -> dict[tuple[tuple[int, ...], torch.dtype], list[State]]:
     """The weights that need sums, by their holders and dtype. Every rank calls this."""
     teams = defaultdict(list)
-    for state in reversed(weights.anatomy.parameters):  # roughly as backward finishes them
-        if len(ranks := holders[state.index]) > 1 and state.tensor.requires_grad:
-            teams[tuple(sorted(ranks)), private.gradient_dtype(state.tensor)].append(state)
+    for state, tensor in reversed(weights.anatomy.weights):  # roughly as backward finishes them
+        if len(ranks := holders[state.index]) > 1 and tensor.requires_grad:
+            teams[tuple(sorted(ranks)), private.gradient_dtype(tensor)].append(state)
     for team, _ in teams:
         weights.world.transport.form_team(team)
     return teams

@@ -257,7 +257,7 @@ def test_gradients_that_come_after_their_sum_began(job):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sums, "BUCKET_BYTES", 512)
         patch.setattr(runner, "add_late", add_late := mock.Mock(wraps=sums.add_late))
-        with Twins(lambda: Net(glue, count=1), mse, pairs(), replicas=2) as twins, slow_sums():
+        with Twins(lambda: Net(glue, count=1), mse, pairs(), replicas=2, recompute="script") as twins, slow_sums():
             add_late.reset_mock()
             twins.train(pairs())
         assert add_late.called

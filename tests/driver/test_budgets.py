@@ -160,6 +160,7 @@ def test_every_rank_can_catch_running_out_of_memory_and_go_on(job, phase):
     with Twins(lambda: Net(block=Hungry, count=2), mse, pairs(), **options) as twins:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runner, "DRAIN_SECONDS", 0.1)
+            patch.setattr("swaprt.driver.repeating.ATTEMPTS", 1)
             for name in {"receive": ["post"], "send": ["send"]}.get(phase, []):
                 patch.setattr(transport, name, lambda *args, real=getattr(transport, name): allocate() or real(*args))  # noqa: B008
             armed, seen = [True], []
@@ -187,10 +188,10 @@ def test_running_out_of_memory_between_a_forward_pass_and_its_send(job):
     real = job._world.transport.send
     with Twins(Net, mse, pairs(), placement={"": 0, "last": 1}) as twins:
         armed = ["no room"] * job.is_main
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="no room"):
+        with pytest.MonkeyPatch.context() as patch:
             patch.setattr(job._world.transport, "send", send)
-            twins.pipe.step(pairs())
-        twins.train(pairs())
+            twins.train(pairs())
+        assert not armed
 
 
 @on_ranks(2, rig="cpu")

@@ -17,6 +17,7 @@ import swaprt
 from swaprt.device import Device
 from swaprt.driver import hardware
 from swaprt.driver.costs import choose_microbatches
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.partition import Segment, even_out
 from swaprt.plan.pricing import price
 from swaprt.plan.problem import Load, Rates
@@ -152,8 +153,8 @@ def test_a_fast_dtype_recomputes_where_a_slow_one_swaps(job, precision):
         patch.setitem(hardware.known, job._world, hardware.Hardware(rates, rates, [1.0], link, link))
         patch.setattr("swaprt.swap.store.Store.bandwidth", lambda _: 1e9)
         with swaprt.Pipeline(model, loss_fn, example=tokens(16, 128), microbatches=1, memory_budget="28MiB") as pipe:
-            swapping, visits = pipe.plan.ranks[0].swapping, pipe._driver.blueprint.record.visits
-    assert "blocks.0" in (swapping.swap if precision == "float32" else swapping.recompute)
+            rank, visits = pipe.plan.ranks[0], pipe._driver.blueprint.record.visits
+    assert "blocks.0" in (rank.swapping.swap if precision == "float32" else rank.recompute)
     assert set(visits[1].work.backward.by_dtype) == {precision.replace("autocast", "bfloat16")}
 
 
@@ -164,7 +165,13 @@ def test_a_faster_device_gets_fewer_and_larger_microbatches(job):
     with swaprt.Pipeline(model, next_token, example=tokens(1, 512)) as pipe:
         record = pipe._driver.blueprint.record
     counts = [
-        choose_microbatches(record, 1, 32, 4, pipe._settings, hardware.nominal_gpu(c, 132, False))
+        choose_microbatches(
+            record,
+            lambda count: [-(-32 // count)] * count,
+            Mesh(4),
+            pipe._settings,
+            hardware.nominal_gpu(c, 132, False),
+        )
         for c in ((7, 0), (9, 0))
     ]
     assert counts[0] == 16 and 4 <= counts[1] <= 8
@@ -185,7 +192,7 @@ def test_layers_that_are_one_checkpoint_are_not_opened_for_balance(job):
             return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
 
     net = Net(block=lambda: Checkpointed(Block(), Block()), count=3)
-    with swaprt.Pipeline(net, mse, example=pairs()) as pipe:
+    with swaprt.Pipeline(net, mse, example=pairs(), recompute="script") as pipe:
         assert pipe._driver.blueprint.record.checkpointed == ["blocks.0", "blocks.1", "blocks.2"]
 
 

@@ -91,7 +91,7 @@ def test_activations(job, how):
         tight = train(
             rank.resident_bytes + (rank.peak_bytes - rank.resident_bytes) // 2 // job.world_size + (3 << 20), 128
         )
-    assert any(getattr(r.swapping, how, None) for r in tight[2].ranks) and "is swapped out" in str(tight[2])
+    assert ("is swapped out" if how == "swap" else "recomputes") in str(tight[2])
     same(tight, free)
 
 
