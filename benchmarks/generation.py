@@ -11,8 +11,8 @@ import torch.distributed as dist
 import transformers
 from common import WORKLOADS, launch, print_table, quiet_pipeline, ratio, speed, summary, take_turns
 
-from swaprt import objects
 from swaprt.split.shadows import Shadow
+from swaprt.support import objects
 
 MODEL, PROMPT, NEW = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 16
 

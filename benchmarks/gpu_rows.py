@@ -17,7 +17,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 import swaprt
 from swaprt.comm.groups import Groups
 from swaprt.comm.wire import Wire
-from swaprt.device import LINK_BYTES
+from swaprt.devices.device import LINK_BYTES
 
 TOY = "SWAPRT_REHEARSAL" in os.environ
 NAMES = (

@@ -12,7 +12,7 @@ from common import WORKLOADS, launch, plain_contender, print_table, quiet_pipeli
 from torch import nn
 
 import swaprt
-from swaprt.plan.problem import Call, Link, Problem, Rank
+from swaprt.plan.problem import Link, Problem, Rank, VisitCost
 from swaprt.plan.search import make_plan
 from swaprt.runtime.microbatches import Digests
 from swaprt.split.replay import Run
@@ -40,7 +40,7 @@ def replay_seconds(layers=200):
 def large_problem(schedule, layers=1000, spread=1.0):
     rng = random.Random(0)
     times = [1e-3 * (1 + spread * rng.random()) for _ in range(layers)]
-    calls = [Call(str(i), t, 2 * t, t, saved=1, held=1, incoming=1 << 20) for i, t in enumerate(times)]
+    calls = [VisitCost(str(i), t, 2 * t, t, saved=1, held=1, incoming=1 << 20) for i, t in enumerate(times)]
     return Problem(calls, [Rank(1 << 40)] * 64, 128, schedule=schedule, near=Link(1e-5, 1e11))
 
 

@@ -14,8 +14,8 @@ import torch
 import transformers
 from common import launch, print_table, quiet_pipeline, time_step, with_update
 
-from swaprt import tree
 from swaprt.model.absent import is_away
+from swaprt.support import tree
 
 RUNS, STEPS = 9, 4
 

@@ -18,7 +18,7 @@ import swaprt
 from swaprt.comm.world import World
 from swaprt.driver import hardware
 from swaprt.errors import LinkError, SwaprtError
-from swaprt.sizes import format_bytes, format_count, format_seconds
+from swaprt.support.sizes import format_bytes, format_count, format_seconds
 from swaprt_launcher.doctor import MARKER, Finding
 
 WIDTH, VOCABULARY, MICROBATCHES = 256, 128, 4

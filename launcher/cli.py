@@ -96,8 +96,8 @@ def doctor(nproc: int | None, as_json: bool) -> None:
 @click.argument("folder")
 def export(checkpoint: str, folder: str) -> None:
     """Write the weights of CHECKPOINT to FOLDER as plain safetensors. It needs no ranks and no model code."""
-    from swaprt import arguments
     from swaprt.checkpoint.export import export_checkpoint
+    from swaprt.support import arguments
 
     missing = export_checkpoint(arguments.path("CHECKPOINT", checkpoint), arguments.path("FOLDER", folder))
     click.echo(f"Wrote {folder}.")

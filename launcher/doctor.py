@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from swaprt.tables import printable
+from swaprt.support.tables import printable
 
 MARKER = "swaprt-check "
 STALL_SECONDS = 60

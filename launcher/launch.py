@@ -15,10 +15,10 @@ import torch
 from swaprt.control import registry
 from swaprt.control.client import connect
 from swaprt.control.coordinator import Coordinator
-from swaprt.control.losses import Loss
+from swaprt.control.departures import Departure
 from swaprt.errors import ControlError
+from swaprt_launcher.departures import Departures
 from swaprt_launcher.hosts import Hosts
-from swaprt_launcher.losses import Losses
 from swaprt_launcher.options import Options
 from swaprt_launcher.workers import Failure, Seats, Workers
 
@@ -102,16 +102,16 @@ class _Launcher:
 
     def _supervise(self, workers: Workers, hosts: Hosts, seats: Seats) -> tuple[Failure | None, Failure | None]:
         """How this host's workers failed, and what ended the job, if anything did."""
-        own, losses = None, self._follow_losses(workers, hosts, seats)
+        own, departures = None, self._follow_departures(workers, hosts, seats)
 
         def verdict() -> tuple[bool, Failure | None]:
-            return hosts.verdict(seats.emptied_by(losses.dead))
+            return hosts.verdict(seats.emptied_by(departures.dead))
 
         try:
             while True:
                 self.check_signals()
                 done = workers.finished()
-                own = workers.failure(losses.tell) or (Failure(self.stall) if self.stall else None)
+                own = workers.failure(departures.tell) or (Failure(self.stall) if self.stall else None)
                 if own is not None or done:
                     hosts.tell(own)
                 complete, failure = verdict()
@@ -129,8 +129,8 @@ class _Launcher:
             time.sleep(0.3 * (self.options.nnodes > 1))
             raise
         finally:
-            own = own or (None if self.signals else workers.failure(losses.tell))
-            losses.close()
+            own = own or (None if self.signals else workers.failure(departures.tell))
+            departures.close()
             workers.stop(signal.SIGTERM, FAILURE_GRACE)
             if self.coordinator is not None:
                 self.coordinator.forget_workers()
@@ -140,21 +140,21 @@ class _Launcher:
             time.sleep(POLL_SECONDS)
         failure = verdict()[1]
         time.sleep(0.3 * (self.options.nnodes > 1 and hosts.node == 0))  # the others still read from this host's store
-        if losses.pending:  # even if the others have finished, the lost one may have had more to do
-            text = " ".join(why for why in losses.pending if failure is None or why not in failure.text)
+        if departures.pending:  # even if the others have finished, the lost one may have had more to do
+            text = " ".join(why for why in departures.pending if failure is None or why not in failure.text)
             own = failure = Failure(f"{text}\n{failure.text if failure else ''}".strip(), 137, killed=True)
         return own, failure
 
-    def _follow_losses(self, workers: Workers, hosts: Hosts, seats: Seats) -> Losses:
-        def on_loss(loss: Loss) -> None:
+    def _follow_departures(self, workers: Workers, hosts: Hosts, seats: Seats) -> Departures:
+        def on_loss(loss: Departure) -> None:
             workers.kill(loss.worker)  # if it has only stopped, it must never wake up
             _say(f"{loss.why} The others take over its layers.")
             if self.coordinator is not None:
                 self.coordinator.lose(loss.worker, loss.why)
 
-        losses = Losses(hosts.reach, seats.store_port, seats.world_size, on_loss)
+        departures = Departures(hosts.reach, seats.store_port, seats.world_size, on_loss)
         if self.coordinator is not None:
-            self.coordinator.on_silence = lambda worker, why: losses.tell(Loss(worker, why, died=True))
+            self.coordinator.on_silence = lambda worker, why: departures.tell(Departure(worker, why, died=True))
         return losses
 
 

@@ -14,7 +14,7 @@ from swaprt.errors import UsageError
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Link, Rates
 from swaprt.plan.swapping import Swapping
-from swaprt.sizes import parse_bytes
+from swaprt.support.sizes import parse_bytes
 from swaprt_launcher.options import check_script
 from swaprt_launcher.worker import run_script
 
@@ -69,7 +69,7 @@ def run(
 
     from swaprt import build, job
     from swaprt.comm.world import World, spare_links, usual_links
-    from swaprt.device import HEADROOM, LINK_BYTES
+    from swaprt.devices.device import HEADROOM, LINK_BYTES
     from swaprt.driver.hardware import Hardware
 
     def show(plan: Plan) -> NoReturn:

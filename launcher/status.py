@@ -11,8 +11,8 @@ from typing import Any
 from swaprt.control.client import Client
 from swaprt.errors import ControlError
 from swaprt.plan.plan import span
-from swaprt.sizes import format_bytes, format_seconds
-from swaprt.tables import printable, table
+from swaprt.support.sizes import format_bytes, format_seconds
+from swaprt.support.tables import printable, table
 
 REFRESH_SECONDS = 0.5
 

@@ -125,7 +125,7 @@ def main() -> None:
     sys.excepthook = report
     try:
         if device == "cuda":  # or a model that is loaded before `swaprt.init()` would land on GPU 0 on every rank
-            importlib.import_module("swaprt.gpus").reserve(int(os.environ["LOCAL_RANK"]))
+            importlib.import_module("swaprt.devices.gpus").reserve(int(os.environ["LOCAL_RANK"]))
         run_script(script, kind == "module", args)
     except BaseException:
         sys.excepthook = report  # torch.distributed wraps it in one that prints

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from swaprt.control.losses import Loss
+from swaprt.control.departures import Departure
 from swaprt.control.registry import JOB_VARIABLE
-from swaprt.gpus import SHARE_VARIABLE
+from swaprt.devices.gpus import SHARE_VARIABLE
 from swaprt_launcher.options import Options, cores
 
 SETTLE_SECONDS = 3.0  # to wait for the real culprit, when only its peers have spoken
@@ -125,14 +125,14 @@ class Workers:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._processes[rank].pid, signal.SIGKILL)
 
-    def failure(self, excused: Callable[[Loss], bool]) -> Failure | None:
+    def failure(self, excused: Callable[[Departure], bool]) -> Failure | None:
         """The failure that caused the others, once it is known. The other workers may make up for a death."""
         failures = []
         for rank, process in self._processes.items():
             ended, failure = process.poll() is not None, self._failure_of(rank)
             if failure is None and ended:
-                excused(Loss(rank, f"Rank {rank} has reached the end of its script.", died=False))
-            elif failure is not None and not (failure.killed and excused(Loss(rank, failure.brief, died=True))):
+                excused(Departure(rank, f"Rank {rank} has reached the end of its script.", died=False))
+            elif failure is not None and not (failure.killed and excused(Departure(rank, failure.brief, died=True))):
                 failures.append(failure)
         if not failures:
             self._first_seen = None

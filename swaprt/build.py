@@ -8,31 +8,32 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from swaprt import host, private, progress, tree
 from swaprt.checkpoint.reading import as_weights, is_checkpoint
 from swaprt.comm import survival
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.comm.world import World
+from swaprt.compat import splits
+from swaprt.compat.device_maps import refuse_device_map
+from swaprt.compat.install import Compatibility
+from swaprt.devices import host
 from swaprt.driver import hardware
+from swaprt.driver.cache_keys import CacheKeys
 from swaprt.driver.calls import Calls
 from swaprt.driver.costs import Costs, gradient_bytes
 from swaprt.driver.driver import Driver
 from swaprt.driver.planner import Planner
 from swaprt.driver.recovery import redundancy
 from swaprt.driver.replicating import plan_with_replicas
-from swaprt.driver.settings import Settings, inseparable, resolve
-from swaprt.driver.situations import Situations
+from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, UsageError
-from swaprt.guards import Guards
-from swaprt.habits import splits
-from swaprt.integrations.accelerate import refuse_device_map
-from swaprt.integrations.files import conventions_of
+from swaprt.formats.libraries import conventions_of
+from swaprt.model import iterators
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.findings import Findings
@@ -42,12 +43,15 @@ from swaprt.plan.problem import Rank
 from swaprt.profiler import optimizers
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
-from swaprt.sizes import format_bytes
+from swaprt.split import interception
+from swaprt.support import private, progress, tree
+from swaprt.support.sizes import format_bytes
 from swaprt.swap.memory import Memory
 from swaprt.weights import sharding
 from swaprt.weights.attributes import pick_up
 from swaprt.weights.files import list_tensors, locate
 from swaprt.weights.masters import keep_masters
+from swaprt.weights.optimizers import Optimizers, inseparable
 from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
@@ -89,7 +93,9 @@ class Parts:
 
 def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
     if isinstance(model, nn.Module) and (backend := cleanup.enter_context(private.uncompiled(model))) is not None:
-        settings.compile = settings.compile or {"backend": backend}  # its layers are compiled instead
+        settings = replace(
+            settings, compile=settings.compile or {"backend": backend}
+        )  # its layers are compiled instead
     with progress.showing(world.rank == 0 and preview is None) as say:
         parts = _build(world, model, example, settings, cleanup, say)
     cleanup.enter_context(world.interrupts.deferring())
@@ -168,18 +174,18 @@ def _build(
         if settings.redundancy and world.size > 1:
             survival.start(world)  # first, so that links are opened only once
         source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
-        weights = Weights(world, anatomy, settings.optimizers, source, memory)
-        sharding.make_whole(weights, settings.optimizers)  # an earlier pipeline may have ended in an error
+        registry = Optimizers(anatomy, settings.optimizers)
+        registry.inherit(world, in_use=settings.training and not settings.optimizers)
+        weights = Weights(world, anatomy, registry, source, memory)
+        sharding.make_whole(weights, registry.all)  # an earlier pipeline may have ended in an error
         if settings.master_weights:
             cleanup.enter_context(keep_masters((state.tensor for state in anatomy.parameters), settings.optimizers))
         cleanup.callback(memory.close)
+        cleanup.enter_context(iterators.guarding(anatomy, lambda: interception.current.run is not None))
         weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
         say("measuring the devices")
-        costs = _costs(world, anatomy, settings, example)
-        memory.streamable = [
-            o for o, traits in zip(settings.optimizers, costs.traits, strict=True) if traits.streamable
-        ]
+        costs = _costs(world, anatomy, settings, registry, example)
         say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
         with over_budget_as_out_of_memory():
@@ -187,24 +193,24 @@ def _build(
             blueprint = plan_with_replicas(planner, example, pins, known)
         if preview is not None:
             preview.show(blueprint.plan)
-        weights.shares = costs.shares(settings.replicas)
-        situations = cleanup.enter_context(contextlib.closing(Situations(anatomy, world.device.torch)))
+        weights.shares = costs.shares(blueprint.mesh)
+        cache_keys = cleanup.enter_context(contextlib.closing(CacheKeys(anatomy, world.device.torch)))
         cleanup.callback(world.agent.tell, "closed", number)
         say("placing the weights")
-        driver = Driver(planner, weights, situations, blueprint)
+        driver = Driver(planner, weights, cache_keys, blueprint)
         if settings.compile is not False:
             options = {} if settings.compile is True else settings.compile
             driver.runner.compiler = Compiler(anatomy, options, world.device.asynchronous)
         source.forget_files()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
         calls = Calls(driver, weights)
-        cleanup.enter_context(Guards(driver, weights, calls))
+        cleanup.enter_context(Compatibility(driver, weights, calls))
         external = driver.runner.external
         if world.size > 1:
             cleanup.enter_context(external.refuse_training())
         _split_modules.update(anatomy.modules)
         cleanup.callback(_split_modules.difference_update, anatomy.modules)
-        if len(costs.ranks) > 1 or driver.plan.swaps:
+        if blueprint.mesh.stages > 1 or driver.plan.swaps:
             say("timing the layers")
             driver.calibrate()
         say("checking the loss")
@@ -250,7 +256,7 @@ def _refuse_shared_memory(anatomy: Anatomy) -> None:
             )
 
 
-def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) -> Costs:
+def _costs(world: World, anatomy: Anatomy, settings: Settings, registry: Optimizers, example: object) -> Costs:
     device = world.device
     world.transport.open_usual_links()
     if preview is None and world not in hardware.known:
@@ -259,10 +265,12 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) 
     traits = world.from_main(
         "trying the optimizers",
         list[optimizers.Traits],
-        lambda: [optimizers.study(optimizer, device, machines.rates.overlapped) for optimizer in settings.optimizers],
+        lambda: [optimizers.study(optimizer, device, machines.rates.overlapped) for optimizer in registry.all],
     )
-    for optimizer, found in zip(settings.optimizers, traits, strict=True):
-        if found.separable is False and settings.may_split(len(hosts)):
+    for entry, found in zip(registry.entries, traits, strict=True):
+        optimizer, entry.traits = entry.optimizer, found
+        found.streamable &= registry.is_exclusive(optimizer)  # or two pipelines would both take over its step
+        if found.separable is False and entry.in_use and settings.may_split(len(hosts)):
             raise inseparable(optimizer)
         if preview is not None:  # Adam's step moves about four bytes for each byte that it keeps
             largest = max(optimizer.param_groups[0]["params"], key=torch.numel, default=torch.empty(1))
@@ -281,4 +289,4 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, example: object) 
     bandwidth = 0.0 if settings.swap_dir is False else 1.2e10 if machines.rates.overlapped else 1e9
     spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
     overlap = 0.95 if machines.rates.overlapped else 0.8 * world.from_main("counting cores", bool, lambda: spare)
-    return Costs(anatomy, settings, machines, ranks, traits, batch_bytes, bandwidth, overlap, preview is not None)
+    return Costs(anatomy, settings, machines, ranks, registry, batch_bytes, bandwidth, overlap, preview is not None)

@@ -15,6 +15,10 @@ class NoGradientError(UsageError, RuntimeError):
     """backward() on the loss of a step. torch would raise a RuntimeError."""
 
 
+class UnreplicableError(UsageError):
+    """The model or the loss function keeps state that replicas could not share."""
+
+
 class SplitError(SwaprtError):
     """The model or the loss function does something that cannot be split this way."""
 

@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from swaprt import gpus
-from swaprt.arguments import wrong
 from swaprt.comm import sharing
 from swaprt.comm.survival import Changes, survives
 from swaprt.comm.world import World
 from swaprt.control import registry
 from swaprt.control.agent import Agent
 from swaprt.control.messages import JOINING, Heartbeat
+from swaprt.devices import gpus
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
+from swaprt.support.arguments import wrong
 
 T = TypeVar("T")
 

@@ -17,33 +17,35 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import arguments, host, tree
 from swaprt.build import Parts, build, call_model
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
-from swaprt.checkpoint.loading import check, exists, install, install_weights, missing_averages
+from swaprt.checkpoint.loading import check, exists, find_optimizer, install, install_weights, missing_averages
 from swaprt.checkpoint.saving import Run, Saving
 from swaprt.checkpoint.shards import on_host
 from swaprt.comm import survival
 from swaprt.comm.survival import Changes, survives, surviving
+from swaprt.compat.torchmetrics import keep_local
 from swaprt.control.client import check_trace, write_trace
 from swaprt.control.messages import Move
+from swaprt.devices import host
 from swaprt.driver.driver import Driver
 from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, UsageError
-from swaprt.integrations.files import conventions_of
-from swaprt.integrations.torchmetrics import keep_local
+from swaprt.formats.libraries import conventions_of
 from swaprt.job import init
 from swaprt.plan.groups import check_rank
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Change
 from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.trace import Trace
-from swaprt.signatures import BatchFunction
-from swaprt.sizes import parse_bytes
-from swaprt.tracebacks import UsersFramesOnly
+from swaprt.support import arguments, tree
+from swaprt.support.signatures import BatchFunction
+from swaprt.support.sizes import parse_bytes
+from swaprt.support.tracebacks import UsersFramesOnly
 from swaprt.weights import clipping, sharding
 from swaprt.weights.average import Average, MovingAverage
+from swaprt.weights.optimizers import unwrapped
 from swaprt.weights.store import Weights
 
 LARGEST_SCALE = 1e18
@@ -79,11 +81,11 @@ class Pipeline:
         compile: bool | Mapping[str, Any] = False,
     ) -> None:
         self._world = init()._world
-        optimizers = [optimizer] if optimizer is not None else []
+        listed: Any = optimizer if isinstance(optimizer, list | tuple) else [optimizer] * (optimizer is not None)
         picks_replicas = isinstance(replicas, str) and replicas == "auto"
         settings = self._settings = Settings(
             loss_fn=loss_fn,
-            optimizers=list(optimizer) if isinstance(optimizer, list | tuple) else optimizers,  # type: ignore[arg-type]
+            optimizers=list(map(unwrapped, listed)),
             microbatches=microbatches,
             loss_weight=loss_weight,
             scaler=scaler,
@@ -103,13 +105,13 @@ class Pipeline:
             padding=padding,
             compile=compile,
         )
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as cleanup, survival.uncovered("Pipeline()"):
             self._open: Parts | None = build(self._world, model, example, settings, cleanup)
             self._cleanup = cleanup.pop_all()
         self._saving: Saving | None = None
         self._first_stages = len(self.plan.ranks)
-        if redundancy and (keeper := survival.active()) is not None:
-            keeper.on_loss.append(self._abandon_save)
+        if redundancy and (transactions := survival.active()) is not None:
+            transactions.on_loss.append(self._abandon_save)
         if self._world.rank == 0:
             print(self.plan, file=sys.stdout, flush=True)
 
@@ -205,7 +207,7 @@ class Pipeline:
     def average(self, decay: float) -> Average:
         """A moving average that starts from the trainable weights, or from the one in a checkpoint that was loaded."""
         with self._call_alike("average", lambda: f"decay={arguments.number('decay', decay, 0, 1)!r}"):
-            loaded = (o for o in self._settings.optimizers if isinstance(o, MovingAverage) and not o.claimed)
+            loaded = (o for o in self._weights.optimizers if isinstance(o, MovingAverage) and not o.claimed)
             holder = next(loaded, None) or self._driver.add_average()
             holder.claimed = True
             self._world.together("starting an average", lambda: holder.start(self._weights))
@@ -343,6 +345,8 @@ class Pipeline:
             if missing_ok and not exists(self._world, path):
                 return None
             driver, settings = self._driver, self._settings
+            if whole and settings.loss_fn is not None:
+                find_optimizer(self._weights, path, driver.adopt)
             checkpoint = check(self._weights, path, settings.loss_fn is not None, whole)
             if not whole:
                 install_weights(checkpoint, self._weights)
@@ -375,7 +379,10 @@ class Pipeline:
         try:
             self.wait()
             if self._open is not None and (sharded := self._weights.shares.optimizers):
-                with self._world.call("pipe.close()", None, lambda: None, self._driver.number):
+                with (
+                    survival.uncovered("pipe.close()"),
+                    self._world.call("pipe.close()", None, lambda: None, self._driver.number),
+                ):
                     sharding.make_whole(self._weights, sharded)
         finally:
             self._release()

@@ -8,7 +8,7 @@ import re
 import torch
 from zoo import hub
 
-from swaprt import tree
+from swaprt.support import tree
 
 WIDTH, VOCABULARY, LENGTH, LARGEST = 32, 128, 16, 8_000_000
 SIZES = {

@@ -227,10 +227,12 @@ def install():
     Tensor.tolist = lambda t: RAW.tolist(t.cpu())
     Tensor.record_stream = lambda t, _: setattr(block_of(t), "recorded", True)
 
-    from swaprt import device, job, private
+    from swaprt import job
     from swaprt.comm import transport, wire, world
+    from swaprt.devices import device
     from swaprt.profiler import optimizers
     from swaprt.split.discovery import Discovery
+    from swaprt.support import private
 
     class LateWire(wire.Wire):
         """Like NCCL, it has a stream for each link and team, and `wait` holds up only the current stream."""

@@ -1,11 +1,11 @@
 """Inputs for the planner."""
 
-from swaprt.plan.problem import Call, Problem, Rank, Weight
+from swaprt.plan.problem import Problem, Rank, VisitCost, Weight
 from swaprt.plan.schedule import Stage
 
 
 def even(layers=8, ranks=2, budget=10**9, **settings):
-    calls = [Call(f"l{index}", 1.0, 2.0, saved=10) for index in range(layers)]
+    calls = [VisitCost(f"l{index}", 1.0, 2.0, saved=10) for index in range(layers)]
     weights, uses = [Weight(call.unit, 100) for call in calls], {call.unit: [i] for i, call in enumerate(calls)}
     return Problem(calls, [Rank(budget)] * ranks, 8, weights, uses, **{"schedule": "1f1b", **settings})
 

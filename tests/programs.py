@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-STEPS = 4
+STEPS, CLASSES = 4, 2048
 
 
 class Dense(nn.Linear):
@@ -281,6 +281,7 @@ class Model(nn.Module):
         self.layers = nn.ModuleList(kind(width, program.begun(start)) for kind, start in program.layers)
         self.gain, self.average = nn.Parameter(torch.ones(width)), nn.Buffer(torch.zeros(width))
         self.ticks = self.longest = 0
+        self.head = nn.Linear(width, CLASSES) if program.classifies else None
         self.double()
         if program.tied:
             self.layers[-1].weight = self.layers[0].weight
@@ -301,8 +302,12 @@ class Model(nn.Module):
 
 
 def loss_fn(model, batch):
-    output, extra = model(batch[0])
-    return F.mse_loss(output, batch[1]) + extra
+    output, extra = model(batch["x"])
+    if model.head is not None:
+        extra = extra + F.cross_entropy(model.head(output), batch["y"].argmax(1))
+    if "mask" in batch:
+        extra = extra + (output.mean(1) * (batch["tokens"] * batch["mask"]).sum(1)).mean()
+    return F.mse_loss(output, batch["y"]) + extra
 
 
 class Program:
@@ -351,6 +356,12 @@ class Program:
             step: {draw.choice(names): draw.randrange(stages)} for step in range(1, STEPS) if draw.random() < 0.3
         }
 
+        self.options["recompute"] = draw.choice(["auto", "auto", "script"])
+        self.options["compile"] = {"backend": "aot_eager"} if draw.random() < 0.05 else False
+        self.classifies, self.padded = draw.random() < 0.2, draw.random() < 0.2
+        if self.padded:
+            self.options["padding"] = "mask"
+
     def begun(self, start):
         clock = self.clock
         return lambda: clock.step >= start
@@ -364,7 +375,10 @@ class Program:
         return model
 
     def batch(self):
-        return tuple(torch.randn(self.sizes[self.clock.step], self.width, dtype=torch.float64) for _ in "xy")
+        size = self.sizes[self.clock.step]
+        batch = {key: torch.randn(size, self.width, dtype=torch.float64) for key in "xy"}
+        mask = torch.arange(5) < torch.randint(1, 6, (size, 1))
+        return batch | ({"mask": mask, "tokens": torch.randint(1, 4, (size, 5)) * mask} if self.padded else {})
 
     def __repr__(self):
         layers = [(kind.__name__, start) for kind, start in self.layers]

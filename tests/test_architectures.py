@@ -1,13 +1,18 @@
 """Every architecture in transformers that shrinks to a tiny model and trains in plain PyTorch gives its numbers."""
 
+import contextlib
 import copy
 import warnings
+import zlib
 
 import architectures
 import pytest
 import torch
 from ranks import on_ranks, worst_of
 from twins import Twins
+
+import swaprt
+from swaprt.errors import UsageError
 
 
 def matches(name):
@@ -22,7 +27,20 @@ def matches(name):
         def gently(model):
             return torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 
-        with Twins(lambda: copy.deepcopy(model), architectures.loss_fn, batch, gently, 2e-3, microbatches=2) as twins:
+        options = {"microbatches": 2}
+        if (turn := zlib.crc32(name.encode())) % 2 and model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable()
+        if turn % 16 == 0:
+            options["compile"] = {"backend": "aot_eager"}
+        if turn % 3 == 0 and "attention_mask" in batch:
+            with (
+                contextlib.suppress(UsageError),
+                swaprt.Pipeline(
+                    copy.deepcopy(model), architectures.loss_fn, example=batch, padding="attention_mask", **options
+                ),
+            ):
+                options["padding"] = "attention_mask"  # a loss over all positions is refused
+        with Twins(lambda: copy.deepcopy(model), architectures.loss_fn, batch, gently, 2e-3, **options) as twins:
             assert len(set(twins.pipe.placement.values())) == 2
             if draws:  # a plain loop would draw other numbers
                 twins.pipe.check(batch)

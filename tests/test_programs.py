@@ -36,6 +36,7 @@ def verdict(job, seed):
         torch.manual_seed(seed)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(calibration, "ROUNDS", 1)
+            patch.setattr("swaprt.model.head_products.CHUNK", 1)
             if program.deferring:
                 patch.setattr(weight_grads, "MIN_ELEMENTS", 64)
             try:

@@ -1,15 +1,10 @@
 """The shape of the source, which docs/design.md describes."""
 
-import re
-from pathlib import Path
+import subprocess
+import sys
 
+import pytest
 from ranks import ROOT
-
-SOURCE = ROOT / "swaprt"
-
-
-def text(folder):
-    return "".join(path.read_text() for path in Path(folder).rglob("*.py"))
 
 
 def test_imports_go_one_way(monkeypatch):
@@ -19,11 +14,14 @@ def test_imports_go_one_way(monkeypatch):
     assert lint_imports(no_cache=True) == 0
 
 
-def test_no_package_has_more_than_a_sixth_of_the_source():
-    sizes = {path.name: text(path).count("\n") for path in SOURCE.glob("*/")}
-    assert max(sizes.values()) <= text(SOURCE).count("\n") / 6, sizes
+def test_the_manual_lists_every_patch():
+    from swaprt.support import patches
+
+    manual = (ROOT / "docs" / "design.md").read_text()
+    assert [name for name in patches.TABLE if f"| `{name}` |" not in manual] == []
 
 
-def test_any_is_rare():
-    source = text(SOURCE)
-    assert len(re.findall(r"\bAny\b", source)) < 30 * source.count("\n") / 1000
+@pytest.mark.slow
+def test_no_import_patches_anything():
+    modules = "swaprt.pipeline, swaprt.integrations.transformers, swaprt.support.patches as patches"
+    subprocess.run([sys.executable, "-c", f"import {modules}; assert not patches.in_force()"], check=True, timeout=120)

@@ -10,8 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import swaprt
-from swaprt import tree
 from swaprt.model.absent import is_away
+from swaprt.support import tree
 
 
 def sgd(model):

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.errors import CheckpointError
+from swaprt.support import sparse, tree
 
-FORMAT, VERSION = "swaprt-checkpoint", 3
+FORMAT, VERSION = "swaprt-checkpoint", 4
 MANIFEST = "manifest.json"
 DATA_FOLDER = re.compile(r"data-\d+-[0-9a-f]{8}")
 UNFINISHED = "unfinished"  # a file in a data folder, until the manifest names that folder
@@ -88,6 +88,8 @@ class Manifest(Part):
 
 def encode(value: object, keep: Callable[[str, Tensor], None], key: str) -> Any:
     """`value` as JSON. Each tensor goes to `keep`, under `key` and its path."""
+    if isinstance(value, Tensor) and value.layout is not torch.strided:
+        return {"$sparse": encode(list(sparse.take_apart(value)), keep, key)}
     if isinstance(value, Tensor):
         keep(key, value)
         return {"$tensor": key}
@@ -119,6 +121,7 @@ def encode(value: object, keep: Callable[[str, Tensor], None], key: str) -> Any:
 _DECODERS: dict[str, Callable[[Any], object]] = {
     "$array": lambda a: np.frombuffer(base64.b64decode(a[2]), a[0]).reshape(a[1]).copy(),
     "$float": float,
+    "$sparse": lambda parts: sparse.put_together(*parts),
     "$bytes": base64.b64decode,
     "$tuple": tuple,
     "$set": set,

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from swaprt import tree
 from swaprt.checkpoint import format
 from swaprt.checkpoint.format import SavedOptimizer
 from swaprt.checkpoint.reading import Reader
@@ -16,6 +15,8 @@ from swaprt.checkpoint.saving import describe_optimizers, outside_parameters
 from swaprt.comm.world import World
 from swaprt.errors import CheckpointError
 from swaprt.model import randomness
+from swaprt.support import tree
+from swaprt.swap.pager import on_the_host
 from swaprt.weights.average import MovingAverage
 from swaprt.weights.store import Weights
 from swaprt.weights.train_state import TrainState, write_entry
@@ -65,6 +66,20 @@ def exists(world: World, folder: Path) -> bool:
     return world.from_main("looking for a checkpoint", bool, lambda: format.holds_checkpoint(folder))
 
 
+def find_optimizer(weights: Weights, folder: Path, adopt: Callable[[Optimizer], None]) -> None:
+    """For a checkpoint's one optimizer, if the script has neither given nor stepped its own. Every rank calls this."""
+    found: list[Optimizer] = []
+
+    def look() -> int:
+        kinds = [own.kind for own in format.read_manifest(folder).optimizers if own.kind != AVERAGE]
+        found.extend(own for own in (weights.optimizers.unknown() if kinds else ()) if [type(own).__name__] == kinds)
+        return len(found)
+
+    if all(isinstance(own, MovingAverage) for own in weights.optimizers):
+        if set(weights.world.gather("looking for the optimizer", int, look)) == {1}:
+            adopt(found[0])
+
+
 def check(weights: Weights, folder: Path, trains: bool, whole: bool) -> Reader:
     """Every rank reads and verifies all that it will need, which is the weights alone unless it wants the `whole`."""
     reader: Reader
@@ -108,7 +123,8 @@ def _install_settings(reader: Reader, weights: Weights, optimizer: Optimizer, sa
     for parameter, entry in zip(
         outside_parameters(weights, optimizer), reader.value(saved.outside) or (), strict=False
     ):
-        write_entry(optimizer, parameter, entry, parameter.device)
+        if parameter is not None:
+            write_entry(optimizer, parameter, entry, parameter.device)
 
 
 def _install_attributes(reader: Reader, weights: Weights) -> None:
@@ -140,7 +156,10 @@ def install(reader: Reader, weights: Weights, scaler: GradScaler | None) -> None
     def work() -> None:
         for state in (state for state in weights.local() if state.name in manifest.states):
             value, gradient, entries, _ = TrainState(**reader.value(manifest.states[state.name]))
-            chosen = [None if number is None else entries[number] for number in numbers]
+            saved = {o: None if n is None else entries[n] for o, n in zip(weights.optimizers, numbers, strict=True)}
+            chosen = [
+                saved[o] if o in saved else on_the_host(o.state.get(state.tensor)) for o in weights.optimizers.all
+            ]
             weights.install(state, TrainState(value, gradient, chosen))
             weights.memory.admit(state)
             world.state.progress += 1

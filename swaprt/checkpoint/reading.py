@@ -9,11 +9,11 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.checkpoint import format, shards
 from swaprt.errors import CheckpointError
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
+from swaprt.support import tree
 from swaprt.weights.files import INDEX, SINGLE, Stored, TensorFiles
 
 

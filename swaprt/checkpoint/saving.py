@@ -30,6 +30,7 @@ from swaprt.errors import CheckpointError, SwaprtError
 from swaprt.model import randomness
 from swaprt.weights import train_state
 from swaprt.weights.average import MovingAverage
+from swaprt.weights.optimizers import parameters_of, placed
 from swaprt.weights.store import Weights
 
 VISIBLE_SECONDS = 60.0  # for a network file system to show what another host wrote
@@ -46,9 +47,10 @@ class Run(NamedTuple):
     frozen: bool  # whether it holds the weights that were never trained
 
 
-def outside_parameters(weights: Weights, optimizer: Optimizer) -> list[Tensor]:
+def outside_parameters(weights: Weights, optimizer: Optimizer) -> list[Tensor | None]:
+    """With None for a weight of another pipeline, whose own checkpoints have its state."""
     own = {id(state.tensor) for state in weights.anatomy.parameters}
-    return [parameter for group in optimizer.param_groups for parameter in group["params"] if id(parameter) not in own]
+    return [None if p in placed else p for p in parameters_of(optimizer) if id(p) not in own]
 
 
 def describe_optimizers(weights: Weights, encode: Callable[[object, str], object]) -> list[SavedOptimizer]:
@@ -57,7 +59,8 @@ def describe_optimizers(weights: Weights, encode: Callable[[object, str], object
     for number, optimizer in enumerate(weights.optimizers):
         groups = [group | {"params": [names.get(id(p)) for p in group["params"]]} for group in optimizer.param_groups]
         encoded = [encode(group, f"optimizer {number}/{index}") for index, group in enumerate(groups)]
-        outside = encode([optimizer.state.get(p) for p in outside_parameters(weights, optimizer)], f"outside {number}")
+        entries = [None if p is None else optimizer.state.get(p) for p in outside_parameters(weights, optimizer)]
+        outside = encode(entries, f"outside {number}")
         described.append(SavedOptimizer(type(optimizer).__name__, encoded, outside))
     return described
 
@@ -94,7 +97,7 @@ class Saving:
                 self._part.left_out[state.name] = format.describe("", shards.on_host(weights.contents(state.tensor)))
                 self._world.state.progress += 1
                 continue
-            own = train_state.read(state, weights.optimizers)._asdict()
+            own = train_state.read(state, list(weights.optimizers))._asdict()
             self._part.states[state.name] = {
                 field: self._encode(own[field], state.name + suffix) for field, suffix in _SUFFIXES.items()
             }

@@ -19,7 +19,7 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from swaprt import private
+from swaprt.support import private
 
 # Heartbeats find a stuck rank. A timeout here would close healthy links and blame the wrong one.
 PATIENCE = datetime.timedelta(days=20)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swaprt import tree
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import UsageError
+from swaprt.support import sparse, tree
 
 GAP = 8  # elements, which keeps rows aligned
 
@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
     on_host: bool
-    sparse_dimensions: int
+    sparsity: bytes  # if it is sparse: where it has entries, and in which layout. It travels dense.
 
 
 class Outline(NamedTuple):
@@ -41,17 +41,18 @@ def dense(tensor: Tensor) -> tuple[Tensor, Layout]:
         and not tensor.is_complex()
         and not tensor.is_neg()
     ):
-        return tensor, Layout(tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, 0)
-    tensor, sparse = tensor.detach(), 0
+        return tensor, Layout(tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, b"")
+    tensor, sparsity = tensor.detach(), b""
     if tensor.layout is not torch.strided:
-        tensor, sparse = tensor.to_dense(), tensor.sparse_dim()
+        parts = sparse.take_apart(tensor)
+        tensor, sparsity = tensor.to_dense(), tree.pack((parts.indices.cpu().numpy(), parts.layout, parts.block))
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():
         order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         if not tensor.permute(order).is_contiguous():
             tensor = tensor.clone()  # keeps the order of the dimensions
-    return tensor, Layout(tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, sparse)
+    return tensor, Layout(tree.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.is_cpu, sparsity)
 
 
 def size_of(layout: Layout) -> int:
@@ -77,7 +78,15 @@ def finish(tensor: Tensor, layout: Layout, device: Device) -> Tensor:
     """Undo what `dense` and the journey did."""
     if layout.on_host and device.asynchronous:
         tensor = tensor.cpu()
-    return tensor.to_sparse(layout.sparse_dimensions) if layout.sparse_dimensions else tensor
+    return as_it_was(tensor, layout)
+
+
+def as_it_was(tensor: Tensor, layout: Layout) -> Tensor:
+    if not layout.sparsity:
+        return tensor
+    entries, *kind = tree.unpack(layout.sparsity)
+    indices = torch.from_numpy(entries).to(tensor.device)
+    return sparse.put_together(indices, tensor[tuple(indices)], layout.shape, *kind)
 
 
 def take_apart(value: object, owner: str) -> tuple[Outline, list[Tensor]]:

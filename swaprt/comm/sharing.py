@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from swaprt import arguments, tree
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.survival import Changes, survives, surviving
@@ -17,6 +16,7 @@ from swaprt.comm.world import World
 from swaprt.errors import LostWorkerError
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
+from swaprt.support import arguments, tree
 
 _NAME, _ITEM = "job.share()", "a shared item"
 

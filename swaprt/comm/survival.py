@@ -23,12 +23,12 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch.distributed as dist
 
-from swaprt import private
 from swaprt.comm.groups import PATIENCE, AbortableGroups, variables
 from swaprt.comm.world import World
-from swaprt.control import losses
-from swaprt.control.losses import Loss
-from swaprt.errors import LostWorkerError, PeerLeftError
+from swaprt.control import departures
+from swaprt.control.departures import Departure
+from swaprt.errors import LostWorkerError, PeerLeftError, SwaprtError
+from swaprt.support import private
 
 POLL_SECONDS = 0.03
 _YES, _NO = "yes", "no"
@@ -62,7 +62,7 @@ class Guardian(Protocol):
     def go_back(self) -> None:
         """The ranks still have their old numbers."""
 
-    def recover(self, lost: Sequence[Loss]) -> None: ...
+    def recover(self, lost: Sequence[Departure]) -> None: ...
 
 
 class Survival:
@@ -77,12 +77,13 @@ class Survival:
         self.undo: list[Callable[[], object]] = []  # for what the running call does outside the model
         self.on_loss: list[Callable[[], object]] = []  # before the ranks get new numbers
         self.on_recovery: list[Callable[[], object]] = []
-        self._lost: list[Loss] = []
+        self._lost: list[Departure] = []
         self._handled = self._made_good = self._votes = 0
         self._ballot = ""
         self._groups = AbortableGroups("0", self._root, world.device.enter_thread)
         self._abandoned: list[object] = []  # freeing a group would wait for its threads
         self._stop = threading.Event()
+        world.check_transaction = self._check_transaction
         world.transport.close(failed=False)
         world.connect(world.workers, self._groups)
         watcher = threading.Thread(target=self._watch, args=[self._store.clone()], name="swaprt-losses", daemon=True)
@@ -93,21 +94,25 @@ class Survival:
     @contextlib.contextmanager
     def covering(self) -> Iterator[None]:
         """At any other time, the launcher ends the job when a worker dies."""
-        losses.set_cover(self._store, True)
+        departures.set_cover(self._store, True)
         try:
             yield
         finally:
             self.on_loss.clear()
             self.on_recovery.clear()
             with contextlib.suppress(dist.DistError):
-                losses.set_cover(self._store, False)
+                departures.set_cover(self._store, False)
+
+    def _check_transaction(self, label: str) -> None:
+        if self.guardian is not None and not self.running:
+            raise SwaprtError(f"This rank {label} outside a transaction, so no loss could be made good. That is a bug.")
 
     def _watch(self, store: dist.Store) -> None:
         """Without this thread the worker would wait for ever on a dead peer, so it does not go on without it."""
         try:
             self._world.device.enter_thread()
             while not self._stop.wait(POLL_SECONDS):
-                if new := losses.read(store, len(self._lost)):
+                if new := departures.read(store, len(self._lost)):
                     self._hear_of(new, store)
         except Exception as error:
             if not self._stop.is_set():
@@ -115,7 +120,7 @@ class Survival:
                 print(f"swaprt: {what}. {type(error).__name__}: {error}", file=sys.stderr, flush=True)
                 os._exit(1)
 
-    def _hear_of(self, new: Sequence[Loss], store: dist.Store) -> None:
+    def _hear_of(self, new: Sequence[Departure], store: dist.Store) -> None:
         if any(loss.died and loss.worker == self._world.state.worker for loss in new):
             os._exit(1)  # it has woken up, and the others have gone on without it
         self._lost += new
@@ -173,7 +178,7 @@ class Survival:
             self.undo.clear()
         guardian.commit()
         if self._made_good < self._handled and self._world.rank == 0:
-            losses.make_good(self._store, self._handled)
+            departures.make_good(self._store, self._handled)
         self._made_good = self._handled
         return result
 
@@ -225,6 +230,19 @@ def start(world: World) -> Survival:
 
 def active() -> Survival | None:
     return _survival if _survival is not None and _survival.guardian is not None else None
+
+
+@contextlib.contextmanager
+def uncovered(name: str) -> Iterator[None]:
+    """For work that cannot be repeated. If a worker is lost meanwhile, it raises."""
+    if (survival := active()) is None or survival.running:
+        yield
+        return
+    survival.running = name
+    try:
+        yield
+    finally:
+        survival.running = ""
 
 
 def surviving(name: str, changes: Changes, work: Callable[[], T]) -> T:

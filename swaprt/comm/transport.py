@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.comm import layouts
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.groups import Groups, Work
@@ -29,8 +28,9 @@ from swaprt.comm.headers import FRAME, Headers
 from swaprt.comm.layouts import Layout
 from swaprt.comm.wire import Wire
 from swaprt.control.messages import Heartbeat
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import LinkError, PeerLeftError
+from swaprt.support import tree
 
 INLINE = 512 << 10  # on CPUs. A second message would wait for the busy sender's background thread to get a core.
 SCALAR = 16  # bytes. A host tensor this small rides in the header even between GPUs, which it would stall.

@@ -21,7 +21,6 @@ import msgspec
 import torch
 from torch import Tensor
 
-from swaprt import gpus, tree
 from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
 from swaprt.comm.groups import Groups
 from swaprt.comm.interrupts import ASKED, NONE, RAISED, Interrupts
@@ -30,8 +29,10 @@ from swaprt.control import registry
 from swaprt.control.agent import Agent
 from swaprt.control.coordinator import DEFAULT_TIMEOUT, Coordinator
 from swaprt.control.messages import Heartbeat
-from swaprt.device import open_device
+from swaprt.devices import gpus
+from swaprt.devices.device import open_device
 from swaprt.errors import LinkError, OutOfStepError, SwaprtError
+from swaprt.support import private, tree
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -67,6 +68,8 @@ class World:
         self.device = open_device(device)
         self.state = Heartbeat(rank, worker=rank)
         self.interrupts = Interrupts(self.state)
+        self.in_call = False  # swaprt itself, or a stage, is at work
+        self.check_transaction: Callable[[str], None] = lambda _: None
         self.connect(range(size), Groups(enter_thread=self.device.enter_thread))
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
         self._seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
@@ -83,7 +86,8 @@ class World:
 
     def connect(self, workers: Sequence[int], groups: Groups) -> None:
         """Build the links among these workers, whose ranks follow their order. Each of them calls this."""
-        self.workers, self._someone_leaves = list(workers), False
+        self.workers = list(workers)
+        self._all_raise = False  # the latest exchange has ended in an error on every rank
         self.rank, self.size = self.workers.index(self.state.worker), len(workers)
         self.state.rank = self.rank
         self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
@@ -138,12 +142,31 @@ class World:
             raise SwaprtError(
                 f"This rank broke off in the middle of a transfer, and the job must restart: {self.broken!r}"
             )
-        outer, self.state.activity = self.state.activity, name
+        outer, self.state.activity, self.in_call = (self.state.activity, self.in_call), name, True
         try:
-            yield _notes(self._meet(f"called {name}", note, pipeline, may_stop=may_stop), kind)
+            with private.outside_inference_mode():
+                yield _notes(self._meet(f"called {name}", note, pipeline, may_stop=may_stop), kind)
+        except Exception as error:
+            self._leave(name, error)
+            raise
         finally:
-            self.state.activity, self._issued = outer, self.device.mark()
+            (self.state.activity, self.in_call), self._issued = outer, self.device.mark()
             self.state.progress += 1
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For the work of one rank, in which torch's functions must not wait for the others."""
+        outer, self.in_call = self.in_call, True
+        try:
+            yield
+        finally:
+            self.in_call = outer
+
+    def _leave(self, name: str, error: Exception) -> None:
+        """Have the other ranks raise too, at their next exchange, unless they know already."""
+        if not self._all_raise and not isinstance(error, LinkError) and self.broken is None:
+            self._insist(Statement(f"left {name}", LEAVING, report(error), b"", 0))
+            self._all_raise = True
 
     @contextlib.contextmanager
     def call_alike(self, name: str, note: Callable[[], str], pipeline: int) -> Iterator[None]:
@@ -157,10 +180,6 @@ class World:
                     )
             yield
 
-    @property
-    def in_call(self) -> bool:
-        return bool(self.state.activity)
-
     def wait_for_all(self, name: str) -> None:
         """Before a collective of the script's. A rank that makes a pipeline call instead raises, and may yet come."""
         if self.broken is None:
@@ -173,12 +192,11 @@ class World:
         try:
             yield
         except Exception as error:
-            apart = isinstance(error, OutOfStepError) and not self._someone_leaves
-            if not apart and not isinstance(error, LinkError) and self.broken is None:
-                self._insist(Statement(f"left {name}", LEAVING, report(error), b"", 0))
+            self._leave(name, error)
             raise
         heard = self._insist(Statement(f"left {name}", LEAVING, None, b"", 0))
-        raise_together(None, [statement.failure for statement in heard])
+        self._all_raise = any(failures := [statement.failure for statement in heard])
+        raise_together(None, failures)
 
     def _insist(self, own: Statement) -> list[Statement]:
         while True:
@@ -188,6 +206,8 @@ class World:
 
     def _hear(self, own: Statement) -> list[Statement]:
         heard: list[Statement] = []
+        self.check_transaction(own.label)
+        self._all_raise = False
         own = own._replace(interrupt=self.interrupts.stage)
         for said, count in self.transport.exchange(tree.pack_quickly(own)):
             heard += [msgspec.convert(tree.unpack(said), Statement)] * count
@@ -246,9 +266,9 @@ class World:
             if is_out_of_memory(error):
                 traceback.clear_frames(error.__traceback__)  # undoing the work may need that memory
         heard = self._hear(Statement(label, pipeline, report(error), note, numbers))
-        first, self._someone_leaves = heard[0], any(other.pipeline == LEAVING for other in heard)
-        if self._someone_leaves:
+        if any(other.pipeline == LEAVING for other in heard):
             raise_together(error, [other.failure if other.pipeline == LEAVING else None for other in heard])
+        first, self._all_raise = heard[0], True
         for rank, other in enumerate(heard):
             if other.label != first.label or other.pipeline != first.pipeline:
                 theirs = other.label if other.label != first.label else "called that of another pipeline"
@@ -259,6 +279,7 @@ class World:
         if may_stop and any(other.interrupt == ASKED for other in heard):
             self.interrupts.fire()
         raise_together(error, [statement.failure for statement in heard])
+        self._all_raise = False
         return heard
 
 

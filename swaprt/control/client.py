@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from swaprt import arguments
 from swaprt.control import registry
 from swaprt.control.channel import Channel
 from swaprt.control.messages import GRACE, Move, Reassign, Trace, check
 from swaprt.errors import UsageError
 from swaprt.plan.revise import Change
+from swaprt.support import arguments
 
 
 class Client:

@@ -15,18 +15,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from swaprt import arguments, errors
+from swaprt import errors
 from swaprt.control import messages, registry
 from swaprt.control.health import Health
 from swaprt.control.messages import Adoption, Heartbeat, Move, Order, Outcome, PlanRequest, Reassign, check
 from swaprt.control.server import Server
 from swaprt.errors import ControlError
 from swaprt.plan.groups import expand, without_aliases
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Problem
 from swaprt.plan.rebalance import Monitor, Verdict, judge, second_opinion
 from swaprt.plan.revise import Change, Decision, bytes_to_move, decision, layers_to_open, revise
 from swaprt.plan.search import make_plan
+from swaprt.support import arguments
 
 DEFAULT_TIMEOUT = 1800.0
 RETIME_SHARE = 0.25  # between repricings that move nothing, wait this share of the time since layers last moved
@@ -289,10 +291,11 @@ class Coordinator:
     def _status(self) -> dict[str, Any]:
         now, pulses = time.monotonic(), {pulse.beat.rank: pulse for pulse in self._health.pulses.values()}
         status: dict[str, Any] = {"job": self.address.name, "step": self._step(), "placement": {}, "layers": {}}
-        stages = 1
+        mesh = Mesh(1)
         if self._pipelines:
             adoption, monitor = self._current()
-            plan, times, stages = adoption.decision.plan, monitor.times(), len(adoption.problem.ranks)
+            plan, times = adoption.decision.plan, monitor.times()
+            mesh = Mesh(len(plan.ranks), plan.replicas)
             status |= {
                 "placement": plan.placement,
                 "plan": plan.number,
@@ -316,7 +319,7 @@ class Coordinator:
                 "rank": rank,
                 "started_as": pulse.beat.worker,
                 "pid": pulse.beat.pid,
-                "layers": [unit for unit, home in status["placement"].items() if home == rank % stages],
+                "layers": [unit for unit, home in status["placement"].items() if rank in mesh.at([home])],
                 "busy": pulse.beat.busy,
                 "memory_bytes": pulse.beat.memory,
                 "swapped_bytes": pulse.beat.swapped,

@@ -16,8 +16,8 @@ from swaprt.errors import ControlError
 from swaprt.plan.problem import Problem, Seconds
 from swaprt.plan.revise import Change, Decision
 from swaprt.plan.schedule import Policy
-from swaprt.sizes import format_bytes, format_seconds
-from swaprt.tables import printable
+from swaprt.support.sizes import format_bytes, format_seconds
+from swaprt.support.tables import printable
 
 VERSION = 1
 MAX_BYTES = 16 << 20

@@ -1,6 +1,6 @@
 """Finds each microbatch of a call its program, and records again when one leaves the recorded path.
 
-    run ── Setback ──> learn, record that microbatch, deploy ──> run again ── ...
+    run ── Retry ──> learn, record that microbatch, deploy ──> run again ── ...
 
 The model's state is put back before each further attempt. The microbatches that had finished run forward again, for
 that state and for their results, and add no gradient a second time.
@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
+from swaprt.driver.cache_keys import CacheKeys
 from swaprt.driver.planner import Planner
-from swaprt.driver.situations import Situations
-from swaprt.errors import LinkError, PlacementError, SplitError, SwaprtError
+from swaprt.errors import LinkError, PlacementError, SplitError, SwaprtError, UnreplicableError
 from swaprt.model.findings import Findings
 from swaprt.model.randomness import stream_seed
 from swaprt.model.snapshot import spell
@@ -23,8 +23,8 @@ from swaprt.runtime.executor import Call
 from swaprt.runtime.joining import Axes
 from swaprt.runtime.microbatches import Microbatch, doubled
 from swaprt.runtime.program import Program
-from swaprt.runtime.runner import Setback
-from swaprt.signatures import BatchFunction
+from swaprt.runtime.runner import Retry
+from swaprt.support.signatures import BatchFunction
 
 T = TypeVar("T")
 
@@ -36,12 +36,14 @@ class Owner(Protocol):
 
     def swap_in(self, blueprint: Blueprint) -> int: ...
 
+    def give_up_replicas(self, why: str) -> bool: ...
+
 
 class Adapter:
     """Every rank calls each method."""
 
-    def __init__(self, owner: Owner, planner: Planner, situations: Situations) -> None:
-        self._owner, self._planner, self._situations = owner, planner, situations
+    def __init__(self, owner: Owner, planner: Planner, cache_keys: CacheKeys) -> None:
+        self._owner, self._planner, self._cache_keys = owner, planner, cache_keys
         self._axes: dict[int, Axes] = {}  # by the recording's number
 
     def programs(
@@ -68,8 +70,15 @@ class Adapter:
         """Plans follow the new recording if they have to. If it cannot run, the old one stays."""
         owner, planner, old = self._owner, self._planner, self._owner.deployment.blueprint
         findings = old.findings | (learnt or Findings())
-        record = planner.record(function, microbatch, training, old.record.opened, findings, old.pinned, seed)
-        new = self._situations.file(record, function, training, microbatch)
+        try:
+            record = planner.record(
+                function, microbatch, training, old.record.opened, findings, old.pinned, old.mesh, seed
+            )
+        except UnreplicableError as error:
+            if not owner.give_up_replicas(str(error)):
+                raise
+            return self._record(function, training, microbatch, in_use, learnt, seed)
+        new = self._cache_keys.file(record, function, training, microbatch)
         draft, planned = old.with_recording(new, in_use), function is planner.function and training == planner.training
         if not planned or not record.asks_more_than(old.record):
             owner.swap_in(draft)
@@ -103,13 +112,13 @@ class Adapter:
         while True:
             try:
                 return attempt(call)
-            except Setback as caught:
+            except Retry as caught:
                 first, learnt, finished, error = caught.first, caught.findings, caught.finished, caught.error
-            record = call.programs[first.microbatch].record
+            record, replicated = call.programs[first.microbatch].record, self._owner.deployment.mesh.replicas > 1
             if (case := (first.microbatch, first.failure.message, record.findings)) in tried:
                 counters = frozenset(key for program in call.programs for key in program.record.carrying.counters)
                 learnt |= Findings(changed=learnt.watched, uneven=counters, exact=True)  # the recording missed it
-                if record.findings | learnt == record.findings:
+                if record.findings | learnt == record.findings and not self._owner.give_up_replicas(str(error)):
                     error.args = (f"{error} Recording it again has not helped. Have every call take that path.",)
                     raise error
             tried.add(case)
@@ -120,8 +129,10 @@ class Adapter:
                     refusal.args = (f"{first.failure.message} {refusal}",)
                 raise
             carrying = call.programs[first.microbatch].record.carrying
-            ahead = self._planner.settings.replicas > 1 and max(call.counted, default=0) > first.microbatch
-            if (ahead and (carrying.counters or carrying.common)) or (call.order and not call.any_order):
+            ahead = replicated and max(call.counted, default=0) > first.microbatch
+            if (ahead and (carrying.counters or carrying.common or carrying.unreplicable)) or (
+                call.order and not call.any_order
+            ):
                 if not start_over():  # a later microbatch has run on a state that this one would have changed
                     raise SplitError(f"{error} Another replica has added its gradients already. Clear them, and go on.")
                 call = replace(call, counted=frozenset(), order=())
@@ -130,7 +141,7 @@ class Adapter:
         """Those of the function's output that double in a recording with twice the samples."""
         number, blueprint = call.programs[0].number, self._owner.deployment.blueprint
         if number not in self._axes:
-            facts = blueprint.record.opened, blueprint.findings, blueprint.pinned
+            facts = blueprint.record.opened, blueprint.findings, blueprint.pinned, blueprint.mesh
             try:
                 once, twice = (
                     self._planner.record(call.function, microbatch, False, *facts).shapes

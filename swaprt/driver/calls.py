@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.checkpoint.format import Position
 from swaprt.comm import survival
 from swaprt.comm.survival import Changes, survives, surviving
@@ -39,9 +38,10 @@ from swaprt.runtime.results import Collector, Delivery, Outputs, Summary
 from swaprt.runtime.runner import Outcome
 from swaprt.runtime.telemetry import Telemetry
 from swaprt.runtime.whole import WholeBatch, WholeOutput
-from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split.shadows import Shadow
-from swaprt.tracebacks import UsersFramesOnly
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
+from swaprt.support.tracebacks import UsersFramesOnly
 from swaprt.weights.store import Weights
 
 _THE_MODEL = "the model"
@@ -196,7 +196,7 @@ class Calls:
         """Agree on the call, carry out any order, and record what is new. Yields each microbatch's share too."""
         world, driver = self._world, self._driver
         parts, shares = list[Microbatch](), list[float]()
-        self.stepped, side = False, SideState() if request.whole else driver.planner.side_state(request.function)
+        self.stepped, side = False, SideState() if request.whole else driver.side_state(request.function)
         self._prepare_undo(request, side)
         with contextlib.ExitStack() as stack:
             note = functools.partial(self._opening, request, side, parts, shares)
@@ -220,10 +220,10 @@ class Calls:
                 yield call, shares
 
     def _prepare_undo(self, request: Request, side: SideState) -> None:
-        if (keeper := survival.active()) is not None:
-            keeper.undo.append(side.keep().restore)
-            if keeper.running == _THE_MODEL and request.whole and request.whole.arguments.holds_cache():
-                keeper.undo.append(_lose_cache)
+        if (transactions := survival.active()) is not None:
+            transactions.undo.append(side.keep().restore)
+            if transactions.running == _THE_MODEL and request.whole and request.whole.arguments.holds_cache():
+                transactions.undo.append(_lose_cache)
 
     def _opening(self, request: Request, side: SideState, parts: list[Microbatch], shares: list[float]) -> Opening:
         """This rank's note. It fills in the `parts` and their `shares`."""
@@ -236,15 +236,15 @@ class Calls:
         if training and not request.backward_later and max(len(parts), world.size) > 1:
             microbatches.refuse_graphs(request.batch)
         shares += microbatches.weigh(parts, request.loss_weight)
-        modes = driver.situations.modes()
-        situations = driver.situations.of(request.function, training, _kinds(request, parts), modes)
+        modes = driver.cache_keys.modes()
+        cache_keys = driver.cache_keys.of(request.function, training, _kinds(request, parts), modes)
         # Layers must not move from under a graph or a cache.
         settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
         return Opening(
             self._digest(request),
             hash(modes),
             request.scale(),
-            list(map(driver.deployment.numbers.get, situations)),
+            list(map(driver.deployment.numbers.get, cache_keys)),
             world.agent.take_order(driver.number if settled else -1),
             len(request.captures),
             len(side.tables),
@@ -309,11 +309,10 @@ class Calls:
     def _scheduled(self, call: Call, request: Request, openings: Sequence[Opening]) -> Call:
         """With its microbatches in the order that suits their sizes."""
         call.compiled = request.whole is None or request.training  # a generation's shapes change with each token
-        sizes, deployment = [part.elements() for part in call.microbatches], self._driver.deployment
+        sizes, mesh = [part.elements() for part in call.microbatches], self._driver.blueprint.mesh
         call.uneven = request.trims and ordering.are_uneven(sizes)
         if call.uneven and call.any_order and not any(own.ordered for own in openings):
-            firsts = range(0, self._world.size, len(deployment.plan.ranks))
-            counts = [len(deployment.share(len(sizes), rank)) for rank in firsts]
+            counts = [len(mesh.share(len(sizes), replica)) for replica in range(mesh.replicas)]
             call.order = list(itertools.chain.from_iterable(ordering.shares(sizes, counts)))
         return call
 

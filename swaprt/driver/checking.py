@@ -13,7 +13,6 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from swaprt import private
 from swaprt.driver.reference import Reference, Sketches, loss_of, run_unsplit, sketching
 from swaprt.driver.trial import without_trace
 from swaprt.errors import MismatchError
@@ -23,6 +22,7 @@ from swaprt.runtime.losses import Losses
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.watch import WatchedRun
 from swaprt.split import interception
+from swaprt.support import private
 from swaprt.weights.store import Weights
 
 FLOOR = 0.05  # of the model's typical gradient. A smaller one, such as a key's bias, may be nothing but rounding.

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from swaprt import private
 from swaprt.driver.hardware import Hardware
 from swaprt.driver.settings import Settings
 from swaprt.model import companions, weight_grads
 from swaprt.model.anatomy import Anatomy
-from swaprt.plan.problem import Call, Load, Problem, Rank, Rates, Weight
-from swaprt.profiler.optimizers import Traits
-from swaprt.sizes import format_bytes
+from swaprt.plan.mesh import Mesh
+from swaprt.plan.problem import Load, Problem, Rank, Rates, VisitCost, Weight
 from swaprt.split.record import Record, Visit
+from swaprt.support import private
+from swaprt.support.sizes import format_bytes
 from swaprt.swap.activations import SMALLEST
-from swaprt.weights.average import MovingAverage
+from swaprt.weights.optimizers import Optimizers, parameters_of
 from swaprt.weights.shares import Shares, share_out
 
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
@@ -26,58 +26,53 @@ STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
 
 
-@dataclass
+@dataclass(frozen=True)
 class Costs:
     anatomy: Anatomy
     settings: Settings
     hardware: Hardware
-    all_ranks: list[Rank]  # of the job
-    traits: list[Traits]
+    ranks: list[Rank]  # of the job
+    optimizers: Optimizers
     batch_bytes: int
     swap_bandwidth: float
     swap_overlap: float
     planning_only: bool
     allocation_seconds: float = 0.0
-    hints: list[str] = field(default_factory=list)
+    hints: tuple[str, ...] = ()
 
-    @property
-    def ranks(self) -> list[Rank]:
-        return self._ranks_of_one(self.settings.replicas)
-
-    def _ranks_of_one(self, replicas: int) -> list[Rank]:
+    def places(self, mesh: Mesh) -> list[Rank]:
         """A replica is as slow and as small as the worst at each place."""
-        stages = len(self.all_ranks) // replicas
-        places = [self.all_ranks[place::stages] for place in range(stages)]
+        places = [[self.ranks[rank] for rank in sorted(mesh.at([place]))] for place in range(mesh.stages)]
         return [Rank(min(r.budget for r in own), min(r.speed for r in own), own[0].host) for own in places]
 
-    def shares(self, replicas: int) -> Shares:
+    def shares(self, mesh: Mesh) -> Shares:
         """Another library's optimizer may use its state outside its step, so only torch's own are sharded.
 
         With redundancy, the replicas keep all of it, and are each other's mirrors.
         """
         sharded = [
-            optimizer
-            for optimizer, traits in zip(self.settings.optimizers, self.traits, strict=True)
-            if traits.streamable
+            entry.optimizer
+            for entry in self.optimizers.entries
+            if entry.traits.streamable
             and not self.settings.redundancy
-            and not isinstance(optimizer, MovingAverage)
-            and (self.settings.master_weights or any(size for group in traits.state for size in group.values()))
+            and entry.optimizer in self.settings.optimizers
+            and (self.settings.master_weights or any(size for group in entry.traits.state for size in group.values()))
         ]
-        return share_out(self.anatomy, sharded, replicas, len(self.all_ranks) // replicas)
+        return share_out(self.anatomy, sharded, mesh)
 
     def problem(
-        self, record: Record, microbatches: int, training: bool, written: Collection[int], replicas: int = 0
+        self, record: Record, microbatches: int, training: bool, written: Collection[int], mesh: Mesh
     ) -> Problem:
-        """For the pipeline's own number of replicas, unless another is given."""
         settings, states, operator = self.settings, self.anatomy.states, self.hardware.rates.operator
-        replicas = replicas or settings.replicas
-        shares, state_bytes, sharded_bytes = self.shares(replicas), Counter[int](), Counter[int]()
-        for optimizer, traits in zip(settings.optimizers, self.traits, strict=True):
-            for number, group in enumerate(optimizer.param_groups):
-                sizes = {id(p): traits.state_bytes(number, p) for p in group["params"]}
-                (sharded_bytes if optimizer in shares.optimizers else state_bytes).update(sizes)
-        whole = [o for o, traits in zip(settings.optimizers, self.traits, strict=True) if not traits.streamable]
-        fixed = {id(parameter) for o in whole for group in o.param_groups for parameter in group["params"]}
+        replicas, entries = mesh.replicas, self.optimizers.entries
+        shares, state_bytes, sharded_bytes = self.shares(mesh), Counter[int](), Counter[int]()
+        for entry in entries:
+            for number, group in enumerate(entry.optimizer.param_groups):
+                sizes = {id(p): entry.traits.state_bytes(number, p) for p in group["params"]}
+                (sharded_bytes if entry.optimizer in shares.optimizers else state_bytes).update(sizes)
+        whole = [entry.optimizer for entry in entries if entry.in_use and not entry.traits.streamable]
+        fixed = {id(parameter) for optimizer in whole for parameter in parameters_of(optimizer)}
+        stepping = [entry.traits for entry in entries if entry.in_use]
         compiled, weights = self.anatomy.compiled_states(), []
         for state in states:
             tensor = state.tensor
@@ -111,21 +106,21 @@ class Costs:
         taken = 0 if settings.memory_budget or self.planning_only else record.outside_bytes  # from what was free
         return Problem(
             calls=calls,
-            ranks=[replace(rank, budget=rank.budget + taken) for rank in self._ranks_of_one(replicas)],
+            ranks=[replace(rank, budget=rank.budget + taken) for rank in self.places(mesh)],
             microbatches=-(-microbatches // replicas),
             short=-microbatches % replicas,
             weights=weights,
             uses=record.uses,
             follows=record.follows,
-            schedule=settings.schedule,
+            schedule=settings.planned_schedule,
             training=training,
             replicas=replicas,
             deterministic=settings.deterministic,
-            mirrored=bool(settings.redundancy) and len(self.all_ranks) > 1,
+            mirrored=bool(settings.redundancy) and len(self.ranks) > 1,
             near=self.hardware.near,
             far=self.hardware.far,
             overhead=STAGE_OPERATORS * operator,
-            hints=_outside_hint(record.outside_bytes, sum(weight.size for weight in weights)) + self.hints,
+            hints=_outside_hint(record.outside_bytes, sum(weight.size for weight in weights)) + list(self.hints),
             everywhere=self.batch_bytes
             + record.outside_bytes
             + sum(weights[index].size for index in record.everywhere),
@@ -138,21 +133,21 @@ class Costs:
                 for o in whole
             ],
             allocation_seconds=self.allocation_seconds,
-            update_seconds=max((traits.seconds for traits in self.traits), default=0.0),
+            update_seconds=max((traits.seconds for traits in stepping), default=0.0),
             update_temp=(
-                max((traits.temp_of_largest for traits in self.traits), default=0.0),
-                max((traits.temp_of_all for traits in self.traits), default=0.0),
+                max((traits.temp_of_largest for traits in stepping), default=0.0),
+                max((traits.temp_of_all for traits in stepping), default=0.0),
             ),
         )
 
-    def _call(self, visit: Visit, operator: float) -> Call:
+    def _call(self, visit: Visit, operator: float) -> VisitCost:
         work, rates = visit.work, self.hardware.rates
         least = weight_grads.least_elements(rates.overlapped)
         deferred = [(flops, size) for elements, flops, size in work.products if elements >= least]
         held = sum(size for _, size in deferred)
         backward = rates.seconds(work.backward)
         share = work.backward.resized(sum(flops for flops, _ in deferred) / (work.backward.flops or 1))
-        return Call(
+        return VisitCost(
             visit.unit,
             forward=rates.seconds(work.forward),
             backward=backward,
@@ -183,7 +178,7 @@ def _outside_hint(outside: int, own: int) -> list[str]:
 
 
 def choose_microbatches(
-    record: Record, sizes: Callable[[int], Sequence[float]], stages: int, settings: Settings, rates: Rates
+    record: Record, sizes: Callable[[int], Sequence[float]], mesh: Mesh, settings: Settings, rates: Rates
 ) -> int:
     """The count that balances the bubble, and any padding, against what every microbatch costs, however small it is.
 
@@ -191,7 +186,8 @@ def choose_microbatches(
     weight gradients, about halve the bubble.
     """
     loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
-    replicas, idle = settings.replicas, (stages - 1) / (1 if settings.schedule in ("gpipe", "1f1b") else 2)
+    stages, replicas = mesh.stages, mesh.replicas
+    idle = (stages - 1) / (1 if settings.planned_schedule in ("gpipe", "1f1b") else 2)
     overhead = 2 * STAGE_OPERATORS * stages * rates.operator
 
     def seconds(count: int) -> float:

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import torch
 
-from swaprt import tracebacks
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.driver.reference import loss_of
 from swaprt.driver.settings import Settings
@@ -26,8 +25,9 @@ from swaprt.runtime.executor import Call
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner
-from swaprt.signatures import BatchFunction
 from swaprt.split.discovery import Discovery
+from swaprt.support import tracebacks
+from swaprt.support.signatures import BatchFunction
 from swaprt.weights.store import Weights
 
 ROUNDING = {False: 1e-3, True: 2e-2}  # of the loss, by whether any product is in 16 bits

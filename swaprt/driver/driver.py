@@ -8,53 +8,60 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from swaprt import tree
 from swaprt.checkpoint.format import Position
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.control.messages import Move, Order
 from swaprt.driver import calibration, cuts
 from swaprt.driver.adapting import Adapter
+from swaprt.driver.cache_keys import CacheKeys
 from swaprt.driver.deploy import deploy
+from swaprt.driver.first_plan import plan_afresh
 from swaprt.driver.planner import Planner
-from swaprt.driver.situations import Situations
+from swaprt.driver.replicating import plan_for_survivors
 from swaprt.driver.trial import time_layers
 from swaprt.errors import ControlError, LinkError, OverBudgetError, PlacementError, UsageError
 from swaprt.model import randomness
 from swaprt.model.findings import Findings
+from swaprt.model.side_state import SideState
 from swaprt.plan.groups import inherited
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Times
 from swaprt.plan.revise import Change, Decision
-from swaprt.plan.search import check_fits
-from swaprt.profiler.optimizers import Traits
+from swaprt.profiler.optimizers import Traits, needs_closure, study
 from swaprt.runtime import microbatches
 from swaprt.runtime.deployment import Blueprint
 from swaprt.runtime.executor import Call
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.trace import Trace
+from swaprt.support import tree
+from swaprt.support.signatures import BatchFunction
+from swaprt.weights import sharding
 from swaprt.weights.average import MovingAverage
+from swaprt.weights.optimizers import inseparable
+from swaprt.weights.shares import Shares
 from swaprt.weights.store import Weights
 
 
 class Driver:
     """Every rank calls each method."""
 
-    def __init__(self, planner: Planner, weights: Weights, situations: Situations, first: Blueprint) -> None:
-        self.planner, self._weights, self.situations = planner, weights, situations
+    def __init__(self, planner: Planner, weights: Weights, cache_keys: CacheKeys, first: Blueprint) -> None:
+        self.planner, self._weights, self.cache_keys = planner, weights, cache_keys
         self._world, self._anatomy, self._settings = weights.world, weights.anatomy, planner.settings
         self.number = planner.number
         self.runner = Runner(self._world, self._anatomy, weights)
-        self.adapter = Adapter(weakref.proxy(self), planner, situations)
+        self.adapter = Adapter(weakref.proxy(self), planner, cache_keys)
         self.trace: Trace | None = None
         self._too_large = math.inf  # elements of a microbatch for which no plan was found
         self._proven: dict[tuple[int, int], int] = {}  # by plan and count: elements of one that fits
         example = planner.cutter.largest(first.example, first.microbatches)
-        first = first.with_recording(situations.file(first.record, planner.function, planner.training, example))
+        first = first.with_recording(cache_keys.file(first.record, planner.function, planner.training, example))
         self.deployment, _ = deploy(first, None, planner.costs, weights)
         planner.announce(first)
         for program in self.deployment.programs.values():
@@ -69,6 +76,9 @@ class Driver:
     def plan(self) -> Plan:
         return self.deployment.plan
 
+    def side_state(self, function: BatchFunction) -> SideState:
+        return self.planner.side_state(function, self.blueprint.mesh.replicas > 1)
+
     # Changes of plan
 
     def swap_in(self, blueprint: Blueprint) -> int:
@@ -82,7 +92,7 @@ class Driver:
     def call_on_the_example(self) -> Call:
         planner, parts = self.planner, microbatches.split(self.blueprint.example, self.blueprint.microbatches)
         programs = [self.deployment.program(self.blueprint.recordings[-1].number)] * len(parts)
-        stream, side = (self.position.seed, 0, 0), planner.side_state(planner.function)
+        stream, side = (self.position.seed, 0, 0), self.side_state(planner.function)
         return Call(planner.function, planner.training, parts, programs, stream, rules=self._settings.reduce, side=side)
 
     def loss_depends_on_the_cut(self) -> bool:
@@ -100,7 +110,7 @@ class Driver:
         planner, costs = self.planner, self.planner.costs
         if self.plan.swaps:  # a trial would time the swapping too, so only the swap tier is measured
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
-            costs.swap_bandwidth, samples = min(filter(None, found)), []
+            planner.costs, samples = replace(costs, swap_bandwidth=min(filter(None, found))), []
         else:
             call, count = self.call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
             largest = planner.cutter.largest(self.blueprint.example, self.blueprint.microbatches)
@@ -111,7 +121,8 @@ class Driver:
             )
             blueprint = self.blueprint
             problem = planner.problem(blueprint, {}, Times())
-            costs.allocation_seconds = calibration.allocation_seconds(blueprint.record, problem.weights, rounds)
+            seconds = calibration.allocation_seconds(blueprint.record, problem.weights, rounds)
+            planner.costs = replace(costs, allocation_seconds=seconds)
             samples = calibration.later_samples(rounds)
         staying, better = planner.retimed(self.blueprint, samples)
         if better is None or _refusal(lambda: self.swap_in(better)):  # there may be no room to move
@@ -126,45 +137,60 @@ class Driver:
         trainable = [state.tensor for state in self._anatomy.parameters if state.tensor.requires_grad]
         if not trainable:
             raise UsageError("No weight requires a gradient, so there is nothing to average.")
-        holder, costs, memory = MovingAverage(trainable), self.planner.costs, self._weights.memory
+        holder, optimizers = MovingAverage(trainable), self._weights.optimizers
         sizes = {
             tree.dtype_name(t.dtype): float(torch.promote_types(t.dtype, torch.float32).itemsize) for t in trainable
         }
-        lists: list[list[Any]] = [self._settings.optimizers, costs.traits, memory.streamable]
-        for own, item in zip(lists, (holder, Traits([sizes], separable=True, streamable=True), holder), strict=True):
-            own.append(item)
+        optimizers.add(holder, Traits([sizes], separable=True, streamable=True), lasting=False)
         try:
             self.swap_in(self.planner.changed(self.blueprint, Change()))
         except PlacementError:
-            self.forget_averages(len(self._settings.optimizers) - 1)
+            optimizers.truncate(len(optimizers.entries) - 1)
             raise
         return holder
 
-    def forget_averages(self, kept: int) -> None:
-        """Those after the first `kept` optimizers."""
-        optimizers, streamable = self._settings.optimizers, self._weights.memory.streamable
-        streamable[:] = [optimizer for optimizer in streamable if optimizer not in optimizers[kept:]]
-        del optimizers[kept:], self.planner.costs.traits[kept:]
+    def adopt(self, optimizer: Optimizer) -> None:
+        """An optimizer of the model's weights that the pipeline was not given. It needs no exchange."""
+        settings, size = self._settings, self._world.size
+        if settings.master_weights:
+            raise UsageError(f"With master_weights, pass this {type(optimizer).__name__} to Pipeline as its optimizer.")
+        traits = study(optimizer, self._world.device, self._world.device.asynchronous)
+        if (traits.separable is False or needs_closure(optimizer)) and settings.may_split(size):
+            raise inseparable(optimizer)
+        self._weights.optimizers.add(optimizer, replace(traits, streamable=False, seconds=0.0))
 
     def start_over(self, old: Blueprint) -> None:
-        """On fewer ranks, with the same microbatches. Pins named ranks that now have other numbers."""
-        planner, costs = self.planner, self.planner.costs
+        """On the ranks that are left."""
+        planner, weights = self.planner, self._weights
         self.trace, self._too_large, self._proven, self.runner.noted = None, math.inf, {}, Findings()
-        self.adapter = Adapter(weakref.proxy(self), planner, self.situations)
-        self._settings.replicas, costs.hints = 1, []
-        problem = planner.problem(
-            old := replace(old, limits={}), {}, Times(old.decision.times.units, [rank.speed for rank in costs.ranks])
-        )
-        decision = planner.solve(problem)
-        check_fits(problem, decision.plan)
-        self._weights.memory.lift_limit()
-        self.deployment, _ = deploy(new := replace(old, decision=decision, standby={}), None, costs, self._weights)
+        self.adapter = Adapter(weakref.proxy(self), planner, self.cache_keys)
+        new = plan_for_survivors(planner, old)
+        weights.memory.lift_limit()
+        weights.shares = Shares(new.mesh)
+        self.deployment, _ = deploy(new, None, planner.costs, weights)
         planner.announce(new)
+
+    def give_up_replicas(self, why: str) -> bool:
+        """Become one pipeline, if the replicas were not the script's choice. False if nothing has changed."""
+        planner, weights, old = self.planner, self._weights, self.blueprint
+        if not self._settings.picks_replicas or old.mesh.replicas == 1:
+            return False
+        workload = replace(old, mesh=Mesh(old.mesh.size), limits={})
+        new = plan_afresh(planner, planner.recorded_again(workload), {})
+        sharding.make_whole(weights, weights.shares.optimizers)
+        weights.shares = Shares(new.mesh)
+        self.swap_in(new)
+        if self._world.rank == 0:
+            print(
+                f"swaprt: going on without replicas. {why.partition(', and replicas')[0]}.\n{self.plan}",
+                file=sys.stderr,
+            )
+        return True
 
     def tighten(self, ranks: Sequence[int]) -> bool:
         """Plan for less memory on ranks that have run out of it, with the layers where they are. False if none fits."""
         old, limits = self.blueprint, dict(self.blueprint.limits)
-        for own in (self.plan.ranks[rank % len(self.plan.ranks)] for rank in ranks):
+        for own in (self.plan.ranks[old.mesh.place(rank)] for rank in ranks):
             limits[own.rank] = own.peak_bytes - max((own.peak_bytes - own.resident_bytes) // 3, own.peak_bytes // 10)
         return _refusal(lambda: self.swap_in(self.planner.changed(replace(old, limits=limits), Change()))) is None
 

@@ -13,6 +13,7 @@ from swaprt.errors import LinkError, PlacementError, TooFewLayersError, UsageErr
 from swaprt.model.anatomy import Anatomy, why_sealed
 from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Times, ancestors
 from swaprt.plan.search import check_fits
@@ -21,12 +22,16 @@ from swaprt.runtime.microbatches import Microbatches, batch_size
 from swaprt.split.record import Record
 
 # Opening a layer must gain this much, since it makes replay slower and the plan harder to read.
-OPENING_GAIN, OPENING_SECONDS = 0.04, 0.002
+OPENING_GAIN, OPENING_SECONDS = 0.025, 0.002
 OPENING_ROUNDS = 4
 
 
-def first_plan(planner: Planner, example: object, pins: Mapping[str, int], known: Findings) -> Blueprint:
-    workload = _first_workload(planner, example, pins, known)
+def first_plan(planner: Planner, example: object, mesh: Mesh, pins: Mapping[str, int], known: Findings) -> Blueprint:
+    workload = _first_workload(planner, example, mesh, pins, known)
+    return plan_afresh(planner, workload, pins)
+
+
+def plan_afresh(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:
     draft = _fitting(planner, workload, pins)
     # The plan recomputes only whole layers, and a script's checkpoints may span several or lie between them.
     if (draft.plan.swaps or not draft.plan.fits) and draft.record.regions not in (0, len(draft.record.kept)):
@@ -37,22 +42,24 @@ def first_plan(planner: Planner, example: object, pins: Mapping[str, int], known
     return draft
 
 
-def _first_workload(planner: Planner, example: object, pins: Mapping[str, int], known: Findings) -> Workload:
-    settings, named, cutter, stages = planner.settings, planner.anatomy.named, planner.cutter, len(planner.costs.ranks)
+def _first_workload(
+    planner: Planner, example: object, mesh: Mesh, pins: Mapping[str, int], known: Findings
+) -> Workload:
+    settings, named, cutter, stages = planner.settings, planner.anatomy.named, planner.cutter, mesh.stages
     if cutter.padding is not None:
         cutter.padding.require_mask(example)
     if cutter.may_choose(example):
-        count = min(batch_size(example), settings.replicas * (4 * stages if stages > 1 else 1))
+        count = min(batch_size(example), mesh.replicas * (4 * stages if stages > 1 else 1))
     else:
         count = len(cast(Microbatches, example)) if settings.microbatches == "auto" else int(settings.microbatches)
     around_pins = {outer for name in pins.keys() & named for outer in ancestors(name)[:-1]}
     opened = {name for name in around_pins if not why_sealed(named[name])}
     try:
-        workload = planner.workload(example, count, opened, frozenset(pins), known)
+        workload = planner.workload(example, count, mesh, opened, frozenset(pins), known)
     except Exception as error:
         if isinstance(error, LinkError) or (coarser := cutter.finest(example, count, failed=True)) == count:
             raise
-        workload = planner.workload(example, coarser, opened, frozenset(pins), known)
+        workload = planner.workload(example, coarser, mesh, opened, frozenset(pins), known)
         return planner.opened_for(workload, pins)
     workload = planner.opened_for(workload, pins)
     if not cutter.may_choose(example) or (stages == 1 and cutter.padding is None):
@@ -61,7 +68,7 @@ def _first_workload(planner: Planner, example: object, pins: Mapping[str, int], 
     def sizes(count: int) -> list[float]:
         return [part.elements() / workload.elements for part in cutter.split(example, count)]
 
-    count = choose_microbatches(workload.record, sizes, stages, settings, planner.costs.hardware.nominal)
+    count = choose_microbatches(workload.record, sizes, mesh, settings, planner.costs.hardware.nominal)
     chosen = replace(workload, microbatches=cutter.finest(example, count))
     return chosen if max(sizes(chosen.microbatches)) == 1 else planner.recorded_again(chosen)
 
@@ -73,7 +80,7 @@ def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> B
         if (count := cutter.finest(draft.example, 2 * draft.microbatches)) <= draft.microbatches:
             break
         draft = _with_enough_layers(planner, planner.recorded_again(replace(draft, microbatches=count)), pins)
-    return _opened_for_balance(planner, draft, pins) if len(planner.costs.ranks) > 1 else draft
+    return _opened_for_balance(planner, draft, pins) if draft.mesh.stages > 1 else draft
 
 
 def _planned(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import torch
 
-from swaprt import private, tree
 from swaprt.comm.world import World
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.plan.problem import Link, Load, Rates
 from swaprt.profiler.timing import best_time
+from swaprt.support import private, tree
 
 ALIKE = 0.3  # a short measurement cannot tell devices apart that differ by less
 

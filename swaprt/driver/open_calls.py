@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swaprt import private
 from swaprt.errors import OutOfStepError, SplitError, UsageError
 from swaprt.model.side_state import SideState
 from swaprt.runtime.deployment import Deployment
@@ -28,6 +27,7 @@ from swaprt.runtime.flights import Graphs
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.results import Delivery
 from swaprt.runtime.timetable import Passes
+from swaprt.support import private
 from swaprt.weights.store import Holders, Weights
 from swaprt.weights.sums import sum_over_ranks
 

@@ -12,12 +12,13 @@ from swaprt.driver import cuts, recording
 from swaprt.driver.costs import Costs
 from swaprt.driver.cutting import Cutter
 from swaprt.driver.settings import aliases, all_names
-from swaprt.errors import PlacementError, UsageError
+from swaprt.errors import PlacementError, UnreplicableError
 from swaprt.model.anatomy import why_sealed
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState, side_state_of
 from swaprt.plan import ordering
 from swaprt.plan.groups import inherited
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
@@ -26,8 +27,9 @@ from swaprt.runtime import padding
 from swaprt.runtime.deployment import Blueprint, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size
 from swaprt.runtime.replicas import unreplicable
-from swaprt.signatures import BatchFunction
 from swaprt.split.record import Record
+from swaprt.support.signatures import BatchFunction
+from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
 
 W = TypeVar("W", bound=Workload)
@@ -45,8 +47,8 @@ class Planner:
             weights.world, self.settings, lambda part: cuts.raises_on(weights, function, own.side_state(function), part)
         )
 
-    def side_state(self, function: BatchFunction) -> SideState:
-        side = side_state_of(function, self.anatomy, averages=self.settings.replicas == 1)
+    def side_state(self, function: BatchFunction, replicated: bool = False) -> SideState:
+        side = side_state_of(function, self.anatomy, averages=not replicated)
         for owner in side.owners:
             self.settings.adopt(owner)
         return side
@@ -59,9 +61,10 @@ class Planner:
         opened: Collection[str],
         findings: Findings,
         pinned: frozenset[str],
+        mesh: Mesh,
         seed: int = 0,
     ) -> Record:
-        replicated = self.settings.replicas > 1
+        replicated = mesh.replicas > 1
         made = recording.record(
             self._weights,
             function,
@@ -71,25 +74,33 @@ class Planner:
             findings,
             pinned,
             replicated,
-            self.side_state(function),
+            self.side_state(function, replicated),
             seed,
         )
         if replicated and made.carrying.unreplicable:
-            raise UsageError(unreplicable(made.carrying.unreplicable))
+            raise UnreplicableError(unreplicable(made.carrying.unreplicable))
         return made
 
     def workload(
-        self, example: object, microbatches: int, opened: Collection[str], pinned: frozenset[str], findings: Findings
+        self,
+        example: object,
+        microbatches: int,
+        mesh: Mesh,
+        opened: Collection[str],
+        pinned: frozenset[str],
+        findings: Findings,
     ) -> Workload:
         largest = max(parts := self.cutter.split(example, microbatches), key=Microbatch.elements)
         with cuts.blaming_the_cut(self._weights, self.function, self.side_state(self.function), example, parts):
-            record = self.record(self.function, largest, self.training, opened, findings, pinned)
+            record = self.record(self.function, largest, self.training, opened, findings, pinned, mesh)
         self.cutter.note_working(largest)
-        return Workload(example, microbatches, largest.elements(), record, record.findings, pinned)
+        return Workload(example, microbatches, mesh, largest.elements(), record, record.findings, pinned)
 
     def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:
         opened = {*workload.record.opened, *opening}
-        fresh = self.workload(workload.example, workload.microbatches, opened, workload.pinned, workload.findings)
+        fresh = self.workload(
+            workload.example, workload.microbatches, workload.mesh, opened, workload.pinned, workload.findings
+        )
         return replace(workload, **vars(replace(fresh, limits=workload.limits)))
 
     def opened_for(self, workload: W, pins: Mapping[str, int]) -> W:
@@ -101,10 +112,11 @@ class Planner:
             workload = self.recorded_again(workload, opening)
         return workload
 
-    def problem(self, workload: Workload, pins: Mapping[str, int], times: Times, replicas: int = 0) -> Problem:
-        """For the pipeline's own number of replicas, unless another is given."""
+    def problem(self, workload: Workload, pins: Mapping[str, int], times: Times) -> Problem:
         example, count, settings = workload.example, workload.microbatches, self.settings
-        problem = self.costs.problem(workload.record, count, self.training, workload.written, replicas).timed(times)
+        problem = self.costs.problem(workload.record, count, self.training, workload.written, workload.mesh).timed(
+            times
+        )
         limits = [workload.limits.get(place, rank.budget) for place, rank in enumerate(problem.ranks)]
         suggests = settings.padding is None and settings.loss_fn is not None
         return replace(
@@ -190,7 +202,7 @@ class Planner:
 
     def with_standby(self, old: Blueprint, pins: Mapping[str, int]) -> Blueprint:
         """Keep the unchanging weights of the pinned units on those ranks, and where they are now."""
-        trained = {id(p) for o in self.settings.optimizers for group in o.param_groups for p in group["params"]}
+        trained = {id(p) for optimizer in self._weights.optimizers for p in parameters_of(optimizer)}
         standby = dict(old.standby) if pins else {}
         for unit, rank in unit_pins(pins, list(old.plan.placement)).items():
             for index in old.record.uses[unit]:

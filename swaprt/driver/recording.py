@@ -14,9 +14,9 @@ from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState
 from swaprt.profiler.standins import contents
 from swaprt.runtime.microbatches import Microbatch
-from swaprt.signatures import BatchFunction
 from swaprt.split.discovery import Discovery
 from swaprt.split.record import Record
+from swaprt.support.signatures import BatchFunction
 from swaprt.weights.lending import Loans
 from swaprt.weights.store import Weights
 

@@ -11,12 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from swaprt import private, tree
+from torch.optim import Optimizer
+
 from swaprt.checkpoint.saving import Run, Saving
 from swaprt.comm import survival
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.survival import Changes
-from swaprt.control.losses import Loss
+from swaprt.control.departures import Departure
 from swaprt.driver import hardware
 from swaprt.driver.calls import Calls
 from swaprt.driver.driver import Driver
@@ -24,7 +25,8 @@ from swaprt.errors import LinkError, LostWorkerError, PlacementError, SwapError
 from swaprt.hooks.steps import Depth, around_step
 from swaprt.model import randomness
 from swaprt.model.snapshot import Key, spell
-from swaprt.sizes import format_seconds
+from swaprt.support import private, tree
+from swaprt.support.sizes import format_seconds
 from swaprt.swap.pager import cell_of
 from swaprt.weights import journal, restoring
 from swaprt.weights.journal import GRADIENT, Journal, Part
@@ -44,17 +46,18 @@ class Standing(NamedTuple):
 @contextlib.contextmanager
 def redundancy(driver: Driver, weights: Weights, calls: Calls, alone: Callable[[], bool]) -> Iterator[None]:
     """Every rank calls this. `alone` tells whether no other pipeline is open."""
-    keeper, guardian = survival.start(weights.world), Recovery(driver, weights, calls, alone)
+    transactions, guardian = survival.start(weights.world), Recovery(driver, weights, calls, alone)
     with contextlib.ExitStack() as stack:
-        for optimizer in weights.optimizers:
-            stack.enter_context(
-                around_step(optimizer, Depth.JOURNAL, functools.partial(guardian.journal.step, optimizer))
-            )
-        keeper.guardian, journal.current = guardian, guardian.journal
+
+        def noting(optimizer: Optimizer) -> Callable[[], None]:
+            return around_step(optimizer, Depth.JOURNAL, functools.partial(guardian.journal.step, optimizer)).remove
+
+        stack.enter_context(weights.optimizers.for_each(noting))
+        transactions.guardian, journal.current = guardian, guardian.journal
         stack.callback(setattr, journal, "current", None)
-        stack.callback(setattr, keeper, "guardian", None)
-        keeper.run("Pipeline()", Changes.NOTHING, lambda: None)
-        stack.enter_context(keeper.covering())
+        stack.callback(setattr, transactions, "guardian", None)
+        transactions.run("Pipeline()", Changes.NOTHING, lambda: None)
+        stack.enter_context(transactions.covering())
         yield
 
 
@@ -64,11 +67,11 @@ class Recovery:
     def __init__(self, driver: Driver, weights: Weights, calls: Calls, alone: Callable[[], bool]) -> None:
         self._driver, self._weights, self._calls, self._alone = driver, weights, calls, alone
         self._world, self._anatomy = weights.world, weights.anatomy
-        self._mirrors = Mirrors(weights)
+        self._mirrors = Mirrors(weights, driver.number)
         self.journal = Journal(weights, lambda: bool(getattr(survival.active(), "running", True)))
         self._count, self._name, self._recovered, self._unsure = 0, "", False, False
-        self._habits: dict[tuple[str, ...], str] = {}  # by stretch of the script: what it has meddled with there
-        self._hardware = dict(zip(self._world.workers, driver.planner.costs.all_ranks, strict=True))
+        self._meddling: dict[tuple[str, ...], str] = {}  # by stretch of the script: what it has meddled with there
+        self._hardware = dict(zip(self._world.workers, driver.planner.costs.ranks, strict=True))
         self._prints: dict[Key, int] = {}
         self._mirrors.connect()
 
@@ -87,6 +90,7 @@ class Recovery:
 
     # A call
 
+    @private.outside_inference_mode()
     def begin(self, name: str, changes: Changes) -> None:
         driver, own = self._driver, self.journal
         self._stretch: tuple[str, ...] = self._name, *(entry.kind for entry in own.entries), name
@@ -101,13 +105,13 @@ class Recovery:
         homes, workers = self._weights.attributes.holders, self._world.workers
         self._homes = {key: {workers[rank] for rank in ranks} for key, ranks in homes.items()}
         self._random, self._graphs = randomness.capture(self._world.device), bool(self._calls.open_calls.open)
-        self._optimizers, self._began = len(self._weights.optimizers), 0.0
+        self._optimizers, self._began = len(self._weights.optimizers.entries), 0.0
 
     def open(self, vote: Callable[[], None]) -> None:
         """What a buddy could not work out from its journal is confirmed at once."""
         with self._world.call(self._name, tuple[str, bool], lambda: (self._meddled, self._unsure)) as notes:
             if meddled := max(name for name, _ in notes):
-                self._habits[self._stretch] = meddled
+                self._meddling[self._stretch] = meddled
             else:
                 self._stretch = ()
             self._mirrors.send_kept()
@@ -141,6 +145,7 @@ class Recovery:
         self.journal.clear()
         self._meddled, self._unsure, self._stretch = "", False, ()
 
+    @private.outside_inference_mode()
     def commit(self) -> None:
         states, held = self._anatomy.states, self._mirrors.held() - {ATTRIBUTES}
         self.journal.mark(part for part in held if self._count == 1 or cell_of(states[part[0]].tensor))  # calls swap
@@ -157,6 +162,7 @@ class Recovery:
 
     # A loss
 
+    @private.outside_inference_mode()
     def go_back(self) -> None:
         self._began = self._began or time.monotonic()
         restoring.go_back(self._weights, self._mirrors.own, self._mirrors.own if self._recovered else self._touched())
@@ -169,17 +175,17 @@ class Recovery:
             return "another Pipeline is open"
         if self._unsure:
             return "the last call raised, so the mirrors were out of date"
-        if name := self._meddled or self._habits.get(self._stretch):
+        if name := self._meddled or self._meddling.get(self._stretch):
             return f"the script changes {name} by itself, and the mirrors did not have that yet"
         return ""
 
-    def recover(self, lost: Sequence[Loss]) -> None:
+    def recover(self, lost: Sequence[Departure]) -> None:
         world, driver, weights, costs = self._world, self._driver, self._weights, self._driver.planner.costs
         why = " ".join(loss.why for loss in lost)
         with world.call("the recovery", None, lambda: None):
             self._mirrors.connect()
             own = Standing(
-                self._count, self._obstacle(), restoring.stock(world, self._mirrors), driver.situations.count
+                self._count, self._obstacle(), restoring.stock(world, self._mirrors), driver.cache_keys.count
             )
             standings = world.exchange("taking stock", Standing, own)
             obstacle = max(standing.obstacle for standing in standings)
@@ -190,8 +196,9 @@ class Recovery:
                 raise LostWorkerError(f"{why} The others cannot go on, because {obstacle}.")
             self._rewind(max(standing.recordings for standing in standings))
             restoring.restore(weights, self._mirrors, self.journal, stocks, self._homes)
-            costs.all_ranks = [self._hardware[worker] for worker in world.workers]
-            costs.hardware = hardware.known[world] = replace(costs.hardware, speeds=[r.speed for r in costs.all_ranks])
+            ranks = [self._hardware[worker] for worker in world.workers]
+            hardware.known[world] = replace(costs.hardware, speeds=[rank.speed for rank in ranks])
+            driver.planner.costs = replace(costs, ranks=ranks, hardware=hardware.known[world], hints=())
             try:
                 driver.start_over(self._blueprint)
             except Exception as error:
@@ -199,13 +206,13 @@ class Recovery:
                     raise
                 self._save_and_end(why, error)
         randomness.restore(world.device, self._random)
-        ranks, seconds = f"{world.size} rank{'s' * (world.size > 1)}", format_seconds(time.monotonic() - self._began)
-        self._tell(f"recovered on {ranks} in {seconds}, and {self._name} runs again", aloud=True)
+        left, seconds = f"{world.size} rank{'s' * (world.size > 1)}", format_seconds(time.monotonic() - self._began)
+        self._tell(f"recovered on {left} in {seconds}, and {self._name} runs again", aloud=True)
 
     def _rewind(self, recordings: int) -> None:
         driver = self._driver
-        driver.position, driver.situations.count = self._position, recordings
-        driver.forget_averages(self._optimizers)
+        driver.position, driver.cache_keys.count = self._position, recordings
+        self._weights.optimizers.truncate(self._optimizers)
         self._calls.forget_batches()
 
     def _save_and_end(self, why: str, error: Exception) -> NoReturn:

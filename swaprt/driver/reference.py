@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.model import randomness
 from swaprt.model.anatomy import Anatomy
@@ -21,7 +20,8 @@ from swaprt.profiler.streaming import Streamed
 from swaprt.runtime.executor import Call
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.losses import Losses
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights.lending import Loans
 from swaprt.weights.store import Weights
 

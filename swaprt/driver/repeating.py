@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.driver.driver import Driver
 from swaprt.plan.revise import Change
 from swaprt.runtime.additions import Additions
 from swaprt.runtime.executor import Call
 from swaprt.runtime.runner import Shortage
-from swaprt.weights.shares import parameters_of
+from swaprt.support import private, tree
+from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
 
 T = TypeVar("T")

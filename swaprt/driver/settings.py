@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
@@ -12,22 +12,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from swaprt import arguments, private
 from swaprt.errors import PlacementError, UsageError
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
 from swaprt.runtime.losses import Rules, check_rules
-from swaprt.signatures import BatchFunction
+from swaprt.support import arguments, private
+from swaprt.support.signatures import BatchFunction
+from swaprt.weights.optimizers import inseparable
 
 MOST_MICROBATCHES = 4096  # planning takes time for each
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings:
     loss_fn: BatchFunction | None
-    optimizers: list[Optimizer]
+    optimizers: Sequence[Optimizer]  # as they were given. `Weights.optimizers` has all.
     microbatches: int | str
     loss_weight: Callable[[Any], SupportsFloat] | None
     scaler: torch.amp.GradScaler | None
@@ -45,13 +46,18 @@ class Settings:
     recompute: str = "auto"
     padding: str | None = None
     compile: bool | Mapping[str, Any] = False
-    picks_replicas: bool = False  # then `replicas` is 1 until the first plan is made
+    picks_replicas: bool = False  # then `replicas` is 1, and the blueprint's mesh has their number
     deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
 
-    def __post_init__(self) -> None:
-        self.training = self.loss_fn is not None or bool(self.optimizers)  # plans allow for gradients
-        if self.loss_fn is None and self.training and isinstance(self.schedule, str) and self.schedule == "auto":
-            self.schedule = "gpipe"  # the script's own backward() comes after all of forward
+    @property
+    def training(self) -> bool:
+        """Whether plans allow for gradients."""
+        return self.loss_fn is not None or bool(self.optimizers)
+
+    @property
+    def planned_schedule(self) -> str:
+        """Without a loss function, the script's own backward() comes after all of forward."""
+        return "gpipe" if self.loss_fn is None and self.training and self.schedule == "auto" else self.schedule
 
     @property
     def averages_rows(self) -> bool:
@@ -131,13 +137,6 @@ class Settings:
                 torch.compile(print, **self.compile)
             except Exception as error:
                 raise arguments.wrong("compile", self.compile, f"torch.compile refuses it: {error}") from None
-
-
-def inseparable(optimizer: Optimizer) -> UsageError:
-    return UsageError(
-        f"{type(optimizer).__name__} looks at all parameters together, and each rank has only its own. "
-        "Use an optimizer that treats each parameter alone, such as AdamW or SGD."
-    )
 
 
 def all_names(anatomy: Anatomy) -> list[str]:

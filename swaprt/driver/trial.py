@@ -42,7 +42,7 @@ def time_layers(
         own = Timing(time.perf_counter() - start, [stopwatch.total(laps[number]) for number in sorted(laps)])
         timings = world.exchange("timing the layers", Timing, own)
         lengths.append(timings[0].seconds)
-        rounds.append([timing.samples for timing in timings[: len(deployment.plan.ranks)]])
+        rounds.append([timing.samples for timing in timings[: deployment.mesh.stages]])
     return rounds[1:] or rounds
 
 

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swaprt import tree
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.driver.cuts import is_halved
 from swaprt.driver.driver import Driver
@@ -24,7 +23,8 @@ from swaprt.runtime.executor import Call
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.microbatches import Microbatch, weigh
 from swaprt.runtime.padding import TRIMS, Padding, Trim
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import tree
+from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights import clipping
 from swaprt.weights.store import Weights
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from swaprt import private
 from swaprt.hooks.handle import Handle
-from swaprt.signatures import Function
+from swaprt.support import private
+from swaprt.support.signatures import Function
 
 Around = Callable[[nn.Module, Function, tuple[Any, ...], dict[str, Any]], Any]
 

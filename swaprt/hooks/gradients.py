@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
-from swaprt.arguments import functions, instance
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
-from swaprt.objects import all_tensors, update_tensors
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.arguments import functions, instance
+from swaprt.support.objects import all_tensors, update_tensors
+from swaprt.support.signatures import Args, Function, Kwargs
 
 GradientHook = Callable[[nn.Module, Any], object]
 

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from swaprt import patches
 from swaprt.hooks.handle import Handle
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import patches
+from swaprt.support.signatures import Args, Function, Kwargs
 
 Around = Callable[[str, Function, Args, Kwargs], object]  # the kernel's name, its launch, and the arguments
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from torch.optim import Optimizer
 
-from swaprt import arguments
 from swaprt.hooks.handle import Handle
+from swaprt.support import arguments
 
 StepHook = Callable[[Optimizer], object]
 

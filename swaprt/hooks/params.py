@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from swaprt import arguments, private, tree
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
-from swaprt.metadata import METADATA
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import arguments, private, tree
+from swaprt.support.metadata import METADATA
+from swaprt.support.signatures import Args, Function, Kwargs
 
 _VIEWS = frozenset(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag"))
 

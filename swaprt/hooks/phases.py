@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from swaprt import arguments, private, tree
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.spans import Span
-from swaprt.objects import all_tensors
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import arguments, private, tree
+from swaprt.support.objects import all_tensors
+from swaprt.support.signatures import Args, Function, Kwargs
 
 PhaseHook = Callable[[nn.Module, int], object]
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from swaprt import private
+from swaprt.support import private
 
 _open: list[Span] = []
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
-from swaprt import patches, private
 from swaprt.hooks.handle import Handle
-from swaprt.signatures import Function
+from swaprt.support import patches, private
+from swaprt.support.signatures import Function
 
 Step = Callable[[], object]
 _LINKS = "_swaprt_steps"
@@ -34,18 +34,18 @@ def _step(hooked: Function, bare: Function, optimizer: Optimizer, *args: Step | 
     with torch.enable_grad():
         loss = None if closure is None else closure()
     step: Step = functools.partial(bare, optimizer, **options)
-    for depth in sorted(links):
-        step = functools.partial(links[depth], step)
+    for _, around in sorted(links, key=lambda link: link[0]):
+        step = functools.partial(around, step)
     step()
     return loss
 
 
 def around_step(optimizer: Optimizer, depth: Depth, around: Callable[[Step], object]) -> Handle:
-    links, hooked = vars(optimizer).setdefault(_LINKS, {}), private.hooked_step(optimizer)
-    links[depth] = around
+    links, hooked = vars(optimizer).setdefault(_LINKS, []), private.hooked_step(optimizer)
+    links.append((depth, around))
 
     def remove() -> None:
-        del links[depth]
+        links.remove((depth, around))
         if not links:
             del vars(optimizer)[_LINKS]
 

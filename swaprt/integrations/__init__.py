@@ -1,1 +1,1 @@
-"""The conventions of other libraries. Only `transformers` and `lightning` here import theirs at once."""
+"""Other libraries' training loops on a `Pipeline`. Nothing else in swaprt imports them."""

@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +20,16 @@ from torch.utils.serialization import config
 
 from swaprt.checkpoint.format import Position
 from swaprt.comm import survival
+from swaprt.compat.collectives import barrier
+from swaprt.compat.methods import wrap
 from swaprt.errors import UsageError
-from swaprt.habits.collectives import barrier
-from swaprt.habits.methods import wrap
+from swaprt.hooks.handle import Handle
 from swaprt.job import init
-from swaprt.model.side_state import Keeper
+from swaprt.model.side_state import DeclaresSideState
 from swaprt.pipeline import Pipeline
 from swaprt.runtime.microbatches import Microbatches
-from swaprt.signatures import BatchFunction, Function
+from swaprt.support.signatures import BatchFunction, Function
+from swaprt.weights.masters import keep_masters
 
 _TRAINERS_OWN = "model", "loss_fn", "example", "optimizer", "loss_weight", "scaler", "reduce"
 
@@ -49,7 +51,8 @@ class Host:
         self.job, self._advice, self._renumbered = init(), advice, renumbered
         self._options = {key: value for key, value in options.items() if key != "microbatches"}  # batches stay whole
         self.pipeline: Pipeline | None = None
-        self._built_for: list[object] = []  # the model, and the optimizers if it trains
+        self._built_for: list[object] = []  # the model, the function, and any optimizers
+        self._example = Microbatches([None])
         self._waiting: list[Callable[[], object]] = []
 
     def serves(self, model: nn.Module) -> bool:
@@ -60,35 +63,59 @@ class Host:
 
     def once_filled(self, model: nn.Module, load: Callable[[], object]) -> None:
         """Loading into weights on the meta device would do nothing, and before there are masters it would round."""
-        rounds = self._options.get("master_weights") and self.pipeline is None
+        rounds = self._options.get("master_weights") and len(self._built_for) < 3
         if rounds or any(parameter.is_meta for parameter in model.parameters()):
             self._waiting.append(load)
         else:
             load()
 
-    def _build(self, model: nn.Module, function: BatchFunction, example: Microbatches, **more: Any) -> Pipeline:
+    def _build(
+        self,
+        model: nn.Module,
+        function: BatchFunction,
+        example: Microbatches,
+        optimizers: Sequence[Optimizer],
+        **more: Any,
+    ) -> Pipeline:
         options: dict[str, Any] = self._options | ({"weights": None} if self.serves(model) else {})
-        if "optimizer" not in more:
+        if not optimizers:
             options.pop("master_weights", None)
+        if isinstance(function, Probe):
+            options.pop("padding", None)
         elif not options.get("placement"):
             options.setdefault("replicas", "auto")
-        if self.pipeline is not None:
-            self.pipeline.close()
-            self.pipeline = None
-        with torch.inference_mode(False), torch.enable_grad():
-            self.pipeline = Pipeline(model, function, example=example, **options, **more)
-            self._built_for = [model, *more.get("optimizer", ())]
-            if (keeper := survival.active()) is not None:
-                keeper.on_recovery.append(self._renumbered)
+        keeps = options.get("master_weights") and self.serves(model) and self._built_for[2:] == list(optimizers)
+        with keep_masters(model.parameters(), optimizers) if keeps else Handle(), torch.inference_mode(False):
+            if self.pipeline is not None:
+                self.pipeline.close()
+                self.pipeline = None
+            self.pipeline = Pipeline(model, function, example=example, optimizer=optimizers, **options, **more)
+            self._built_for, self._example = [model, function, *optimizers], example
+            if (transactions := survival.active()) is not None:
+                transactions.on_recovery.append(self._renumbered)
             while self._waiting:
                 self._waiting.pop(0)()
         return self.pipeline
 
-    def split(self, model: nn.Module, probe: Probe, inputs: object) -> Pipeline:
-        """For calls that come before the first training step."""
+    def split(
+        self,
+        model: nn.Module,
+        probe: Probe,
+        inputs: object,
+        optimizers: Sequence[Optimizer] = (),
+        scaler: object = None,
+    ) -> Pipeline:
+        """For calls that come before the first pipelined step. A trainer that is training gives its `optimizers`."""
         if self.pipeline is None or not self.serves(model):
-            return self._build(model, probe, Microbatches([inputs]))
+            return self._build(model, probe, Microbatches([inputs]), optimizers, scaler=scaler)
+        self.train_directly(optimizers, scaler)
         return self.pipeline
+
+    def train_directly(self, optimizers: Sequence[Optimizer], scaler: object) -> None:
+        """Calls of the model itself are about to train it. An earlier evaluation may have built the pipeline."""
+        if self.pipeline is not None and optimizers and len(self._built_for) < 3:
+            model, probe = cast(tuple[nn.Module, Probe], self._built_for)
+            self._build(model, probe, self._example, optimizers, scaler=scaler)
 
     def step(
         self,
@@ -100,10 +127,11 @@ class Host:
         position: Position,
     ) -> Tensor:
         """Returns the sum of the losses. The `position` seeds dropout, so that a resumed run repeats it."""
-        pipeline, wanted = self.pipeline, [model, *optimizers]
+        pipeline, wanted = self.pipeline, [model, function, *optimizers]
         if pipeline is None or list(map(id, self._built_for)) != list(map(id, wanted)):
-            summed = {"optimizer": optimizers, "scaler": scaler, "reduce": {"loss": "sum"}}
-            pipeline = self._build(model, function, Microbatches(batches), **summed)
+            pipeline = self._build(
+                model, function, Microbatches(batches), optimizers, scaler=scaler, reduce={"loss": "sum"}
+            )
             if len(batches) < 2 * len(pipeline.plan.ranks) - 1 and self.job.is_main:
                 advice = f"swaprt: the ranks overlap only across accumulated batches. For speed, raise {self._advice}."
                 print(advice, file=sys.stderr, flush=True)
@@ -115,11 +143,11 @@ class _Enough(Exception):
     pass
 
 
-class Probe(Keeper):
+class Probe(DeclaresSideState):
     """Shows a recording which layers some work calls. A generation ends after its first token."""
 
-    def __init__(self, work: Callable[[Any], object], keeper: Keeper) -> None:
-        self._work, self.owners, self.skipped = work, keeper.owners, keeper.skipped  # type: ignore[method-assign]
+    def __init__(self, work: Callable[[Any], object], declared: DeclaresSideState) -> None:
+        self._work, self.owners, self.skipped = work, declared.owners, declared.skipped  # type: ignore[method-assign]
 
     def __call__(self, model: nn.Module, inputs: object) -> Tensor:
         with torch.no_grad(), _one_token(model), contextlib.suppress(_Enough):

@@ -20,20 +20,21 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.checkpoint.format import Position
+from swaprt.comm.survival import Changes, surviving
+from swaprt.compat import state_dicts
+from swaprt.compat.methods import wrap
+from swaprt.compat.splits import shares_in
+from swaprt.compat.torchmetrics import keep_local
 from swaprt.errors import UsageError
-from swaprt.habits import state_dicts
-from swaprt.habits.methods import wrap
-from swaprt.habits.splits import shares_in
 from swaprt.integrations.hosting import Host, Probe, check_options
-from swaprt.integrations.torchmetrics import keep_local
 from swaprt.job import init
 from swaprt.model.meters import is_metric
-from swaprt.model.side_state import Keeper
+from swaprt.model.side_state import DeclaresSideState
 from swaprt.pipeline import Pipeline
 from swaprt.runtime.microbatches import Microbatches
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 __all__ = ["PipelineStrategy"]
 
@@ -41,7 +42,7 @@ __all__ = ["PipelineStrategy"]
 _METRIC = "swaprt metric"  # the key of a dict that stands for a logged metric, and holds its path
 
 
-class _Steps(Keeper):
+class _Steps(DeclaresSideState):
     """Calls a step of the module. What that adds to the module's own attributes is its side state."""
 
     def __init__(self, module: LightningModule) -> None:
@@ -97,7 +98,7 @@ class _Results:
         self.results: list[tuple[object, list[tuple[Args, Kwargs]]]] = []
 
 
-class _Inside(Keeper):
+class _Inside(DeclaresSideState):
     """An evaluation step as the function of a pipeline call."""
 
     def __init__(self, steps: _Steps, name: str) -> None:
@@ -164,8 +165,10 @@ class PipelineStrategy(SingleDeviceStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self._host.job._world.in_call:
             return obj
-        said = self._host.job._world.exchange("telling the others", bytes, tree.pack(tree.flatten(obj)))
-        return tree.unflatten(*tree.unpack(said[src]))
+        tell = functools.partial(
+            self._host.job._world.exchange, "telling the others", bytes, tree.pack(tree.flatten(obj))
+        )
+        return tree.unflatten(*tree.unpack(surviving("a broadcast", Changes.NOTHING, tell)[src]))
 
     def setup(self, trainer: Trainer) -> None:
         module, fitting = self._current.module, trainer.state.fn == "fit"
@@ -251,7 +254,11 @@ class PipelineStrategy(SingleDeviceStrategy):
 
     def _evaluate(self, name: str, args: Args) -> Any:
         steps = self._current
-        pipeline = self._host.split(steps.layers, Probe(lambda own: steps.run(name, own), steps), args)
+        optimizers = self.optimizers if steps.module.trainer.state.fn == "fit" else []
+        scaler = getattr(self.precision_plugin, "scaler", None)
+        pipeline = self._host.split(
+            steps.layers, Probe(lambda own: steps.run(name, own), steps), args, optimizers, scaler
+        )
         if next(steps.module.parameters(recurse=False), None) is None:
             with _precision(steps.module, name):
                 return getattr(steps.module, name)(*args)

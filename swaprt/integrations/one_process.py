@@ -1,8 +1,9 @@
-"""Has transformers' arguments and accelerate take each rank for the only process. Importing this changes both."""
+"""Has transformers' arguments and accelerate take each rank for the only process."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import types
 import warnings
@@ -14,11 +15,11 @@ import transformers
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import DataLoaderDispatcher
 
-from swaprt import patches
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
 from swaprt.job import Job
-from swaprt.signatures import Function
+from swaprt.support import patches
+from swaprt.support.signatures import Function
 
 _CONFLICTS = {
     "fsdp": "also splits the model",
@@ -27,13 +28,8 @@ _CONFLICTS = {
 }
 
 
-def _world_size(args: Any) -> int:
-    """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
-    return 1 if sys._getframe(1).f_code.co_name == "__post_init__" else _real_world_size(args)
-
-
-_real_world_size = vars(transformers.TrainingArguments)["world_size"].fget
-transformers.TrainingArguments.world_size = property(_world_size)  # type: ignore[assignment, method-assign]
+def _world_size(real: Function, args: Any) -> int:
+    return 1 if sys._getframe(1).f_code.co_name == "__post_init__" else real(args)
 
 
 def _as_a_loader_sees_it(_: object) -> Any:
@@ -42,7 +38,21 @@ def _as_a_loader_sees_it(_: object) -> Any:
     return types.SimpleNamespace(**vars(state) | {"process_index": 0}) if state.num_processes == 1 else state
 
 
-DataLoaderDispatcher.state = property(_as_a_loader_sees_it, lambda *_: None)
+_for_good = contextlib.ExitStack()
+
+
+@functools.cache
+def count_one_process() -> None:
+    """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
+    arguments = transformers.TrainingArguments
+    one = property(functools.partial(_world_size, vars(arguments)["world_size"].fget))
+    _for_good.enter_context(patches.attribute("TrainingArguments.world_size", arguments, "world_size", one))
+
+
+@functools.cache
+def _read_streams_everywhere() -> None:
+    state = property(_as_a_loader_sees_it, lambda *_: None)
+    _for_good.enter_context(patches.attribute("DataLoaderDispatcher.state", DataLoaderDispatcher, "state", state))
 
 
 def as_one_process(args: Any, job: Job) -> None:
@@ -52,6 +62,7 @@ def as_one_process(args: Any, job: Job) -> None:
             raise UsageError(f"{name}= {why}. Remove it from the arguments of a pipelined trainer.")
     if args.use_cpu and job.device.type != "cpu":
         raise UsageError("use_cpu=True conflicts with this rank's GPU. Set CUDA_VISIBLE_DEVICES= to train on CPUs.")
+    _read_streams_everywhere()
     alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
     vars(PartialState(args.use_cpu)).update(alone, process_index=job.rank, local_process_index=job.rank)
     vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())

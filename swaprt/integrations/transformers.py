@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -18,28 +19,32 @@ from accelerate import PartialState
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 
-from swaprt import tree
 from swaprt.checkpoint.format import Position
 from swaprt.comm.survival import Changes, surviving
+from swaprt.compat import state_dicts
+from swaprt.compat.methods import wrap
+from swaprt.compat.splits import shares_in
 from swaprt.errors import UsageError
-from swaprt.habits import state_dicts
-from swaprt.habits.methods import wrap
-from swaprt.habits.splits import shares_in
+from swaprt.formats.libraries import saver_of
 from swaprt.hooks.calls import intercept
-from swaprt.integrations.files import saver_of
 from swaprt.integrations.hosting import Host, Probe, check_options, mapped_files
-from swaprt.integrations.one_process import OnlyProcess, as_one_process, loading_onto_one_device
+from swaprt.integrations.one_process import OnlyProcess, as_one_process, count_one_process, loading_onto_one_device
 from swaprt.job import init, share_random_state
 from swaprt.model.meters import is_metric
-from swaprt.model.side_state import Keeper
+from swaprt.model.side_state import DeclaresSideState
 from swaprt.pipeline import Pipeline
-from swaprt.signatures import Args, Kwargs
+from swaprt.support import tree
+from swaprt.support.signatures import Args, Kwargs
 
 __all__ = ["pipelined"]
 
 T = TypeVar("T", bound=type)
 _LIBRARIES = "transformers", "trl", "accelerate", "datasets", "peft", "torch"
 _FULL_EVALUATION = {"bf16_full_eval": torch.bfloat16, "fp16_full_eval": torch.float16}
+
+# A script may make its arguments before it calls anything of swaprt's, and what they work out cannot be undone.
+if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    count_one_process()
 
 
 def pipelined(trainer: T, /, **options: Any) -> T:
@@ -48,6 +53,7 @@ def pipelined(trainer: T, /, **options: Any) -> T:
         raise UsageError("pipelined takes a Trainer class, as in pipelined(SFTTrainer)(model=model, args=args).")
     check_options(options)
     init()
+    count_one_process()
     subclass = () if trainer is transformers.Trainer else (trainer,)
     bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _SavingTogether)
     return type(trainer.__name__, bases, {"_pipeline_options": options, "__module__": __name__})  # type: ignore[return-value]
@@ -68,7 +74,7 @@ def _compile_option(args: Any) -> dict[str, object]:
     return {"compile": {key: value for key, value in chosen.items() if value} or True} if args.torch_compile else {}
 
 
-class _Loss(Keeper):
+class _Loss(DeclaresSideState):
     """The pipeline's function. What `compute_loss` adds to the trainer's attributes is its side state."""
 
     def __init__(self, trainer: Any) -> None:
@@ -154,11 +160,7 @@ class _Pipelined:
         def prepare_in_place(model: nn.Module, device_placement: bool | None = None, **options: object) -> nn.Module:
             return prepare_model(model, False if model is self.model else device_placement, **options)
 
-        def clip(parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-            accelerator.unscale_gradients()
-            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-
-        accelerator.prepare_model, accelerator.clip_grad_norm_ = prepare_in_place, clip
+        accelerator.prepare_model = prepare_in_place
         accelerator.prepare_optimizer = lambda optimizer, device_placement=None: prepare_optimizer(optimizer, False)
         accelerator.wait_for_everyone = self._pipeline_host.barrier
         self._split_on_first_use()
@@ -196,7 +198,9 @@ class _Pipelined:
         def first(name: str, args: Args, kwargs: Kwargs) -> object:
             self._first_use_triggers.close()
             probe = Probe(lambda inputs: getattr(model, name)(*inputs[0], **inputs[1]), self._stage_function)
-            self._pipeline_host.split(model, probe, (args, kwargs))
+            self._pipeline_host.split(
+                model, probe, (args, kwargs), self._optimizers_in_training(), self.accelerator.scaler
+            )
             return getattr(model, name)(*args, **kwargs)
 
         self._first_use_triggers.enter_context(
@@ -231,6 +235,7 @@ class _Pipelined:
     def training_step(self, model: nn.Module, *args: object, **kwargs: object) -> Tensor:
         noted, is_last = self._noted_batches, self.accelerator.sync_gradients
         if self._has_own_step():
+            self._pipeline_host.train_directly(self._optimizers_in_training(), self.accelerator.scaler)
             return self._plain.training_step(model, *args, **kwargs)
         noted.open = True
         try:
@@ -261,6 +266,9 @@ class _Pipelined:
     def _own_optimizer(self) -> torch.optim.Optimizer:
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
+    def _optimizers_in_training(self) -> list[torch.optim.Optimizer]:
+        return [self._own_optimizer()] if self.is_in_train and self.optimizer is not None else []
+
     def log(self, *args: object, **kwargs: object) -> None:
         if self._pipeline_host.job._world.in_call:
             self._late_logs.append(tree.map_tensors(Tensor.detach, (args, kwargs)))
@@ -276,6 +284,7 @@ class _Pipelined:
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> Any:
         """For these flags the trainer would convert the whole model, and move it. A split one keeps its dtypes."""
+        self._pipeline_host.train_directly(self._optimizers_in_training(), self.accelerator.scaler)  # it may resume
         flags = {name: getattr(self.args, name) for name in _FULL_EVALUATION if not self.is_in_train}
         for name in filter(flags.get, flags) if not self._pipeline_host.serves(self.model) else ():
             self.model.to(_FULL_EVALUATION[name])

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.errors import RemoteValueError
-from swaprt.metadata import FLAG_SETTERS, METADATA
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.metadata import FLAG_SETTERS, METADATA
+from swaprt.support.signatures import Args, Function, Kwargs
 
 
 def missing_value(site: str) -> RemoteValueError:

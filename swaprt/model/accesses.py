@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private
 from swaprt.model.absent import Ghost, is_away
 from swaprt.model.snapshot import ABSENT, BUFFER, Key
+from swaprt.support import patches, private
 
 READ, SET, ADD = range(3)  # to add is to put something into a container without looking at what it holds
 Listener = Callable[[Key, int], None]
@@ -78,18 +78,8 @@ def reporting(modules: Mapping[str, nn.Module], keys: Iterable[Key], listener: L
     with contextlib.ExitStack() as stack:
         for (cls, name), descriptor in descriptors.items():
             if not hasattr(type(descriptor.default), "__set__"):
-                stack.enter_context(_class_attribute(cls, name, descriptor))
+                stack.enter_context(patches.attribute("the model's classes", cls, name, descriptor))
         yield
-
-
-@contextlib.contextmanager
-def _class_attribute(cls: type, name: str, value: object) -> Iterator[None]:
-    previous = vars(cls).get(name, ABSENT)
-    setattr(cls, name, value)
-    try:
-        yield
-    finally:
-        delattr(cls, name) if previous is ABSENT else setattr(cls, name, previous)
 
 
 class DataWrites:
@@ -106,7 +96,7 @@ class DataWrites:
         self._room = self.BACKUP_BYTES
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        return _class_attribute(nn.Parameter, "data", property(self._get, self._set))
+        return patches.attribute("Parameter.data", nn.Parameter, "data", property(self._get, self._set))
 
     def _get(self, parameter: Tensor) -> Tensor:
         alias: Tensor = Tensor.data.__get__(parameter)  # type: ignore[attr-defined]
@@ -147,7 +137,10 @@ class DataWrites:
 
     def restore(self) -> None:
         for parameter, backup in map(self._backups.__getitem__, self.written() & self._backups.keys()):
-            parameter.data.copy_(backup)
+            if (parameter.shape, parameter.dtype) == (backup.shape, backup.dtype):
+                parameter.data.copy_(backup)
+            else:
+                private.set_data(parameter, backup)
         self.forget()
 
     def forget(self) -> None:

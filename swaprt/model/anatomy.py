@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from swaprt import private
 from swaprt.errors import UsageError
 from swaprt.hooks import calls
 from swaprt.model.meters import metrics_of
+from swaprt.support import private
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _CONTAINERS = (*_LISTS, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private
 from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.model.contents import is_opaque
+from swaprt.support import private
 
 TABLE = 256  # elements. A companion of no more is a table of codes or a number, which weights may share.
 DEPTH = 3

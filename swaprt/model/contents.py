@@ -6,15 +6,15 @@ import functools
 import random
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.model.absent import Ghost, is_away
+from swaprt.support import private, tree
 
 DEPTH = 4  # containers and objects within each other
 LONG = 256  # of a longer container, only the items' identities count
@@ -28,12 +28,14 @@ _MACHINERY = "swaprt", "logging", "threading", "queue", "tqdm", "_io"  # package
 
 def is_opaque(value: object) -> bool:
     """Whether a value is known only by its identity."""
-    return is_opaque_class(type(value))  # type: ignore[arg-type]
+    return is_opaque_class(type(value))
 
 
-@functools.lru_cache(maxsize=1024)
-def is_opaque_class(cls: type) -> bool:
+def _is_opaque_class(cls: type) -> bool:
     return issubclass(cls, (nn.Module, *_CODE)) or cls.__module__.partition(".")[0] in _MACHINERY
+
+
+is_opaque_class: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_opaque_class)
 
 
 def slot_names(value: object) -> list[str]:

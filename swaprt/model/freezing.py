@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swaprt import tree
 from swaprt.errors import SplitError
 from swaprt.model import contents
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.snapshot import ABSENT
+from swaprt.support import tree
 
 KIND = "swaprt kind"
 Frozen = Any

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swaprt import private
 from swaprt.model import weight_grads
+from swaprt.support import private
 
 CHUNK = 1 << 22  # logits
 WIDTH_SHARE = 8  # a chunk has at least this share of the width in rows, or reading the weight would take longer

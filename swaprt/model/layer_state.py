@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.errors import PlacementError
 from swaprt.model.absent import Cached, Ghost, is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.freezing import KIND, Codec, Foreign, Frozen, opaque
 from swaprt.model.snapshot import ABSENT, BUFFER, Key, locate, spell, value_of
-from swaprt.objects import all_tensors
+from swaprt.support import private, tree
+from swaprt.support.objects import all_tensors
 
 
 class Freezer(Codec):

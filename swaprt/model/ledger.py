@@ -9,15 +9,15 @@ import functools
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.model.contents import GENERATORS, LONG, SCALARS, Contents, is_opaque_class, same, slots_of
 from swaprt.model.snapshot import ABSENT
+from swaprt.support import private, tree
 
 DEPTH = 12
 ITEM, ATTRIBUTE = 0, 1
@@ -31,11 +31,12 @@ class Change(NamedTuple):
     in_place: bool = False  # it is the same object as before
 
 
-@functools.lru_cache(maxsize=1024)
-def is_leaf_class(cls: Hashable) -> bool:
+def _is_leaf_class(cls: type) -> bool:
     """Whether there are no places in its instances."""
-    assert isinstance(cls, type)
     return issubclass(cls, Tensor) or is_opaque_class(cls) or tree.is_plain_class(cls)
+
+
+is_leaf_class: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_leaf_class)
 
 
 def are_leaves(values: Iterable[object]) -> bool:

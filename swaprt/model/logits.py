@@ -25,11 +25,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swaprt import private, tree
-from swaprt.metadata import METADATA
 from swaprt.model import head_products, weight_grads
 from swaprt.model.anatomy import Anatomy
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.metadata import METADATA
+from swaprt.support.signatures import Args, Function, Kwargs
 
 MIN_CLASSES = 2048
 WORTH_A_WAIT = 1 << 24  # logits. To count a GPU's labels the host must wait for it, which pays only for so many.

@@ -20,7 +20,7 @@ import torch
 from numpy.random import mtrand
 from torch import Tensor
 
-from swaprt.device import Device
+from swaprt.devices.device import Device
 
 _TWISTER_BYTES = 4 * 625  # its words, and its position among them
 

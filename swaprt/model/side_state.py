@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import objects, private
 from swaprt.model import ledger
 from swaprt.model.absent import Ghost
 from swaprt.model.anatomy import Anatomy
@@ -23,13 +22,14 @@ from swaprt.model.contents import SCALARS, Contents, is_opaque
 from swaprt.model.freezing import KIND, Codec, Foreign, Frozen, opaque
 from swaprt.model.ledger import Change, Ledger
 from swaprt.model.meters import is_average, is_metric
+from swaprt.support import objects, private
 
 SEARCHED, WIDEST = 3, 64  # steps from the function to a metric, and items of a container on the way
 COPIED = 64 << 20  # bytes of a tensor
 DEPTH = 6
 
 
-class Keeper:
+class DeclaresSideState:
     """A function that names its side state itself."""
 
     def owners(self) -> list[object]:
@@ -102,11 +102,11 @@ class Copier(Codec):
 
 def side_state_of(function: object, anatomy: Anatomy, averages: bool) -> SideState:
     """The metrics that the model has or the function names, and perhaps its `averages` too."""
-    keeper = function if isinstance(function, Keeper) else None
-    own = keeper.owners() if keeper else []
-    skipped = keeper.skipped() if keeper else []
+    declared = function if isinstance(function, DeclaresSideState) else None
+    own = declared.owners() if declared else []
+    skipped = declared.skipped() if declared else []
     ignored = set(map(id, skipped))
-    named = [v for owner in own for v in vars(owner).values() if id(v) not in ignored] if keeper else _named(function)
+    named = [v for owner in own for v in vars(owner).values() if id(v) not in ignored] if declared else _named(function)
     found = [*anatomy.metrics, *(v for v in _search(named) if is_metric(v) or (averages and is_average(v)))]
     inner = (owner.modules() if isinstance(owner, nn.Module) else [owner] for owner in found)
     distinct = {id(owner): owner for owners in (own, *inner) for owner in owners}

@@ -18,9 +18,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from swaprt import host, private
+from swaprt.devices import host
 from swaprt.model.anatomy import Anatomy, join
 from swaprt.model.contents import SCALARS, Contents, KeptTensor, same
+from swaprt.support import private
 
 Key = tuple[str, str]  # a module's name, and one of: "calls", "_buffers.mean", "_parameters.weight", "weight.scale"
 BUFFER, PARAMETER = "_buffers.", "_parameters."
@@ -207,7 +208,7 @@ class Tripwire(Snapshot):
             return False
         return not any(contents.others_changed() for contents in self._irregular)
 
-    def surprises(self, thorough: bool = False) -> set[Key]:
+    def violations(self, thorough: bool = False) -> set[Key]:
         """Unless it is `thorough`, it compares only samples of the tensors whose versions stand."""
         look = KeptTensor.changed if thorough else KeptTensor.sample_differs
         with private.no_torch_function():

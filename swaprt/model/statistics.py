@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from swaprt import private
+from swaprt.support import private
 
 
 def mergeable(module: nn.Module) -> bool:

@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swaprt import private
 from swaprt.errors import SplitError
 from swaprt.model.absent import Away
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private
+from swaprt.support.signatures import Args, Function, Kwargs
 
 # Below these, the detour through Python costs as much as deferring gains.
 MIN_ELEMENTS, MIN_ELEMENTS_ON_A_GPU = 1 << 17, 1 << 19
@@ -144,7 +144,7 @@ class _Linear(torch.autograd.Function):
             left, right = (rows.t(), inputs) if flipped else (inputs.t(), rows)
             for_bias = rows.sum(0) if needs[2] else None
             for_x = rows.mm(cast if flipped else cast.t()).view(shape) if needs[0] else None
-            if _sink is None or differentiable or not private.accumulating():
+            if _sink is None or differentiable or not private.accumulating() or private.has_gradient_hooks(ctx.weight):
                 return for_x, left @ right, for_bias, None
             _sink(Product(ctx.weight, _add_product, left, right.detach(), (shared and flipped, shared and not flipped)))
             return for_x, None, for_bias, None
@@ -166,7 +166,12 @@ class _Lookup(torch.autograd.Function):
         indices, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
         if ctx.padding is not None:
             rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)
-        if _sink is None or torch.is_grad_enabled() or not private.accumulating():
+        if (
+            _sink is None
+            or torch.is_grad_enabled()
+            or not private.accumulating()
+            or private.has_gradient_hooks(ctx.weight)
+        ):
             return None, rows.new_zeros(ctx.weight.shape).index_add(0, indices, rows), None
         _sink(Product(ctx.weight, _add_rows, indices, rows, (False, shared)))
         return None, None, None
@@ -252,7 +257,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def add_gradient(weight: Tensor, left: Tensor, right: Tensor, urgent: bool) -> bool:
     """From a Function's backward: add `left @ right` to a weight's gradient. False if autograd has to be given that."""
-    if id(weight) not in _routed or _sink is None or not private.accumulating():
+    if id(weight) not in _routed or _sink is None or not private.accumulating() or private.has_gradient_hooks(weight):
         return False
     _sink(Product(weight, _add_product, left, right, (False, False), urgent=urgent))
     return True

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from swaprt.arguments import wrong
 from swaprt.errors import PlacementError
 from swaprt.plan.problem import Problem, ancestors
+from swaprt.support.arguments import wrong
 
 
 def inherited(name: str, ranks: Mapping[str, int]) -> int | None:

@@ -45,3 +45,8 @@ class Mesh:
         """A replica's part of `count` microbatches."""
         first, end = (min(count, -(-count * number // self.replicas)) for number in (replica, replica + 1))
         return range(first, end)
+
+    def successors(self, size: int) -> list[Mesh]:
+        """What is worth pricing when only `size` ranks are left. Without replicas, no recording has allowed for any."""
+        depths = [self.stages, self.stages + 1, self.stages - 1, size] if self.replicas > 1 else [size]
+        return [Mesh(stages, size // stages, size % stages) for stages in dict.fromkeys(depths) if 0 < stages <= size]

@@ -10,8 +10,8 @@ from swaprt.plan.pricing import Placement, Price, holders, runs
 from swaprt.plan.problem import Problem
 from swaprt.plan.schedule import Policy
 from swaprt.plan.swapping import Swapping
-from swaprt.sizes import format_bytes, format_seconds
-from swaprt.tables import printable, table
+from swaprt.support.sizes import format_bytes, format_seconds
+from swaprt.support.tables import printable, table
 
 PICTURE_WIDTH = 100
 COLUMNS = ["rank", "layers", "count", "busy", "resident", "cleared peak", "peak", "budget"]

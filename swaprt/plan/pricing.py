@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from swaprt.plan import recomputing
-from swaprt.plan.problem import Call, Problem
+from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, make_schedule
 from swaprt.plan.simulate import Timeline, peak_bytes, simulate
 
 Placement = Mapping[str, int]
 
-_NO_CUT = Call("")
+_NO_CUT = VisitCost("")
 RECOMPUTING_ROUNDS = 3
 
 
-def runs(problem: Problem, placement: Placement) -> list[tuple[int, list[Call]]]:
+def runs(problem: Problem, placement: Placement) -> list[tuple[int, list[VisitCost]]]:
     """The stages: each run of consecutive calls on one rank."""
     return [(rank, list(calls)) for rank, calls in itertools.groupby(problem.calls, lambda call: placement[call.unit])]
 
@@ -63,7 +63,7 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
     return stages
 
 
-def _take_turns(stages: Sequence[Stage], problem: Problem, parts: Sequence[tuple[int, list[Call]]]) -> None:
+def _take_turns(stages: Sequence[Stage], problem: Problem, parts: Sequence[tuple[int, list[VisitCost]]]) -> None:
     """Have the calls that add to one gradient do so microbatch by microbatch, as in one process."""
     users: dict[tuple[int, int], list[int]] = {}
     for index, (rank, calls) in enumerate(parts):
@@ -74,7 +74,9 @@ def _take_turns(stages: Sequence[Stage], problem: Problem, parts: Sequence[tuple
             stages[index].behind, stages[index].deferrable = indices[0], 0.0
 
 
-def _add_memory(stage: Stage, problem: Problem, calls: Sequence[Call], entry: Call, following: Call) -> None:
+def _add_memory(
+    stage: Stage, problem: Problem, calls: Sequence[VisitCost], entry: VisitCost, following: VisitCost
+) -> None:
     """A call's temporaries meet only what the calls up to it have saved.
 
     What crosses a cut is on both ranks, although only the first call that saves it counts it.

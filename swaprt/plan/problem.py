@@ -103,7 +103,7 @@ class Weight:
 
 
 @dataclass
-class Call:
+class VisitCost:
     """One call of a unit (a layer, or a weight used between layers), with the glue after it."""
 
     unit: str
@@ -139,7 +139,7 @@ class Times:
 
 @dataclass
 class Problem:
-    calls: list[Call]
+    calls: list[VisitCost]
     ranks: list[Rank]  # of one replica
     microbatches: int  # for one replica
     weights: list[Weight] = field(default_factory=list)

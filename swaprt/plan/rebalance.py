@@ -21,7 +21,7 @@ from swaprt.plan.problem import Problem, Seconds, Times
 from swaprt.plan.revise import Decision, bytes_to_move, decision
 from swaprt.plan.search import make_plan, plan_for
 from swaprt.plan.timings import calibrated, least_gain
-from swaprt.sizes import format_seconds
+from swaprt.support.sizes import format_seconds
 
 WINDOW = 6  # samples of each rank that a judgement rests on
 FIRST = 3  # samples after which a plan that rests on a trial is judged

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from swaprt.plan.problem import Call, Problem
+from swaprt.plan.problem import Problem, VisitCost
 
 WORTHWHILE = 0.8  # a unit whose inputs are more than this share of what it saves is never recomputed
 
@@ -14,7 +14,7 @@ WORTHWHILE = 0.8  # a unit whose inputs are more than this share of what it save
 def recomputed(problem: Problem, units: Collection[str]) -> Problem:
     """The problem as it looks then."""
 
-    def change(before: Call, call: Call) -> Call:
+    def change(before: VisitCost, call: VisitCost) -> VisitCost:
         if before.unit in chosen and call.incoming_saved:  # the unit before no longer pays for its result
             saved = call.saved + call.incoming_saved * bool(call.saved)
             call = replace(call, saved=saved, incoming_saved=0)
@@ -31,7 +31,9 @@ def recomputed(problem: Problem, units: Collection[str]) -> Problem:
         )
 
     chosen = set(units)
-    return replace(problem, calls=list(map(change, [Call(""), *problem.calls], problem.calls))) if units else problem
+    return (
+        replace(problem, calls=list(map(change, [VisitCost(""), *problem.calls], problem.calls))) if units else problem
+    )
 
 
 def candidates(problem: Problem, placement: Mapping[str, int]) -> dict[int, list[str]]:

@@ -21,7 +21,7 @@ from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem
 from swaprt.plan.schedule import Policy, preset
 from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited
-from swaprt.sizes import format_bytes, format_seconds
+from swaprt.support.sizes import format_bytes, format_seconds
 
 EFFORT = 30_000  # simulated actions for each layout and schedule
 EXHAUSTIVE = 500  # cuts

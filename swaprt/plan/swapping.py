@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from swaprt.plan.pricing import Placement, Price, holders, make_stages, price
-from swaprt.plan.problem import Call, Problem
+from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Policy
 from swaprt.plan.simulate import peak_bytes
@@ -34,7 +34,7 @@ class Swapping:
 def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem:
     """The problem as it looks when each unit in `modes` is recomputed (True) or swapped (False)."""
 
-    def change(before: Call, call: Call) -> Call:
+    def change(before: VisitCost, call: VisitCost) -> VisitCost:
         if before.unit in swapped and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
             call = replace(call, incoming_saved=0)
         if call.unit not in swapped:
@@ -50,10 +50,10 @@ def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem
 
     swapped = {unit for unit, recompute in modes.items() if not recompute}
     calls = recomputed(problem, modes.keys() - swapped).calls
-    return replace(problem, calls=list(map(change, [Call(""), *calls], calls)))
+    return replace(problem, calls=list(map(change, [VisitCost(""), *calls], calls)))
 
 
-def _swap_seconds(problem: Problem, call: Call) -> float:
+def _swap_seconds(problem: Problem, call: VisitCost) -> float:
     """What the copies add: the share that even overlapped ones cost, and all that compute cannot cover."""
     copying = 2 * call.saved / problem.swap_bandwidth
     return copying - problem.swap_overlap * min(copying, call.forward + call.backward)

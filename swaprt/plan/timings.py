@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from swaprt.plan.plan import Plan
 from swaprt.plan.pricing import price
-from swaprt.plan.problem import Call, Problem, Seconds, Times
+from swaprt.plan.problem import Problem, Seconds, Times, VisitCost
 
 HICCUPS = 1.15  # the most by which rare slow passes are expected to lengthen a step
 PASSING = 1.8  # a rank that is slower than usual by less than this factor is taken to be so only for now
@@ -19,7 +19,7 @@ DOUBT = 0.1  # of a step. A measured gain of more than this overrules the counts
 Sample = Mapping[str, Seconds]  # one microbatch on one rank
 
 
-def calibrated(calls: Sequence[Call], samples: Sequence[Sequence[Sample]], speeds: list[float]) -> Times:
+def calibrated(calls: Sequence[VisitCost], samples: Sequence[Sequence[Sample]], speeds: list[float]) -> Times:
     """Times from each rank's samples of a trial.
 
     A trial is short, and a busy host can slow one rank for all of it. Layers with equal counts on

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from swaprt import private
-from swaprt.signatures import Args
+from swaprt.support import private
+from swaprt.support.signatures import Args
 
 Formula = Callable[[Any, Any], int]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from swaprt.signatures import Function
+from swaprt.support.signatures import Function
 
 
 class NeedsValues(Exception):

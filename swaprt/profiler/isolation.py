@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swaprt.model.contents import Contents
-from swaprt.objects import named_by, reachable
+from swaprt.support.objects import named_by, reachable
 
 
 def _tensors(value: object) -> dict[int, Tensor]:

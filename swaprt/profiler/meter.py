@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.hooks import kernels
 from swaprt.plan.problem import Work
 from swaprt.profiler import flops
 from swaprt.profiler.standins import StandIns, written_by
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 _DEVICE = torch.ops.prim.device.default
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import private, tree
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns
 from swaprt.profiler.timing import best_time
+from swaprt.support import private, tree
 
 
 @dataclass

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.model.anatomy import Anatomy
@@ -17,10 +16,11 @@ from swaprt.model.snapshot import untouched
 from swaprt.plan.problem import Work
 from swaprt.profiler import isolation
 from swaprt.profiler.meter import Meter
-from swaprt.profiler.standins import StandIns
-from swaprt.signatures import Args, Function, Kwargs
-from swaprt.sizes import format_bytes, format_count
-from swaprt.tables import table
+from swaprt.profiler.standins import StandIns, no_tensor_swaps
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
+from swaprt.support.sizes import format_bytes, format_count
+from swaprt.support.tables import table
 
 
 @dataclass(repr=False)
@@ -128,7 +128,7 @@ def _profile(anatomy: Anatomy, target: Function, args: Args, kwargs: Kwargs, rea
         for name, module in anatomy.layers(frozenset()).items():
             stack.enter_context(intercept(module, around(name), runtime=True))
         stack.enter_context(untouched(anatomy, device))
-        stack.enter_context(private.no_tensor_swaps())
+        stack.enter_context(no_tensor_swaps())
         standins.install(anatomy.modules)
         stack.enter_context(isolation.restored(target, (args, kwargs)))
         args, kwargs = tree.map_tensors(stand_in, (args, kwargs))

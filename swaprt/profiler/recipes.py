@@ -18,8 +18,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
-from swaprt.signatures import Args, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Kwargs
 
 _RECIPE = "_swaprt_recipe"
 

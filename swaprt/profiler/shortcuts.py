@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
-from swaprt.signatures import Args, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Kwargs
 
 _aten = torch.ops.aten
 _VIEWS = frozenset(

@@ -27,13 +27,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from swaprt import private, tree
 from swaprt.hooks import kernels
 from swaprt.model import companions
 from swaprt.profiler import recipes
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.shortcuts import Shortcuts
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import patches, private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 SMALL = 1 << 21  # bytes: a larger tensor that comes from the inputs is kept as a recipe
 COPIED = 1 << 26  # bytes: a larger buffer gets a stand-in, like a weight
@@ -310,6 +310,11 @@ class StandIns(TorchFunctionMode):
             self._fetched[key] = whole.to(self.device, copy=True, memory_format=torch.contiguous_format)
         flat = self._fetched[key].view(-1).view(tensor.dtype)
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def no_tensor_swaps() -> contextlib.AbstractContextManager[None]:
+    swap = functools.partial(private.swap_unless_fake, torch.utils.swap_tensors)
+    return patches.attribute("torch.utils.swap_tensors", torch.utils, "swap_tensors", swap)
 
 
 class _Unmetered(private.TorchDispatchMode):

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.profiler.standins import StandIns, written_by
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 
 class Streamed(StandIns):

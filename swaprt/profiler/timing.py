@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from swaprt.device import Device
+from swaprt.devices.device import Device
 
 
 def best_time(device: Device, work: Callable[[], object], repeats: int = 4) -> float:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from swaprt import private
+from swaprt.support import private
 
 
 class Additions:

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from swaprt import private
 from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy, why_sealed
-from swaprt.signatures import Function
+from swaprt.support import private
+from swaprt.support.signatures import Function
 from swaprt.swap.pager import cell_of
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from swaprt.errors import PlacementError
 from swaprt.model.findings import Findings
 from swaprt.plan import ordering
+from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
 from swaprt.runtime.program import Program, Recording
@@ -26,6 +27,7 @@ KEPT = 32  # recordings, and timetables
 class Workload:
     example: object  # a batch
     microbatches: int
+    mesh: Mesh
     elements: int  # in the microbatch that was recorded
     record: Record  # of the function that plans are made for
     findings: Findings
@@ -58,7 +60,7 @@ class Deployment:
     blueprint: Blueprint
     programs: Mapping[int, Program]  # by the recording's number
     refusals: Mapping[int, str]  # why the other recordings cannot run under this placement
-    numbers: Mapping[Hashable, int]  # by situation
+    numbers: Mapping[Hashable, int]  # by cache key
     rank: int  # of this process, in the job
     deterministic: bool
     flexible: bool  # the script has left the schedule open
@@ -76,10 +78,13 @@ class Deployment:
             raise PlacementError(f"This call cannot run under the present placement. {self.refusals[number]}")
         return self.programs[number]
 
-    def share(self, count: int, rank: int | None = None) -> range:
-        """The microbatches of this rank's replica, or another's, out of `count`."""
-        replica, replicas = (self.rank if rank is None else rank) // len(self.plan.ranks), self.plan.replicas
-        return range(-(-count * replica // replicas), -(-count * (replica + 1) // replicas))
+    @property
+    def mesh(self) -> Mesh:
+        return self.blueprint.mesh
+
+    def share(self, count: int) -> range:
+        """The microbatches of this rank's replica, out of `count`."""
+        return self.mesh.share(count, self.mesh.replica(self.rank))
 
     def timetable(
         self, programs: Sequence[Program], count: int, passes: Passes, elements: Sequence[int] = ()
@@ -94,6 +99,6 @@ class Deployment:
                 del self.timetables[next(iter(self.timetables))]
             stateful = any(program.stateful for program in programs)
             stages = common_stages([program.stages for program in programs], stateful, self.deterministic)
-            first = self.rank - self.rank % len(self.plan.ranks)
+            first = self.mesh.members(self.mesh.replica(self.rank)).start
             self.timetables[key] = make_timetable(stages, count, self.plan.policy, passes, first, self.rank, sizes)
         return self.timetables[key]

@@ -27,21 +27,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from swaprt import private, tracebacks, tree
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
-from swaprt.device import Mark
+from swaprt.devices.device import Mark
 from swaprt.errors import LinkError, PeerLeftError, SplitError
 from swaprt.model import logits, randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
 from swaprt.model.logits import Heads
 from swaprt.model.side_state import SideState
-from swaprt.objects import named_by
 from swaprt.plan.schedule import BACKWARD, Action
 from swaprt.runtime.additions import Additions
 from swaprt.runtime.compiling import Compiler
+from swaprt.runtime.flags import Flags
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.losses import Rules
@@ -52,8 +51,10 @@ from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Passes, Timetable
 from swaprt.runtime.watch import Watch, WatchedRun
-from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split.tape import Handover
+from swaprt.support import private, tracebacks, tree
+from swaprt.support.objects import named_by
+from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.swap.swapper import Swapper
 from swaprt.weights.sums import Sums
 
@@ -128,6 +129,7 @@ class Execution:
         self.glue, self.watch, self.swapper, self.collector = glue, watch, swapper, collector
         self.numbers, self.heads = call.numbers[first:], Heads()
         self.compiler: Compiler | None = None
+        self.flags: Flags | None = None
         self.timed: Collection[int] = ()
         self.error: Exception | None = None
         self.objection: tuple[int, SplitError] | None = None  # with its place in the order of the whole batch
@@ -302,6 +304,8 @@ class Execution:
                 self.glue.after_stage(number, finished)
             if flight.lap is not None:
                 flight.lap.end_forward()
+        if self.flags is not None and call.training:
+            self.flags.check(in_flight=(stage, microbatch - 1) in self._flights)
         if last and fresh:
             states = (generator.get_state() for generator in device.generators)
             self.drew |= record.findings.python_random or not all(map(torch.equal, fresh, states))

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swaprt import private
 from swaprt.comm import layouts
 from swaprt.model import randomness
 from swaprt.runtime.recomputing import Recomputation
 from swaprt.runtime.stopwatch import Lap
 from swaprt.split.tape import Handover, Read, TapeEntry
+from swaprt.support import private
 from swaprt.swap.activations import Stash
 
 

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch.utils.hooks import RemovableHandle
 
-from swaprt import private
 from swaprt.errors import SplitError
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.snapshot import Key, Snapshot, spell
 from swaprt.runtime.program import Program
+from swaprt.support import private
 
 
 class GlueState:

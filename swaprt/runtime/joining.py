@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.errors import UsageError
 from swaprt.runtime.microbatches import flatten_batch
+from swaprt.support import tree
 
 Axes = Sequence[Sequence[int]]  # for each tensor of an output, those that are known to grow with the batch
 

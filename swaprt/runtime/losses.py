@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from swaprt import arguments
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import UsageError
 from swaprt.runtime.results import Collector, LossEntry, Outputs, Roots, Summary
+from swaprt.support import arguments
 
 Rules = Mapping[Hashable, str]
 RULES = "mean", "sum", "max", "min", "cat"

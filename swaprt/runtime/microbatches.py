@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swaprt import arguments, private, tree
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import UsageError
 from swaprt.model.contents import SCALARS
+from swaprt.support import arguments, private, tree
 
 SAMPLED = 4096  # elements of each tensor that go into the digest
 IGNORED_LABEL = -100

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.errors import UsageError
 from swaprt.runtime.microbatches import Microbatch, Microbatches, is_array, split
+from swaprt.support import tree
 
 WORTH_TELLING = 0.1  # of a batch's elements
 _KEY = re.compile(r"(.*)(?:\['([^']*)'\]|\.(\w+))")

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from swaprt import private
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import PlacementError, SplitError
 from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy
@@ -24,12 +23,13 @@ from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Stage
 from swaprt.split.record import Record
 from swaprt.split.route import Route
+from swaprt.support import private
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
     number: int  # the same on every rank
-    situation: Hashable  # this rank's key for the calls that it serves
+    cache_key: Hashable  # this rank's key for the calls that it serves
     record: Record
     training: bool
     elements: int  # in the microbatch that was recorded

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import SplitError
 from swaprt.model import weight_grads
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.interception import current
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 Timer = Callable[[str], contextlib.AbstractContextManager[object]]
 

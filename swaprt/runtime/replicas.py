@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from swaprt import private
 from swaprt.errors import SplitError
 from swaprt.model.layer_state import Freezer
 from swaprt.model.snapshot import Key, Snapshot, spell, value_of
 from swaprt.profiler.recipes import checksum
+from swaprt.support import private
 
 
 class Print(NamedTuple):

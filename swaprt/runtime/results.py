@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.runtime.joining import is_ambiguous
+from swaprt.support import tree
 
 
 class LossEntry(NamedTuple):

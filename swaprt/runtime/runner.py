@@ -28,7 +28,7 @@ from swaprt.model.findings import Findings
 from swaprt.model.ledger import Ledger
 from swaprt.model.side_state import Copier, Kept, SideState
 from swaprt.model.snapshot import Key
-from swaprt.runtime import replicas
+from swaprt.runtime import flags, replicas
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call, Execution
@@ -39,7 +39,7 @@ from swaprt.runtime.replicas import Print
 from swaprt.runtime.results import Collector, Summary
 from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
-from swaprt.runtime.watch import Surprise, Watch
+from swaprt.runtime.watch import GuardFailure, Watch
 from swaprt.weights.merging import Merging
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums, add_late
@@ -70,6 +70,7 @@ class Closing(NamedTuple):
     built: dict[Key, Print]  # state that all replicas must agree on
     drew: bool
     side: bool  # it has changed the function's side state
+    flags: flags.Changes
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Outcome:
     drew: bool  # random numbers, if it had no gradients
 
 
-class Setback(Exception):
+class Retry(Exception):
     """On all ranks: some microbatch has left the recorded path. The model's state is as it was before the call."""
 
     def __init__(self, first: Objection, findings: Findings, finished: frozenset[int], error: SwaprtError) -> None:
@@ -136,8 +137,9 @@ class Runner:
             raise error
         if any(closing.objection for closing in closings):
             self.watch.undo()
-            raise self._setback(deployment, execution, closings)
-        for closing, other in zip(closings, closings[len(deployment.plan.ranks) :], strict=False):
+            raise self._retry(deployment, execution, closings)
+        mesh = deployment.mesh
+        for closing, other in zip(closings, closings[mesh.stages : mesh.size - mesh.spare], strict=False):
             replicas.compare(closing.built, other.built)
         self._share_glue(call, closings)
         summaries = [closing.summary for closing in closings]
@@ -155,7 +157,7 @@ class Runner:
         if not is_source:
             copier.write(side, layouts.put_together(Outline(*outline), tensors))
 
-    def _setback(self, deployment: Deployment, execution: Execution, closings: Sequence[Closing]) -> Exception:
+    def _retry(self, deployment: Deployment, execution: Execution, closings: Sequence[Closing]) -> Exception:
         objections = {rank: closing.objection for rank, closing in enumerate(closings) if closing.objection}
         rank, first = min(objections.items(), key=lambda entry: entry[1].microbatch)
         error: SwaprtError = errors.by_name(first.failure.kind)(first.failure.message)
@@ -168,14 +170,14 @@ class Runner:
                 f"{error} This call has made an update that cannot be undone, so it cannot be run again. Have the "
                 "example take that path too, with a weight of zero where need be."
             )
-        count, stages, finished = len(execution.call.microbatches), len(deployment.plan.ranks), set[int]()
-        for start in range(0, len(closings), stages):
-            given_up = [objections[r].microbatch for r in range(start, start + stages) if r in objections]
-            finished.update(k for k in deployment.share(count, start) if k < min(given_up, default=count))
+        count, mesh, finished = len(execution.call.microbatches), deployment.mesh, set[int]()
+        for replica in range(mesh.replicas):
+            given_up = [objections[rank].microbatch for rank in mesh.members(replica) if rank in objections]
+            finished.update(k for k in mesh.share(count, replica) if k < min(given_up, default=count))
         findings = functools.reduce(operator.or_, (objection.findings for objection in objections.values()))
         numbers = execution.call.numbers
         first = first._replace(microbatch=numbers[first.microbatch])
-        return Setback(first, findings, frozenset(numbers[place] for place in finished), error)
+        return Retry(first, findings, frozenset(numbers[place] for place in finished), error)
 
     def _share_glue(self, call: Call, closings: Sequence[Closing]) -> None:
         """Only the last stage has run all of the glue."""
@@ -206,6 +208,7 @@ class Runner:
         execution = Execution(
             world, anatomy, call, share.start, timetable, glue, self.watch, weights.memory.swapper, collector
         )
+        execution.flags = own_flags = flags.Flags(weights)
         execution.compiler = self.compiler if call.compiled else None
         execution.timed, execution.spans = timed, None if trace is None else []
         if call.passes is not Passes.FORWARD and self.external.due(programs):
@@ -229,8 +232,10 @@ class Runner:
                 randomness.preserved(world.device, findings.python_random),
                 self.watch.during_call(programs, noted, strict, plan.replicas > 1, at_leisure),
                 contextlib.nullcontext() if call.resumed else glue.during_call(),
-                weights.memory.during_call(timetable.actions, programs[0].units, uses, stashes, swaps),
+                contextlib.ExitStack() as swapping,
             ):
+                paging = weights.memory.during_call(timetable.actions, programs[0].units, uses, stashes, swaps)
+                execution.attempt(0, swapping.enter_context, paging)  # the peers count on this rank's transfers
                 if sums is not None:
                     sums.begin()
                 with (
@@ -247,7 +252,7 @@ class Runner:
             closing = Closing(
                 summary,
                 sums.had if sums else {},
-                bool(late := sums.late() if sums else {}),
+                bool(late := sums.late() | sums.shared(own_flags.unsummed()) if sums else {}),
                 report(execution.error),
                 _objection(execution),
                 self.watch.undoable() and all(microbatch.undoable() for microbatch in call.microbatches),
@@ -258,10 +263,12 @@ class Runner:
                 else {},
                 execution.drew,
                 timetable.ranks[-1] == world.rank and side.changed(),
+                own_flags.changes(),
             )
             closings, vectors = world.exchange_numbers("ending a call", Closing, closing, numbers)
         if sums is not None:
             sums.finish([closing.gradients for closing in closings])
+        flags.share(weights, [closing.flags for closing in closings])
         if any(closing.late for closing in closings):
             add_late(weights, late)
         return execution, closings, vectors
@@ -277,7 +284,9 @@ def _objection(execution: Execution) -> Objection | None:
     if execution.objection is None:
         return None
     microbatch, error = execution.objection
-    findings = error.findings if isinstance(error, Surprise) else Findings(varying=isinstance(error, RemoteValueError))
+    findings = (
+        error.findings if isinstance(error, GuardFailure) else Findings(varying=isinstance(error, RemoteValueError))
+    )
     kind = type(error) if isinstance(error, RemoteValueError) else SplitError
     return Objection(microbatch, Failure(kind.__name__, str(error), ours=True, out_of_memory=False), findings)
 

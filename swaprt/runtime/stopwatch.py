@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from swaprt import private
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.hooks.spans import Span
 from swaprt.model import weight_grads
 from swaprt.plan.problem import Seconds
 from swaprt.split.replay import Run
+from swaprt.support import private
 
 
 class Lap:

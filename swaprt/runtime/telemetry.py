@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from swaprt.comm.world import World
-from swaprt.device import Mark
+from swaprt.devices.device import Mark
 from swaprt.runtime.stopwatch import Lap, total
 
 SAMPLE_SECONDS = 0.05  # layers are timed at most this often

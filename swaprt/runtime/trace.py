@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from swaprt.comm.world import World
-from swaprt.device import Mark
+from swaprt.devices.device import Mark
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Action
 from swaprt.runtime.executor import NAMES
 from swaprt.runtime.timetable import Timetable

@@ -1,4 +1,4 @@
-"""Holds every run to what its recording assumed. A stage that breaks an assumption raises a `Surprise`.
+"""Holds every run to what its recording assumed. A stage that breaks an assumption raises a `GuardFailure`.
 
 It does so before its values leave the rank, so that no backward pass has seen that microbatch.
 """
@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from swaprt import private, tree
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.errors import SplitError
 from swaprt.model.absent import is_away
@@ -27,16 +26,17 @@ from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_k
 from swaprt.model.statistics import mergeable
 from swaprt.runtime.program import Program
 from swaprt.runtime.replicas import Growth, unreplicable
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.interception import report_access
 from swaprt.split.replay import Run
 from swaprt.split.tape import Handover
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 UNDONE_BYTES = 64 * SMALL  # a larger tensor that calls update is not copied, so its update cannot be undone
 _QUIET_THREADS = "MainThread", "swaprt", "QueueFeederThread", "tqdm"  # these draw no random numbers
 
 
-class Surprise(SplitError):
+class GuardFailure(SplitError):
     def __init__(self, what: str, findings: Findings) -> None:
         super().__init__(f"{what}, unlike in the recorded run.")
         self.findings = findings
@@ -154,7 +154,7 @@ class Watch:
             self._note(in_backward=False)
 
     def _note(self, in_backward: bool) -> None:
-        keys, written = self._wire.surprises(thorough=not in_backward), self._writes.written()
+        keys, written = self._wire.violations(thorough=not in_backward), self._writes.written()
         keys.update(key for key, index in (self.states.items() if written else ()) if index in written)
         if keys:
             self.noted |= findings_of(self._wire, keys, self.states, in_backward)
@@ -203,7 +203,7 @@ class Watch:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
-                check_state(True)  # a surprise may well be its cause
+                check_state(True)  # a guard failure may well be its cause
             raise
         check_state(not self._at_leisure)
         if growth is not None:
@@ -211,23 +211,27 @@ class Watch:
             if keys := keys.difference(carrying.lazy if first else ()):
                 raise SplitError(unreplicable(f"the model updates {spell(min(keys))} as it runs"))
         if run.at_cut is not None and (keys := run.at_cut.changes()):
-            raise Surprise(f"{spell(min(keys))} was read before a cut and changed after it", Findings())
+            raise GuardFailure(f"{spell(min(keys))} was read before a cut and changed after it", Findings())
         if saved := [
             state for state, own, counts in references if private.holders_of(own) != counts and state.tensor is own
         ]:
-            raise Surprise(f"{saved[0].name} was saved for backward", Findings(saved=frozenset(s.index for s in saved)))
+            raise GuardFailure(
+                f"{saved[0].name} was saved for backward", Findings(saved=frozenset(s.index for s in saved))
+            )
         if run.leaving:
-            raise Surprise(f"{min(run.leaving)} left a result in a container", Findings(opened=frozenset(run.leaving)))
+            raise GuardFailure(
+                f"{min(run.leaving)} left a result in a container", Findings(opened=frozenset(run.leaving))
+            )
         if run.undoubled is not None:
-            raise Surprise(f"{run.undoubled}, which has state, was checkpointed", Findings(scripted=True))
+            raise GuardFailure(f"{run.undoubled}, which has state, was checkpointed", Findings(scripted=True))
         if run.leaky is not None:
-            raise Surprise(f"{run.leaky} changed an object that it was given", Findings())
+            raise GuardFailure(f"{run.leaky} changed an object that it was given", Findings())
         if units is not None:
             if strays := run.program.stateful.intersection(e[0] for e in run.tape[run.replayed :]).difference(units):
-                raise Surprise(f"{min(strays)}, which has state, was used in a further stage", Findings())
+                raise GuardFailure(f"{min(strays)}, which has state, was used in a further stage", Findings())
 
     def check_state(self) -> None:
-        keys, written = self._wire.surprises(thorough=self._at_leisure), self._writes.written()
+        keys, written = self._wire.violations(thorough=self._at_leisure), self._writes.written()
         if keys or written:
             names = [*map(spell, keys), *(self._anatomy.states[index].name for index in written)]
             found = findings_of(self._wire, keys, self.states, False) | Findings(written=frozenset(written))
@@ -235,7 +239,7 @@ class Watch:
             self._wire.restore()  # at once, since earlier microbatches go on
             self._writes.restore()
             self._wire.arm()
-            raise Surprise(f"{min(names)} was updated", found)
+            raise GuardFailure(f"{min(names)} was updated", found)
 
     def _check_random(self) -> None:
         if self._random is not None and self._random.moved():
@@ -243,20 +247,20 @@ class Watch:
                 self._random = None  # a loader's thread may have drawn, and its numbers must not be repeated
                 return
             self._random.restore()
-            raise Surprise("Python's or NumPy's random generator was used", Findings(python_random=True))
+            raise GuardFailure("Python's or NumPy's random generator was used", Findings(python_random=True))
 
     def _check_accesses(self, run: WatchedRun) -> None:
         carrying, accesses = run.program.record.carrying, run.accesses
         if keys := self._modes.intersection(accesses.setters).difference(carrying.resets):
-            raise Surprise(f"{spell(min(keys))} was set, so a replica may read its own statistics", Findings())
+            raise GuardFailure(f"{spell(min(keys))} was set, so a replica may read its own statistics", Findings())
         for key, users in accesses.users.items():
             home = carrying.homes.get(key)
             if home is not None and users != {home}:
-                raise Surprise(f"{spell(key)} was used outside its layer", Findings(opened=frozenset([home])))
+                raise GuardFailure(f"{spell(key)} was used outside its layer", Findings(opened=frozenset([home])))
             if layers := frozenset(filter(None, accesses.setters.get(key, ()))) - {home}:
-                raise Surprise(f"{spell(key)} was set by {min(layers)}", Findings(opened=layers))
+                raise GuardFailure(f"{spell(key)} was set by {min(layers)}", Findings(opened=layers))
         if keys := accesses.first_read.keys() - self._modes - self._findings.carried - set(carrying.scratch):
-            raise Surprise(f"{spell(min(keys))} was read before it was set", Findings(carried=frozenset(keys)))
+            raise GuardFailure(f"{spell(min(keys))} was read before it was set", Findings(carried=frozenset(keys)))
 
     def changed(self) -> set[Key]:
         """Of the expected keys, since the call began."""

@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from swaprt import private, tree
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.model import ledger, randomness
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.freezing import Frozen
 from swaprt.model.randomness import RandomState
 from swaprt.model.snapshot import Key, value_of
-from swaprt.objects import named_by
 from swaprt.runtime.microbatches import Microbatch, flatten_batch
 from swaprt.runtime.results import Outputs, Roots
-from swaprt.signatures import Args, Kwargs
 from swaprt.split import effects, interception
 from swaprt.split.arguments import Arguments, Tag
 from swaprt.split.effects import Effects, Listener, Reporter, Teller
 from swaprt.split.replay import Run
+from swaprt.support import private, tree
+from swaprt.support.objects import named_by
+from swaprt.support.signatures import Args, Kwargs
 
 
 @dataclass

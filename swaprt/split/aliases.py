@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from swaprt import private
+from swaprt.support import private
 
 
 class Aliases:

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.model import ledger
 from swaprt.model.contents import SCALARS, is_opaque
 from swaprt.model.ledger import Change, Ledger, Nest, Path
-from swaprt.signatures import Args, Kwargs
 from swaprt.split.shadows import Shadow, make_shadow
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Kwargs
 
 Tag = tuple[int, int]  # a layer's site, or one of the two below, and a number
 GIVEN, VALUE = -1, -2

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
-from swaprt import private
 from swaprt.model.accesses import ADD, READ, SET
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.snapshot import Key, Snapshot
 from swaprt.plan.problem import ancestors
+from swaprt.support import private
 
 
 def home_of(key: Key, layers: Collection[str]) -> str | None:

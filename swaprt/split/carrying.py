@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from swaprt import private
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import GENERATORS
 from swaprt.model.findings import Findings
@@ -26,6 +25,7 @@ from swaprt.profiler.recipes import checksum
 from swaprt.split.probe import first_difference
 from swaprt.split.record import Carrying
 from swaprt.split.recorder import Recorder
+from swaprt.support import private
 
 
 def open_leaky_layers(recorder: Recorder, known: Findings) -> None:

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swaprt import objects, private, tracebacks, tree
 from swaprt.hooks import kernels
 from swaprt.hooks.calls import intercept
 from swaprt.model import logits
@@ -30,8 +29,7 @@ from swaprt.model.side_state import SideState
 from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
-from swaprt.profiler.standins import StandIns
-from swaprt.signatures import BatchFunction
+from swaprt.profiler.standins import StandIns, no_tensor_swaps
 from swaprt.split import carrying, interception, replay, tape
 from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
@@ -40,6 +38,8 @@ from swaprt.split.record import Record
 from swaprt.split.recorder import LATER, Recorder
 from swaprt.split.route import RANDOM, Route
 from swaprt.split.rules import conclude
+from swaprt.support import objects, private, tracebacks, tree
+from swaprt.support.signatures import BatchFunction
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Discovery:
             stack.enter_context(interception.intercepting_functions())
             stack.enter_context(untouched(anatomy, self.device))
             stack.enter_context(self.side.untouched())
-            stack.enter_context(private.no_tensor_swaps())
+            stack.enter_context(no_tensor_swaps())
             standins = StandIns(self.device, self.real, self.fetch)
             standins.may_guess &= not self.findings.exact
             standins.install(anatomy.modules, is_away)

@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.errors import SplitError
 from swaprt.model import ledger
 from swaprt.model.absent import Ghost
@@ -26,10 +25,11 @@ from swaprt.model.contents import SCALARS
 from swaprt.model.freezing import KIND, Codec, Foreign, Frozen
 from swaprt.model.ledger import Change, Ledger, Path
 from swaprt.model.snapshot import ABSENT
-from swaprt.signatures import Args, Kwargs
 from swaprt.split.arguments import CAPTURES, GIVEN, VALUE, Arguments, Tag, is_small
 from swaprt.split.shadows import Shadow, make_shadow
 from swaprt.split.tape import TapeEntry
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Kwargs
 
 _CPU, _KEY = torch.device("cpu"), operator.itemgetter(1)
 Told = bytes | tuple[Path, Frozen]  # a change

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from swaprt import private
 from swaprt.hooks.handle import Handle
 from swaprt.model.snapshot import Key
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.route import Route
+from swaprt.support import patches, private
+from swaprt.support.signatures import Args, Function, Kwargs
 
 
 class Stage(Protocol):
@@ -104,24 +104,11 @@ def report_access(key: Key, use: int) -> None:
         run.access(key, use)
 
 
-_users: list[Handle] = []
-_patches = contextlib.ExitStack()
-
-
 def intercepting_functions() -> Handle:
-    """Intercept custom Functions and transforms for as long as any such handle is held."""
-
-    def release() -> None:
-        _users.remove(handle)
-        if not _users:
-            _patches.close()
-
-    if not _users:
-        private.intercept_function_apply(call_function)
-        _patches.callback(private.release_function_apply)
-        _patches.callback(private.intercept_transforms(call_transform))
-        _patches.callback(private.intercept_checkpoints(_kept_region))
-        _patches.enter_context(private.no_idle_sets())
-    handle = Handle(release)
-    _users.append(handle)
-    return handle
+    """Intercept custom Functions, transforms and checkpoints for as long as any such handle is held."""
+    return Handle(
+        patches.hold("torch.autograd.Function.apply", lambda: private.intercept_function_apply(call_function)),
+        patches.hold("torch.func transforms", lambda: private.intercept_transforms(call_transform)),
+        patches.hold("torch.utils.checkpoint", lambda: private.intercept_checkpoints(_kept_region)),
+        patches.hold("torch.nn.utils.parametrize", private.skip_idle_sets),
+    )

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from swaprt import private, tree
 from swaprt.model.absent import Ghost
 from swaprt.profiler.recipes import checksum
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split.replay import Run
 from swaprt.split.route import Route
 from swaprt.split.tape import COMPARISON, END, Handover
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 
 class Probe(Run):

@@ -15,17 +15,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from swaprt import private, tree
-from swaprt.metadata import METADATA
 from swaprt.model import logits, weight_grads
 from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.randomness import python_random
 from swaprt.model.side_state import SideState
 from swaprt.model.snapshot import Key
-from swaprt.objects import reachable
 from swaprt.profiler.meter import Block, Meter
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split import effects, ties
 from swaprt.split.attributes import Changes
 from swaprt.split.interception import report_access
@@ -34,7 +30,11 @@ from swaprt.split.record import NEVER, Visit
 from swaprt.split.replay import HOST_READS
 from swaprt.split.route import Route
 from swaprt.split.tape import OPAQUE, Handover, Value
-from swaprt.tracebacks import users_line
+from swaprt.support import patches, private, tree
+from swaprt.support.metadata import METADATA
+from swaprt.support.objects import reachable
+from swaprt.support.signatures import Args, Function, Kwargs
+from swaprt.support.tracebacks import users_line
 
 UNSEEN_FUNCTION = "a custom Function runs through a name that holds its `apply`. Call it as `TheFunction.apply(...)`"
 LATER = "Update it after the model's last layer"
@@ -52,7 +52,7 @@ class Life:
 
 
 @dataclass
-class Call:
+class LayerCall:
     """The layer call that is running."""
 
     name: str
@@ -104,7 +104,7 @@ class Recorder(Probe):
         self.makers: Any = WeakIdKeyDictionary()  # tensors made inside layers, and the call that made each
         self.state_blocks = {meter.block(s.tensor): s.index for s in anatomy.states}
         self._state_ids = {id(s.tensor): s.index for s in anatomy.states}
-        self._call: Call | None = None
+        self._call: LayerCall | None = None
         self._in_site, self._open_regions = False, 0
         self._inputs: dict[Block, set[str]] = defaultdict(set)  # the layers that were given each
         self._next_hook = RemovableHandle.next_id
@@ -202,13 +202,13 @@ class Recorder(Probe):
                 if not weight_grads.adds_in_place(func, args, kwargs):
                     work.gradient_temp = max(work.gradient_temp, weight.numel() * weight.itemsize)
 
-    def _made(self, call: Call, results: list[Tensor], operands: list[Tensor], derived: bool) -> None:
+    def _made(self, call: LayerCall, results: list[Tensor], operands: list[Tensor], derived: bool) -> None:
         for tensor in results:
             if not any(tensor is operand for operand in operands):
                 self.makers[tensor] = call
             (call.derived.add if derived else call.derived.discard)(id(tensor))
 
-    def _is_own_state(self, tensor: Tensor, maker: Call) -> bool:
+    def _is_own_state(self, tensor: Tensor, maker: LayerCall) -> bool:
         """A layer may keep a tensor for its own next call, as long as no gradient has to flow back through it."""
         again = self._call is not None and self._call.name == maker.name
         with private.no_torch_function():
@@ -360,7 +360,7 @@ class Recorder(Probe):
         self.uses[key] |= self.anatomy.states_in(module)
         with private.no_torch_function():
             modules, blocks = {id(m) for m in module.modules()}, set(map(self.meter.block, operands))
-            call = Call(key, self.count, modules, {id(t) for t in operands}, set())
+            call = LayerCall(key, self.count, modules, {id(t) for t in operands}, set())
             for block in blocks:
                 self._inputs[block].add(key)
             if self._open_regions:
@@ -401,7 +401,7 @@ class Recorder(Probe):
                     self.open(key, "returns a value that is not among its arguments")
             return tree.map_tensors(lambda t: t if id(t) in call.given else originals.get(id(t), _view(t)), result)
 
-    def _alias(self, value: object, call: Call, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    def _alias(self, value: object, call: LayerCall, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
         """Lists and dicts are left alone, because the caller must see what the layer does to them."""
         if type(value) is tuple:
             return tuple(self._alias(item, call, aliases) for item in value)
@@ -431,7 +431,7 @@ class Recorder(Probe):
     def _contents(item: object) -> list[tuple[str, Any]]:
         return [(path, id(leaf) if isinstance(leaf, Tensor) else repr(leaf)) for path, leaf in reachable(item)]
 
-    def _compare(self, call: Call, objects: list[Any], before: Any) -> None:
+    def _compare(self, call: LayerCall, objects: list[Any], before: Any) -> None:
         if python_random() != before[1]:
             self.open(call.name, "draws from Python's or NumPy's random generator")
         for item, contents in zip(objects, before[0], strict=True):
@@ -452,15 +452,12 @@ class Recorder(Probe):
             self._attribute_set(module, name, value)
             set_attribute(module, name, value)
 
-        nn.Module.__setattr__ = noting  # type: ignore[method-assign, assignment]
-        try:
-            with (
-                nn.modules.module.register_module_buffer_registration_hook(self._buffer_set),
-                reporting(self.anatomy.distinct, self.changes.homes, report_access),
-            ):
-                yield
-        finally:
-            nn.Module.__setattr__ = set_attribute  # type: ignore[method-assign]
+        with (
+            patches.attribute("Module.__setattr__", nn.Module, "__setattr__", noting),
+            nn.modules.module.register_module_buffer_registration_hook(self._buffer_set),
+            reporting(self.anatomy.distinct, self.changes.homes, report_access),
+        ):
+            yield
 
     def _attribute_set(self, module: nn.Module, name: str, value: object) -> None:
         path, call = self.anatomy.names.get(id(module)), self._call

@@ -27,14 +27,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from swaprt import private, tree
 from swaprt.errors import SplitError
 from swaprt.hooks import kernels
-from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.model import logits
 from swaprt.model.absent import Ghost, make_ghost, missing_value
 from swaprt.model.snapshot import Key
-from swaprt.signatures import Args, Function, Kwargs
 from swaprt.split import ties
 from swaprt.split.aliases import Aliases
 from swaprt.split.attributes import Accesses
@@ -55,6 +52,9 @@ from swaprt.split.tape import (
     Value,
     value_number,
 )
+from swaprt.support import private, tree
+from swaprt.support.metadata import FLAG_SETTERS, METADATA
+from swaprt.support.signatures import Args, Function, Kwargs
 
 HOST_READS = frozenset(
     [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]

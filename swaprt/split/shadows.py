@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from swaprt import private, tree
 from swaprt.errors import SplitError
 from swaprt.model.absent import Cached
 from swaprt.profiler.standins import written_by
-from swaprt.signatures import Args, Kwargs
 from swaprt.split.interception import current
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Kwargs
 
 _META = torch.device("meta")
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from swaprt import tree
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 _HOOKS = Tensor.register_hook, Tensor.retain_grad
 BACKWARD = Tensor.backward, torch.autograd.backward

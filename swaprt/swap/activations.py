@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private
+from swaprt.support import private
 from swaprt.swap.pager import DataSlot, Pager, cell_of
 from swaprt.swap.store import Ticket, geometry, storage_bytes, view_of
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.hooks.params import ParamOpHook, observe
-from swaprt.metadata import FLAG_SETTERS, METADATA
 from swaprt.model import absent, weight_grads
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support import private, tree
+from swaprt.support.metadata import FLAG_SETTERS, METADATA
+from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.swap.store import Geometry, Store, Ticket, geometry, storage_bytes, view_of
 
 _GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
@@ -76,6 +76,12 @@ class Proxy(Tensor):
 
         args, kwargs = tree.map_tensors(real, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self.clone().__reduce_ex__(protocol)
 
 
 def on_the_host(entry: object) -> Any:
@@ -143,7 +149,12 @@ class StateSlot(Slot):
     def read(self) -> Tensor | None:
         return self.state.get(self.key)
 
+    def stands_in(self) -> bool:
+        return type(held := self.read()) is Proxy and held.slot is self
+
     def write(self, tensor: Tensor | None) -> None:
+        if self.out and tensor is not None and not self.stands_in():  # the script has replaced it meanwhile
+            self.state = {}
         self.state[self.key] = self.proxy() if tensor is None else tensor
 
 

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private
-from swaprt.device import Device, Mark
+from swaprt.devices.device import Device, Mark
 from swaprt.errors import SwapError
+from swaprt.support import private
 from swaprt.swap.tiers import Disk, Extents
 
 PROBE = 2 << 20  # bytes with which bandwidth is measured

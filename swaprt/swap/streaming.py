@@ -6,23 +6,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import private
 from swaprt.errors import SwapError
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.steps import Depth, Step, around_step
-from swaprt.signatures import Function
-from swaprt.swap.pager import Cell, Pager, Slot, StateSlot, cell_of
+from swaprt.support import private
+from swaprt.support.signatures import Function
+from swaprt.swap.pager import Cell, Pager, Proxy, Slot, StateSlot, cell_of
 
 
 def track_state(pager: Pager, optimizer: Optimizer, cell: Cell, smallest: int) -> None:
     """Page whatever large tensors the optimizer now keeps for a parameter."""
     state = optimizer.state.get(cell.data.parameter, {})
-    for key, value in state.items():
+    for key in list(state):
         known = cell.states.get((id(optimizer), key))
-        if type(value) is Tensor and value.layout is torch.strided and value.nbytes >= smallest:
-            if known is None or known.state is not state:
-                if known is not None:
-                    pager.discard(known, resident=False)
+        current = known is not None and known.state is state and known.stands_in()
+        if type(state[key]) is Proxy and not current:  # the script has put it here
+            state[key] = state[key].detach()
+        if type(value := state[key]) is Tensor and value.layout is torch.strided and value.nbytes >= smallest:
+            if known is None or known.state is not state or known.out or known.size != value.nbytes:
+                if known is not None:  # a stand-in that the script still holds keeps the old values
+                    known.state = {} if known.state is state else known.state
                 known = cell.states[id(optimizer), key] = StateSlot(pager, state, key)
             pager.discard(known, resident=True)
 
@@ -41,7 +44,8 @@ def stream(optimizer: Optimizer, pager: Pager, smallest: int) -> Handle:
             for own, params in slices:
                 for group, _ in groups:
                     group["params"] = params if group is own else []
-                cell = cell_of(params[0]) if params else None
+                if (cell := cell_of(params[0]) if params else None) is not None:
+                    track_state(pager, optimizer, cell, smallest)
                 failure = _attempt(pager, _fetch, pager, cell.slots() if cell else []) or failure
                 with private.no_subclass_function():
                     step()

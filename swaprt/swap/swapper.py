@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import host, private
-from swaprt.device import Device
+from swaprt.devices import host
+from swaprt.devices.device import Device
 from swaprt.hooks.handle import Handle
 from swaprt.plan.schedule import BACKWARD, FORWARD, Action
 from swaprt.plan.swapping import Swapping
 from swaprt.split.replay import Run
+from swaprt.support import private
 from swaprt.swap import streaming
 from swaprt.swap.activations import SMALLEST, Stash, Usage
 from swaprt.swap.pager import Pager, Slot

@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor, nn
 
-from swaprt import private, tree
 from swaprt.comm.world import World
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import SCALARS
 from swaprt.model.freezing import Frozen
 from swaprt.model.layer_state import Freezer
 from swaprt.model.snapshot import BUFFER, Key, spell, value_of
-from swaprt.objects import all_tensors
+from swaprt.support import private, tree
+from swaprt.support.objects import all_tensors
 from swaprt.weights.migration import Parcel, carry
 
 Wanted = Mapping[Key, frozenset[int]]

@@ -2,65 +2,74 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from swaprt import private
 from swaprt.comm.world import World
+from swaprt.support import private
 from swaprt.swap.pager import in_shares
 from swaprt.weights import journal
 from swaprt.weights.store import Weights
+
+_scale = inspect.unwrap(torch.nn.utils.clip_grads_with_norm_)  # which swaprt itself intercepts
 
 
 def _values(gradient: Any) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def total_norm(
-    world: World, parameters: Sequence[Tensor], counted: Collection[int], order: float
+def norms(
+    world: World, tensors: Sequence[Tensor], counted: Collection[int], order: float, gradients: bool = True
 ) -> tuple[Tensor, list[int]]:
-    """In float64, with the positions of the parameters that have a gradient somewhere. Every rank calls this.
+    """Of the tensors or of their gradients, in float64, with the positions of those that have one. All ranks call it.
 
-    Each norm comes from the one rank that has its parameter's id in `counted`, and they combine in the given order.
+    Each comes from the one rank that has its tensor's id in `counted`.
     """
     device, own = world.device, defaultdict(list)
-    for position, parameter in enumerate(parameters):
-        if id(parameter) in counted and parameter.grad is not None:
-            own[id(parameter)].append(position)
-    norms, positions = list[Tensor](), list[int]()
-    for share in in_shares([parameters[places[0]] for places in own.values()]):
-        for parameter, norm in zip(share, private.norms([_values(p.grad) for p in share], order), strict=True):
-            norms += [norm.to(device.torch)] * len(own[id(parameter)])
-            positions += own[id(parameter)]
-    numbers = torch.stack(norms).double() if norms else None
+    for position, tensor in enumerate(tensors):
+        if id(tensor) in counted and (not gradients or tensor.grad is not None):
+            own[id(tensor)].append(position)
+    found, positions = list[Tensor](), list[int]()
+    for share in in_shares([tensors[places[0]] for places in own.values()]):
+        values = [_values(tensor.grad if gradients else tensor) for tensor in share]
+        for tensor, norm in zip(share, private.norms(values, order), strict=True):
+            found += [norm.to(device.torch)] * len(own[id(tensor)])
+            positions += own[id(tensor)]
+    numbers = torch.stack(found).double() if found else None
     notes, vectors = world.exchange_numbers("adding up norms", list[int], positions, numbers)
-    if not (positions := [position for note in notes for position in note]):
-        return torch.zeros((), device=device.torch), []
-    ordered = torch.cat(vectors)[device.upload(torch.tensor(positions, device="cpu").argsort())]
-    return torch.linalg.vector_norm(ordered, order), positions
+    positions = [position for note in notes for position in note]
+    ranking = torch.tensor(positions, dtype=torch.int64, device="cpu").argsort()
+    return torch.cat(vectors)[device.upload(ranking)], sorted(positions)
 
 
-def scale_down(parameters: Sequence[Tensor], max_norm: float, total: Tensor) -> None:
-    """Gradients that may be swapped out are taken one at a time."""
+def total(each: Tensor, order: float) -> Tensor:
+    return torch.linalg.vector_norm(each, order) if len(each) else each.new_zeros(())
 
-    def scale(share: Sequence[Tensor]) -> None:
-        torch.nn.utils.clip_grads_with_norm_(share, max_norm, total)
 
+def in_turns(kind: str, parameters: Sequence[Tensor], change: Callable[[Sequence[Tensor]], object]) -> None:
+    """Change gradients in a way that a buddy can repeat. Those that may be swapped out are taken one at a time."""
+    with journal.noting(kind, parameters, lambda weight: change([weight])):
+        for share in filter(None, in_shares([p for p in parameters if p.grad is not None])):
+            change(share)
+
+
+@torch.no_grad()
+def scale_down(parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> None:
     if max_norm < math.inf:
-        total = total.clone()  # the script gets the other one
-        with journal.noting("clipping", parameters, lambda weight: scale([weight])):
-            for share in in_shares([p for p in parameters if p.grad is not None]):
-                scale(share)
+        norm = norm.clone()  # the script gets the other one
+        in_turns("clipping", parameters, lambda share: _scale(share, max_norm, norm))
 
 
 @torch.no_grad()
 def whole_norm(weights: Weights, order: float) -> Tensor:
     parameters = [state.tensor for state in weights.anatomy.parameters]
     counted = {id(state.tensor) for state in weights.local_parameters() if weights.speaks_for(state)}
-    total, _ = total_norm(weights.world, parameters, counted, order)
-    return total.to(torch.float64 if any(p.dtype is torch.float64 for p in parameters) else torch.float32)
+    return total(norms(weights.world, parameters, counted, order)[0], order).to(
+        torch.float64 if any(p.dtype is torch.float64 for p in parameters) else torch.float32
+    )

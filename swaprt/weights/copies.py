@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from swaprt import private
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Layout, Outline
-from swaprt.device import Device
+from swaprt.devices.device import Device
+from swaprt.support import private
 
 SLAB_BYTES = 16 << 20
 ALIGNMENT = 64
@@ -27,7 +27,7 @@ class Copy(NamedTuple):
         for given, (slab, start) in zip(self.outline.layouts, self.places, strict=True):
             layout = Layout(*given)
             tensor = layouts.from_bytes(slab[start : start + layouts.size_of(layout)].clone(), layout)
-            tensors.append(tensor.to_sparse(layout.sparse_dimensions) if layout.sparse_dimensions else tensor)
+            tensors.append(layouts.as_it_was(tensor, layout))
         return layouts.put_together(self.outline, tensors)
 
 

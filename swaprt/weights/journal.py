@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import private, tree
 from swaprt.hooks.steps import Step
 from swaprt.model.anatomy import State
+from swaprt.support import private, tree
 from swaprt.swap.pager import Proxy, cell_of
-from swaprt.weights.shares import parameters_of
+from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
 
 WEIGHT, GRADIENT = range(2)  # the value with its optimizer state, and the gradient
@@ -79,7 +79,7 @@ class Journal:
         self._marks: dict[Part, object] = {}
 
     def _read(self, parts: Sequence[Part]) -> dict[Part, object]:
-        states, optimizers = self._weights.anatomy.states, self._weights.optimizers
+        states, optimizers = self._weights.anatomy.states, self._weights.optimizers.all
         with private.no_torch_function():
             marks = [_mark(states[index], kind, optimizers) for index, kind in parts]
             sampled = samples([tensor for _, tensor in marks])

@@ -14,22 +14,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import private
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.steps import Depth, Step, around_step
+from swaprt.support import patches, private
 
 KEY = "master"
 Entry = dict[str, Any]
 
 
 def keep_masters(parameters: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> Handle:
-    """When it is removed, the masters go, and the gradients and the optimizers' state are rounded to 16 bits."""
+    """With the last such handle the masters go, and gradients and optimizer state are rounded to 16 bits."""
     narrow = [p for p in parameters if p.is_floating_point() and p.itemsize == 2 and private.has_own_memory(p)]
-    optimizers = list(optimizers)
-    handle = Handle(lambda: _convert(narrow, optimizers, wide=False))
-    _convert(narrow, optimizers, wide=True)
+    optimizers, handle = list(optimizers), Handle()
+
+    def widen(weight: Tensor) -> patches.Undo:
+        _convert([weight], optimizers, wide=True)
+        return lambda: _convert([weight], optimizers, wide=False)
+
+    def take_over(optimizer: Optimizer) -> patches.Undo:
+        return around_step(optimizer, Depth.MASTERS, functools.partial(_step, optimizer)).remove
+
+    for weight in narrow:
+        handle.add(patches.hold("Parameter.grad_dtype", functools.partial(widen, weight), id(weight)))
     for optimizer in optimizers:
-        handle.add(around_step(optimizer, Depth.MASTERS, functools.partial(_step, optimizer)).remove)
+        handle.add(patches.hold("Optimizer.step", functools.partial(take_over, optimizer), id(optimizer)))
     return handle
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from swaprt import tree
 from swaprt.comm.groups import Work
 from swaprt.comm.headers import FRAME, Headers
 from swaprt.comm.layouts import Outline, size_of
+from swaprt.support import tree
 from swaprt.swap.pager import cell_of, on_the_host
 from swaprt.weights import train_state
 from swaprt.weights.copies import Copy, Packer, Pool
@@ -53,8 +53,8 @@ def assemble(copies: Mapping[Part, Copy], index: int) -> TrainState:
 
 
 class Mirrors:
-    def __init__(self, weights: Weights) -> None:
-        self._weights, self._world = weights, weights.world
+    def __init__(self, weights: Weights, pipeline: int) -> None:
+        self._weights, self._world, self._pipeline = weights, weights.world, pipeline
         self.own: Copies = {}  # as the call found them
         self.wards: dict[int, Copies] = {}  # by worker: as of the last vote
         self._unsent: Copies = {}  # of `own`: the buddy has yet to confirm them
@@ -75,7 +75,7 @@ class Mirrors:
         self._buddy = self._buddies[world.rank]
         if world.size > 1:
             with transport.blaming(None), world.device.starting_polite_threads():
-                self._group = transport.groups.make("mirrors", world.rank, range(world.size))
+                self._group = transport.groups.make(f"mirrors {self._pipeline}", world.rank, range(world.size))
             peers = {self._buddy, *self._wards}
             self._headers = {peer: Headers(self._group, transport.wait_on_host, peer, 0, FRAME) for peer in peers}
 
@@ -101,7 +101,7 @@ class Mirrors:
             keys = [key for key in attributes.carried if self._world.rank in attributes.holders[key]]
             return list(attributes.freezer().read(keys).items()) if keys else []
         state = weights.anatomy.states[part[0]]
-        own = train_state.read(state, weights.optimizers)
+        own = train_state.read(state, weights.optimizers.all)
         readable = on_the_host if cell_of(state.tensor) else lambda value: value
         if part[1] == GRADIENT:
             return readable(own.gradient)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt.comm.world import World
 from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.profiler.recipes import checksum
+
+_trained = WeakIdKeyDictionary()  # parameters, under any pipeline
 
 
 def fingerprint(tensor: Tensor) -> str | None:
@@ -24,10 +27,11 @@ class Origins:
     def __init__(self, world: World, anatomy: Anatomy) -> None:
         self._world, self._anatomy = world, anatomy
         self.first: dict[int, str | None] = {}  # by state. Any one rank may know it.
-        self.trained: set[str] = set()  # the same on all ranks
+        self.trained = {state.name for state, tensor in anatomy.weights if tensor in _trained}  # the same on all ranks
 
     def forget(self, names: Iterable[str]) -> None:
         self.trained.update(names)
+        _trained.update((tensor, True) for state, tensor in self._anatomy.weights if state.name in self.trained)
 
     def unchanged(self, states: Iterable[State], contents: Callable[[Tensor], Tensor]) -> set[State]:
         """Of those that this rank holds. Every rank calls this. The script may have written to a frozen one."""

@@ -9,6 +9,7 @@ from swaprt.comm.world import World
 from swaprt.model import absent
 from swaprt.model.anatomy import State
 from swaprt.model.snapshot import Key, spell
+from swaprt.plan.mesh import Mesh
 from swaprt.weights import train_state
 from swaprt.weights.journal import GRADIENT, WEIGHT, Journal, Part
 from swaprt.weights.mirrors import ATTRIBUTES, Copies, Mirrors, assemble
@@ -68,7 +69,7 @@ def restore(weights: Weights, mirrors: Mirrors, journal: Journal, stocks: Sequen
             holders[index].add(rank)
     revived = {index: rank for rank, own in enumerate(stocks) for index in own.mirrored if not holders[index]}
     weights.holders = [frozenset(ranks or [revived[index]]) for index, ranks in enumerate(holders)]
-    weights.shares, attributes.everyone = Shares(stages=world.size), frozenset(range(world.size))
+    weights.shares, attributes.everyone = Shares(Mesh(world.size)), frozenset(range(world.size))
     heirs = {ward: rank for rank, own in enumerate(stocks) for ward in own.wards}
     for key in attributes.holders:
         had = homes.get(key, world.workers)
@@ -91,6 +92,6 @@ def _revive(weights: Weights, state: State, copies: Copies, journal: Journal) ->
     """The journal is repeated on the device, so that it rounds as it would have."""
     weights.install(state, assemble(copies, state.index))
     journal.repeat(state.tensor)
-    own = train_state.read(state, weights.optimizers)
+    own = train_state.read(state, weights.optimizers.all)
     weights.park(state, own._replace(value=weights.contents(state.tensor)))
     weights.world.state.progress += 1

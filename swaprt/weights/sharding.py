@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import private
 from swaprt.hooks.steps import Step
 from swaprt.model.anatomy import State
+from swaprt.support import private
 from swaprt.swap.pager import on_the_host
 from swaprt.weights import train_state
 from swaprt.weights.store import Weights
@@ -45,7 +45,7 @@ def step_share(weights: Weights, pipeline: int, optimizer: Optimizer, step: Step
 
     with world.call("optimizer.step()", None, lambda: None, pipeline), torch.no_grad():
         stepped = world.gather("stepping the optimizer", list[int], step_own)
-        team = tuple(range(world.rank % shares.stages, world.size, shares.stages))
+        team = tuple(sorted(shares.mesh.at([shares.mesh.place(world.rank)])))
         for source in team:
             by_dtype = defaultdict(list)
             for index in stepped[source]:

@@ -7,33 +7,30 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from swaprt.model.anatomy import Anatomy
+from swaprt.plan.mesh import Mesh
+from swaprt.weights.optimizers import parameters_of
 
 
 @dataclass(frozen=True)
 class Shares:
+    mesh: Mesh
     optimizers: Sequence[Optimizer] = ()  # those whose state is shared out
     keepers: dict[int, int] = field(default_factory=dict)  # by state: a replica
-    stages: int = 1  # ranks in a replica
 
     def among(self, index: int, holders: frozenset[int]) -> frozenset[int]:
         """Those of a weight's holders that have all of its state."""
         if (replica := self.keepers.get(index)) is None:
             return holders
-        return frozenset(rank for rank in holders if rank // self.stages == replica)
+        return frozenset(rank for rank in holders if self.mesh.replica(rank) == replica)
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def share_out(anatomy: Anatomy, optimizers: Sequence[Optimizer], replicas: int, stages: int) -> Shares:
+def share_out(anatomy: Anatomy, optimizers: Sequence[Optimizer], mesh: Mesh) -> Shares:
     """With several stages, weights of one size are dealt round, so that any run of layers is shared evenly."""
-    if replicas == 1:
-        return Shares(stages=stages)
+    if (replicas := mesh.replicas) == 1:
+        return Shares(mesh)
     stepped = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
     alike = defaultdict(list)
     for state in anatomy.parameters:
@@ -42,6 +39,6 @@ def share_out(anatomy: Anatomy, optimizers: Sequence[Optimizer], replicas: int, 
     keepers, loads, turns = {}, [0] * replicas, itertools.cycle(range(replicas))
     for (_, size), indices in sorted(alike.items(), reverse=True):
         for index in indices:
-            keepers[index] = next(turns) if stages > 1 else loads.index(min(loads))
+            keepers[index] = next(turns) if mesh.stages > 1 else loads.index(min(loads))
             loads[keepers[index]] += size
-    return Shares(optimizers, keepers, stages)
+    return Shares(mesh, optimizers, keepers)

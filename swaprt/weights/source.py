@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import private
 from swaprt.errors import CheckpointError
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.problem import ancestors
+from swaprt.support import private
 from swaprt.weights import ties
 from swaprt.weights.conventions import Conventions
 from swaprt.weights.files import Location, Stored, TensorFiles

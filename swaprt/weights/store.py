@@ -14,20 +14,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from swaprt import private, tree
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
+from swaprt.errors import PlacementError
 from swaprt.model import absent, companions
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.model.snapshot import Key
+from swaprt.plan.mesh import Mesh
+from swaprt.support import private, tree
 from swaprt.swap.memory import Memory, SwapPlan
 from swaprt.swap.pager import cell_of
 from swaprt.weights import train_state
 from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry
+from swaprt.weights.optimizers import Optimizers
 from swaprt.weights.origins import Origins, fingerprint
 from swaprt.weights.shares import Shares
 from swaprt.weights.source import Source
@@ -37,13 +39,12 @@ Holders = list[frozenset[int]]  # by state: ranks of the job
 
 
 class Weights:
-    def __init__(
-        self, world: World, anatomy: Anatomy, optimizers: Sequence[Optimizer], source: Source, memory: Memory
-    ) -> None:
+    def __init__(self, world: World, anatomy: Anatomy, optimizers: Optimizers, source: Source, memory: Memory) -> None:
         self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
         self.source, self.memory = source, memory
         self.attributes, self.origins = Attributes(world, anatomy), Origins(world, anatomy)
-        self.placed, self.shares = False, Shares()  # by a plan
+        self.placed, self.shares = False, Shares(Mesh(world.size))  # by a plan
+        self.hooked: set[int] = set()  # weights on which their layers have set hooks, which only their ranks have
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
         own = [None if source.has(state) else fingerprint(state.tensor) for state in anatomy.states]
         self.holders: Holders = []
@@ -60,7 +61,7 @@ class Weights:
         return self.shares.among(state.index, self.holders[state.index])
 
     def keeps(self, state: State) -> bool:
-        return self.shares.keepers.get(state.index) in (None, self.world.rank // self.shares.stages)
+        return self.shares.keepers.get(state.index) in (None, self.shares.mesh.replica(self.world.rank))
 
     def speaks_for(self, state: State) -> bool:
         """Of several keepers, the first saves and counts a weight."""
@@ -93,7 +94,7 @@ class Weights:
     def install(self, state: State, new: TrainState, device: torch.device | None = None) -> None:
         self.memory.release(state.tensor)
         with companions.following(self.anatomy, state, device := device or self.world.device.torch):
-            train_state.write(state, new, self.optimizers, device)
+            train_state.write(state, new, self.optimizers.all, device)
         self._trim(state)
 
     def park(self, state: State, new: TrainState) -> None:
@@ -120,8 +121,13 @@ class Weights:
         routes: dict[Parcel, State] = {}
         for state, old, new in zip(states, self.holders, holders, strict=True):
             for target in sorted(new - old) if old else ():
-                stages = self.shares.stages  # only its own replica has its share of the optimizer's state
-                nearest = min(old, key=lambda rank: (rank // stages != target // stages, abs(rank - target)))
+                if state.index in self.hooked:
+                    raise PlacementError(
+                        f"{state.name} has a gradient hook that its layer has set, and a hook cannot move to rank "
+                        f"{target}. Leave that layer where it is, or set the hook outside forward."
+                    )
+                replica = self.shares.mesh.replica  # only its own has its share of the optimizer's state
+                nearest = min(old, key=lambda rank: (replica(rank) != replica(target), abs(rank - target)))
                 routes[Parcel(nearest, target, state.name)] = state
 
         def pack(parcel: Parcel) -> object:
@@ -148,7 +154,7 @@ class Weights:
         return size
 
     def _pack(self, state: State) -> TrainState:
-        return train_state.read(state, self.optimizers)._replace(value=self.contents(state.tensor))
+        return train_state.read(state, self.optimizers.all)._replace(value=self.contents(state.tensor))
 
     def _take_in(
         self,
@@ -157,6 +163,7 @@ class Weights:
         copies: dict[State, TrainState],
         layers: Mapping[Parcel, Mapping[Key, object]],
     ) -> None:
+        self.memory.streamable = self.optimizers.streamable
         self.memory.prepare(swap_plan)
         for state in self.anatomy.states:
             if self.world.rank not in holders[state.index]:
@@ -167,7 +174,7 @@ class Weights:
                 self.install(state, self._first_state(state))
             elif not self.placed:
                 self._trim(state)
-                for optimizer in self.optimizers:  # an earlier pipeline may have left some on the host
+                for optimizer in self.optimizers.all:  # an earlier pipeline may have left some on the host
                     entry = optimizer.state.get(state.tensor)
                     train_state.write_entry(optimizer, state.tensor, entry, self.world.device.torch)
             self.memory.admit(state)
@@ -194,7 +201,7 @@ class Weights:
                 with companions.following(self.anatomy, state, self.world.device.torch):
                     for piece in companions.pieces(state):
                         absent.send_away(piece, state.name, where, self.world.device.torch)
-                for optimizer in self.optimizers:
+                for optimizer in self.optimizers.all:
                     optimizer.state.pop(state.tensor, None)
 
     def send_to(

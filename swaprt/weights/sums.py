@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from swaprt import private
 from swaprt.comm.groups import Work
 from swaprt.comm.world import World
 from swaprt.model.anatomy import State
+from swaprt.support import private
 from swaprt.weights.store import Holders, Weights
 
 BUCKET_BYTES = 8 << 20
@@ -42,7 +42,7 @@ class Sums:
     """One step's sums of tied weights and replicas. Every holder ends with the same gradient."""
 
     def __init__(self, weights: Weights) -> None:
-        self._world = weights.world
+        self._world, self._holders = weights.world, weights.holders
         self.buckets: list[Bucket] = []
         for (team, _), states in form_teams(weights, weights.holders).items():
             if self._world.rank in team:
@@ -85,6 +85,13 @@ class Sums:
         """What has come after its sum began, as a reentrant checkpoint's second use of a weight does."""
         gradients = {state: state.tensor.grad for bucket in self.buckets for state in bucket.states}
         return {state: gradient for state, gradient in gradients.items() if gradient is not None}
+
+    def shared(self, gradients: Mapping[State, Tensor]) -> dict[State, Tensor]:
+        """Takes those of weights with several holders out of `.grad`, to be summed late."""
+        taken = {state: own for state, own in gradients.items() if len(self._holders[state.index]) > 1}
+        for state in taken:
+            state.tensor.grad = None
+        return taken
 
     def start(self, bucket: Bucket) -> None:
         gradients = []

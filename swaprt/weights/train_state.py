@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt import private, tree
 from swaprt.model import absent, companions
 from swaprt.model.anatomy import State
+from swaprt.support import private, tree
 from swaprt.weights import masters
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from zoo import hub
 
-from swaprt.integrations.files import conventions_of
+from swaprt.formats.libraries import conventions_of
 from swaprt.model.anatomy import Anatomy
 from swaprt.weights.files import list_tensors
 from swaprt.weights.source import Source

@@ -13,13 +13,13 @@ from nets import Net, mse, pairs
 from ranks import on_ranks
 
 import swaprt
-from swaprt import gpus
 from swaprt.comm import groups, survival
 from swaprt.comm.groups import Groups
 from swaprt.comm.transport import Transport
 from swaprt.comm.wire import Wire
 from swaprt.control.messages import Heartbeat
-from swaprt.device import Device
+from swaprt.devices import gpus
+from swaprt.devices.device import Device
 from swaprt.errors import LinkError, OutOfStepError, PeerLeftError, UsageError
 from swaprt_launcher import worker
 
@@ -101,8 +101,8 @@ def one_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
-    monkeypatch.setattr("swaprt.private.allocator_settings", lambda: os.environ.get("PYTORCH_ALLOC_CONF", ""))
-    monkeypatch.setattr("swaprt.private.set_allocator", calls.append)
+    monkeypatch.setattr("swaprt.support.private.allocator_settings", lambda: os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    monkeypatch.setattr("swaprt.support.private.set_allocator", calls.append)
     return calls
 
 

@@ -15,7 +15,7 @@ from twins import Twins, adamw
 import swaprt
 from swaprt.comm.groups import Groups
 from swaprt.comm.wire import Wire
-from swaprt.device import open_device
+from swaprt.devices.device import open_device
 from swaprt.swap.store import Store
 
 pytestmark = pytest.mark.gpu

@@ -16,8 +16,8 @@ from torch import nn
 from twins import Twins
 
 import swaprt
-from swaprt import host
-from swaprt.device import Device
+from swaprt.devices import host
+from swaprt.devices.device import Device
 from swaprt.errors import PlacementError
 from swaprt.profiler.optimizers import study
 from swaprt.runtime import runner

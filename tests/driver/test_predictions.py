@@ -14,14 +14,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import swaprt
-from swaprt import tree
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.driver.calibration import allocation_seconds, enough, later_samples
 from swaprt.model.absent import is_away
-from swaprt.plan.problem import Call, Weight
+from swaprt.plan.problem import VisitCost, Weight
 from swaprt.plan.search import make_plan
 from swaprt.plan.timings import calibrated
 from swaprt.profiler.optimizers import study
+from swaprt.support import tree
 
 
 def convolutions():
@@ -120,7 +120,7 @@ def test_a_step_pays_once_for_allocating_gradients():
 
 @pytest.mark.parametrize(("hiccup", "expected"), [(1.8, 1.1), (60.0, 1.15)])
 def test_a_hiccup_lengthens_the_step_but_moves_no_cut(hiccup, expected):
-    calls = [Call("one", counts=(1,)), Call("other", counts=(2,))]
+    calls = [VisitCost("one", counts=(1,)), VisitCost("other", counts=(2,))]
     samples = [[{"one": (seconds, 0.0, 0.0)} for seconds in (1.0, 1.0, hiccup, 1.0)], [{"other": (1.0, 0.0, 0.0)}] * 4]
     found = calibrated(calls, samples, [1.0, 1.0]).units
     assert found["one"] == found["other"] == pytest.approx((expected, 0, 0))
@@ -128,7 +128,7 @@ def test_a_hiccup_lengthens_the_step_but_moves_no_cut(hiccup, expected):
 
 def test_calibration_evens_out_a_busy_rank_only_by_layers_that_matter():
     flops = {"block 0": 100, "block 1": 100, "dropout": 0, "norm": 0, "head": 500}
-    calls = [Call(unit, counts=(count,)) for unit, count in flops.items()]
+    calls = [VisitCost(unit, counts=(count,)) for unit, count in flops.items()]
 
     def forward_seconds(*ranks):
         samples = [[{unit: (seconds, 0.0, 0.0) for unit, seconds in own.items()}] for own in ranks]

@@ -14,7 +14,7 @@ from twins import Twins
 from zoo import DECODER, hub, own_loss
 
 import swaprt
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.driver import hardware
 from swaprt.driver.costs import choose_microbatches
 from swaprt.plan.mesh import Mesh

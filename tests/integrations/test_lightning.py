@@ -24,7 +24,7 @@ def classifier():
     import lightning
     import torchmetrics
 
-    from swaprt.integrations.torchmetrics import keep_local
+    from swaprt.compat.torchmetrics import keep_local
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")

@@ -14,8 +14,8 @@ from twins import Twins, adamw, shared_folder
 from zoo import GROUPED, hub, own_loss, text
 
 import swaprt
-from swaprt import objects, private
 from swaprt.model.absent import is_away
+from swaprt.support import objects, private
 
 pytestmark = [
     pytest.mark.skip(reason=f"needs {name}") for name in ("bitsandbytes", "peft") if not importlib.util.find_spec(name)
@@ -152,3 +152,16 @@ def test_an_optimizer_with_a_load_state_dict_of_its_own(job, masters):
 
     batch = tokens()
     assert_close(run(saved := run())["state"], saved["state"], rtol=0, atol=0)
+
+
+@on_ranks(slow=[2], rig="cpu")
+def test_a_base_that_repacks_itself_at_its_first_evaluation(job):
+    """bitsandbytes does so on CPUs with bfloat16 instructions."""
+    with Twins(four_bits, mse, wide_pairs(), microbatches=2, tolerance=2e-2) as twins:
+        twins.train(wide_pairs())
+        for _ in range(2):
+            twins.model.eval(), twins.plain.eval()
+            twins.close(twins.pipe.evaluate(batch := wide_pairs()), twins.plain_loss(batch), "the evaluation")
+            twins.model.train(), twins.plain.train()
+            twins.train(wide_pairs())
+            twins.pipe.reassign({"2": 1 - twins.pipe.placement["2"]})

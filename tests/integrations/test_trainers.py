@@ -118,6 +118,7 @@ WAYS = {
     "the best at the end": EVALUATING
     | {"load_best_model_at_end": True, "save_total_limit": 1, "eval_on_start": True, "max_steps": 9},
     "bf16": {"bf16": True, "gradient_checkpointing": True},
+    "compiled": {"torch_compile": True, "torch_compile_backend": "aot_eager", "max_steps": 2},
     "smoothing": {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": 1, "max_grad_norm": 0.0},
     "workers": {"dataloader_num_workers": 1, "max_steps": -1, "num_train_epochs": 2},
 }
@@ -206,14 +207,21 @@ def test_versions_in_which_only_the_writer_goes_on_to_save(job):
         compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llama"][0], make, {"save_steps": 2})
 
 
-@on_ranks(slow=[2])
-def test_master_weights_are_resumed(job):
+@on_ranks(2, way=["evaluating first", "a step of its own"])
+def test_master_weights_are_resumed(job, way):
     from swaprt.integrations.transformers import pipelined
 
+    class Stepping(hub().Trainer):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
     def run(name, resume=None):
-        args = hub().TrainingArguments(str(folder / name), **COMMON, use_cpu=True, save_steps=2)
-        kind = pipelined(hub().Trainer, master_weights=True, replicas=1, placement={"": 0, "model.layers.1": 1})
-        trainer = kind(model=ZOO["llama"][0]().bfloat16(), args=args, train_dataset=train)
+        args = hub().TrainingArguments(str(folder / name), **COMMON | {"max_steps": 3}, use_cpu=True, save_steps=2)
+        kind = Stepping if way == "a step of its own" else hub().Trainer
+        kind = pipelined(kind, master_weights=True, replicas=1, placement={"": 0, "model.layers.1": 1})
+        trainer = kind(model=ZOO["llama"][0]().bfloat16(), args=args, train_dataset=train, eval_dataset=train[:2])
+        if resume:
+            trainer.evaluate()
         trainer.train(resume and str(folder / resume / "checkpoint-2"))
         with trainer.pipeline:
             return [entry["master"] for entry in trainer.optimizer.state_dict()["state"].values()]
@@ -316,7 +324,7 @@ def test_sft(job, way):
     compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings)
 
 
-@on_ranks(slow=[2], reference=["a model", "the base", "precomputed"])
+@on_ranks(2, reference=["a model", "the base", "precomputed"])
 def test_dpo(job, reference):
     import trl
 

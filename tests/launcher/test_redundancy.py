@@ -106,6 +106,29 @@ def test_replicas_and_the_scripts_own_calls(tmp_path, calm, replicas):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("nproc", "budget"), [(4, None), (6, "4.3MiB")])
+def test_replicas_are_kept_while_they_pay(tmp_path, calm, nproc, budget):
+    """Where a replica needs two ranks, five survivors leave one spare."""
+    options = {"replicas": nproc // 2, "memory_budget": budget, "swap_dir": False, "microbatches": 6}
+    given = {"habit": "large", "steps": 4}
+    output = run(tmp_path, nproc, deaths=[[1, 1, "backward"]], options=options, **given)
+    calmly = calm(options={"microbatches": 6}, **given)
+    losses = [[float.fromhex(loss) for _, loss in steps] for _, steps in (outcome(output), calmly)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert f"over {2 if budget else 3} replicas" in output.partition("recovered on")[2]
+
+
+@pytest.mark.slow
+def test_lightning(tmp_path):
+    def train(nproc, *deaths):
+        done = swaprt(tmp_path, "launch", "--nproc", nproc, TESTS / "scripts/mortal_lightning.py", tmp_path, *deaths)
+        assert done.returncode == 0 and done.stderr.count("recovered on") == len(deaths), done.stdout + done.stderr
+        return re.findall(r"the end: (\S+)", done.stdout)
+
+    assert train(3, "0:2", "2:4") == train(1) != []
+
+
+@pytest.mark.slow
 def test_survivors_swap_what_no_longer_fits(tmp_path, calm):
     output = run(
         tmp_path, 3, deaths=[[1, 2, "update"], [0, 5, "update"]], habit="large", options={"memory_budget": "3.6MiB"}

@@ -13,14 +13,14 @@ from swaprt.errors import PlacementError, UsageError
 from swaprt.plan.groups import expand
 from swaprt.plan.partition import Segment, partition
 from swaprt.plan.pricing import make_stages, price
-from swaprt.plan.problem import Call, Link, Problem, Rank, Times, Weight
+from swaprt.plan.problem import Link, Problem, Rank, Times, VisitCost, Weight
 from swaprt.plan.rebalance import FIRST, WINDOW, Monitor, judge, second_opinion
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, partner, preset
 from swaprt.plan.search import check_fits, make_plan, plan_for
 from swaprt.plan.simulate import DeadlockError, simulate
 from swaprt.plan.timings import calibrated, is_convincing
 from swaprt.runtime.timetable import common_stages
-from swaprt.sizes import parse_bytes
+from swaprt.support.sizes import parse_bytes
 
 NAMES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
@@ -75,7 +75,7 @@ def test_any_schedule_finishes_in_order_and_within_its_cap(seed):
 @pytest.mark.parametrize("seed", range(100))
 def test_deterministic_runs_add_to_a_shared_gradient_in_one_order_whatever_the_times(seed):
     def some_stages():
-        calls = [Call(unit, *(rng.choice([0, 3 * rng.random()]) for _ in range(3))) for unit in placement]
+        calls = [VisitCost(unit, *(rng.choice([0, 3 * rng.random()]) for _ in range(3))) for unit in placement]
         problem = Problem(calls, [Rank(1 << 30)] * 4, count, [Weight(str(i), 8, 8) for i in range(4)], uses)
         return make_stages(replace(problem, deterministic=True), placement)
 
@@ -123,7 +123,7 @@ def random_problem(rng, layers, ranks, **settings):
     for index in range(layers):
         forward = rng.uniform(0.5, 3)
         calls.append(
-            Call(f"l{index}", forward, 2 * forward, forward, saved=rng.randint(0, 9), incoming=rng.randint(0, 5))
+            VisitCost(f"l{index}", forward, 2 * forward, forward, saved=rng.randint(0, 9), incoming=rng.randint(0, 5))
         )
         weights.append(Weight(f"w{index}", *[rng.randint(1, 9)] * 3))
     uses = {call.unit: [index] for index, call in enumerate(calls)}
@@ -148,7 +148,7 @@ def test_the_planner_equals_brute_force(seed):
 
 @pytest.mark.parametrize(("saved", "schedule"), [(1 << 10, "gpipe"), (1 << 20, "1f1b")])
 def test_auto_runs_all_forwards_first_only_if_that_holds_next_to_nothing(saved, schedule):
-    calls = [Call(str(index), 1.0, 2.0, saved=saved) for index in range(2)]
+    calls = [VisitCost(str(index), 1.0, 2.0, saved=saved) for index in range(2)]
     assert make_plan(Problem(calls, [Rank(1 << 40)] * 2, 16)).schedule == schedule
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from twins import Twins
 
 import swaprt
-from swaprt import private
 from swaprt.profiler.guesses import Guess, NeedsValues
+from swaprt.support import private
 
 
 def record_of(pipe):

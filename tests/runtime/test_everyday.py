@@ -326,7 +326,7 @@ def test_a_class_that_its_package_defines_only_when_asked(monkeypatch):
     package = types.ModuleType("lazy")
     package.__getattr__ = functools.cache(lambda name: type(name, (), {"__module__": "lazy.inner"}))
     monkeypatch.setitem(sys.modules, "lazy", package)
-    assert swaprt.tree.find_class("lazy.inner:Encoding") is package.Encoding
+    assert swaprt.support.tree.find_class("lazy.inner:Encoding") is package.Encoding
 
 
 @on_ranks(2)

@@ -72,7 +72,7 @@ pipe = swaprt.Pipeline(model, next_token, example=tokens(), optimizer=optimizer,
 for layer in [model.embed, *model.blocks, model.head]:
     hooks.on_phases(layer, forward_end=lambda *_: at("forward"), backward_begin=lambda *_: at("backward"))
 optimizer.register_step_post_hook(lambda *_: at("update"))
-before(swaprt.weights.clipping, "total_norm", "clipping")
+before(swaprt.weights.clipping, "norms", "clipping")
 before(migration, "_transfer", "move")
 before(saving.Saving, "_write", "save")
 before(restoring, "restore", "recovery")

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from twins import Twins, adamw, deterministic
 
 import swaprt
-from swaprt.device import Device
+from swaprt.devices.device import Device
 from swaprt.errors import PlacementError, SwapError
 from swaprt.swap import memory
 from swaprt.swap.pager import Proxy, cell_of

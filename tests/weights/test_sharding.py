@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import Twins, adamw, sgd, shared_folder
 
 import swaprt
-from swaprt import tree
+from swaprt.support import tree
 from swaprt.weights import sums
 
 

@@ -1,6 +1,6 @@
 """What decides whether a call can use an earlier recording.
 
-A function is recorded again for each *situation* that could change its path: the batch's structure,
+A function is recorded again for each *cache key* that could change its path: the batch's structure,
 train or eval mode, autocast, the hooks on the model and which weights train.
 Sizes and contents are no part of that.
 """
@@ -14,16 +14,16 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import nn
 
-from swaprt import private
 from swaprt.hooks import calls, kernels
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.problem import ancestors
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Recording
-from swaprt.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.split import interception
 from swaprt.split.record import Record
+from swaprt.support import private
+from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
 
 
 def _identify(function: object, depth: int = 3) -> object:
@@ -42,7 +42,7 @@ def _identify(function: object, depth: int = 3) -> object:
     return type(function)
 
 
-class Situations:
+class CacheKeys:
     def __init__(self, anatomy: Anatomy, device: torch.device) -> None:
         self._anatomy, self._device_type = anatomy, device.type
         self.count = 0  # of the recordings so far
@@ -80,9 +80,9 @@ class Situations:
             if name not in self._intercepted:
                 self._intercepted[name] = calls.intercept(self._anatomy.named[name], self._around, runtime=True)
         self._kernels.add(kernels.watching().remove)  # the recording may have been the first to import Triton
-        situation = self.of(function, training, [microbatch], self.modes())[0]
+        cache_key = self.of(function, training, [microbatch], self.modes())[0]
         self.count += 1
-        return Recording(self.count - 1, situation, record, training, microbatch.elements())
+        return Recording(self.count - 1, cache_key, record, training, microbatch.elements())
 
     def _callable(self, layers: set[str]) -> Iterator[str]:
         """Inside layers, where each interception slows every call, only embeddings and the heads tied to them."""

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from swaprt.comm.survival import Changes, surviving
+from swaprt.compat.plain_trainers import refuse_plain_trainers
+from swaprt.compat.splits import Split, each_alone, shares_in
+from swaprt.compat.state_dicts import StateDict, with_weights_on_main
 from swaprt.errors import UsageError
-from swaprt.habits.splits import Split, shares_in
-from swaprt.habits.state_dicts import StateDict, with_weights_on_main
 from swaprt.hooks.handle import Handle
-from swaprt.integrations.plain_trainers import refuse_plain_trainers
+from swaprt.model import absent
 from swaprt.model.snapshot import ABSENT
-from swaprt.signatures import Function
+from swaprt.support.signatures import Function
 from swaprt.weights.conventions import Saver
 
 
@@ -78,7 +79,8 @@ def merge(module: nn.Module, method: Function, *args: object, **kwargs: object) 
 def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwargs: object) -> object:
     """If the script brings its own weights, this is no matter for the other ranks."""
     if kwargs.get("state_dict") is not None or not shares_in(module):
-        return method(*args, **kwargs)
+        with each_alone(), absent.in_state_dicts():  # a library may still list the keys of some modules
+            return method(*args, **kwargs)
     folder = args[0] if args else kwargs.get(saver.folder)
     note = f"{os.fspath(folder)!r} for " if isinstance(folder, str | os.PathLike) else ""
 

@@ -18,7 +18,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support.signatures import Args, Function, Kwargs
 
 __all__ = ["TorchDispatchMode"]
 
@@ -117,6 +117,16 @@ def outside_inference(tensor: Tensor) -> Tensor:
         return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Gradients stay off, and what is made meanwhile can be used anywhere."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """Inside `torch.func.vmap` and the like, the tensor that has the memory."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -186,6 +196,16 @@ def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+GradientFlags = list[list[bool]]
+_FLAGS = [operator.attrgetter(name) for name in ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")]
+
+
+def gradient_flags(tensors: Sequence[Tensor]) -> GradientFlags:
+    """Which of them train, and which have each kind of hook."""
+    with no_torch_function():
+        return [list(map(bool, map(flag, tensors))) for flag in _FLAGS]
 
 
 def without_gradient_hooks(tensors: list[Tensor]) -> list[Tensor]:
@@ -348,7 +368,7 @@ def bare_apply(cls: type) -> Function:
     return _NATIVE_APPLY.__get__(None, cls)
 
 
-def intercept_function_apply(around: Function) -> None:
+def intercept_function_apply(around: Function) -> Callable[[], None]:
     """Send every custom Function's `apply` to `around(cls, apply, args, kwargs)`.
 
     From torch 2.14 on, an `apply` that was bound to a name before this call goes straight to C++.
@@ -358,25 +378,22 @@ def intercept_function_apply(around: Function) -> None:
         return around(cls, bare_apply(cls), args, kwargs)
 
     _APPLY_OWNER.apply = classmethod(apply)
+    return _release_function_apply
 
 
-def release_function_apply() -> None:
+def _release_function_apply() -> None:
     if _APPLY_OWNER is torch.autograd.Function:
         _APPLY_OWNER.apply = _NATIVE_APPLY  # type: ignore[method-assign]
     else:
         del _APPLY_OWNER.apply
 
 
-@contextlib.contextmanager
-def no_idle_sets() -> Iterator[None]:
+def skip_idle_sets() -> Callable[[], None]:
     """To register a parametrization, as some layers do in every call, sets the weight to itself. That is no update."""
     parametrize: Any = nn.utils.parametrize
     original = parametrize._maybe_set
     parametrize._maybe_set = lambda target, source: None if target is source else original(target, source)
-    try:
-        yield
-    finally:
-        parametrize._maybe_set = original
+    return lambda: setattr(parametrize, "_maybe_set", original)
 
 
 def intercept_transforms(around: Function) -> Callable[[], None]:
@@ -448,21 +465,12 @@ def is_fake_attribute(name: str) -> bool:
     return name in ("fake_mode", "constant", "real_tensor") or "_memo" in name
 
 
-@contextlib.contextmanager
-def no_tensor_swaps() -> Iterator[None]:
+def swap_unless_fake(swap: Function, old: Tensor, new: Tensor) -> None:
     """`Module.to` swaps a fake parameter for a new one, even if nothing changes. That fails once it has been used."""
-
-    def assign(old: Tensor, new: Tensor) -> None:
-        if not is_fake(old):
-            swap(old, new)
-        elif old.dtype != new.dtype:
-            set_data(old, new.detach())
-
-    swap, torch.utils.swap_tensors = torch.utils.swap_tensors, assign
-    try:
-        yield
-    finally:
-        torch.utils.swap_tensors = swap
+    if not is_fake(old):
+        swap(old, new)
+    elif old.dtype != new.dtype:
+        set_data(old, new.detach())
 
 
 FAKE_LOGGER = "torch._subclasses.fake_tensor"
@@ -654,10 +662,33 @@ def intercept_decorated(function: Any, around: Function) -> Callable[[], None]:
     return lambda: setattr(cell, "cell_contents", bare)
 
 
-# Optimizers and gradient scaling
+def intercept_plain(function: Any, around: Function) -> Callable[[], None]:
+    """The same for a function with no decorator and no closure."""
+
+    def detour(*args: object, _swaprt_target: Function, **kwargs: object) -> object:
+        return _swaprt_target(*args, **kwargs)
+
+    bare = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+
+    def become(other: Any, keywords: dict[str, Any] | None) -> None:
+        function.__code__, function.__defaults__, function.__kwdefaults__ = other.__code__, other.__defaults__, keywords
+
+    become(detour, {"_swaprt_target": functools.partial(around, bare)})
+    return lambda: become(bare, bare.__kwdefaults__)
+
+
+# Optimizers
 
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+UNSCALE = "_unscale_grads_"  # the method of a GradScaler that looks for overflows
+
+
+def has_state_dict_hook(optimizer: Any, hook: Function) -> bool:
+    return hook in optimizer._optimizer_state_dict_pre_hooks.values()
 
 
 def hooked_step(optimizer: Any) -> Any:
@@ -669,32 +700,6 @@ def hooked_step(optimizer: Any) -> Any:
     while step.__code__ is not _HOOKED_STEP:
         step = step.__wrapped__
     return step
-
-
-def share_overflow(
-    scaler: Any,
-    shares: Callable[[list[Tensor]], list[list[Tensor]]],
-    combine: Callable[[Tensor], Tensor],
-    noting: Function,
-) -> Callable[[], None]:
-    """Make `scaler` unscale the parameters in `shares`, and pass its overflow flag through `combine`.
-
-    It unscales within `noting(name, parameters, repeat)`. Returns the function that undoes this.
-    """
-    unscale = scaler._unscale_grads_
-
-    def unscale_everywhere(optimizer: Any, inverse: Tensor, found: Tensor, allow_fp16: bool) -> Any:
-        def flags(share: list[Tensor]) -> list[Tensor]:
-            own = unscale(types.SimpleNamespace(param_groups=[{"params": share}]), inverse, found, allow_fp16)
-            return [flag.to(found.device) for flag in own.values()]
-
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        with noting("unscaling", parameters, lambda weight: flags([weight])):
-            total = sum((flag for share in shares(parameters) for flag in flags(share)), found)
-        return {found.device: combine(total.clamp(max=1))}  # a fused step is skipped only for exactly 1
-
-    scaler._unscale_grads_ = unscale_everywhere
-    return lambda: vars(scaler).pop("_unscale_grads_", None)
 
 
 # CUDA and process groups

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt import private
 from swaprt.errors import CheckpointError, UsageError
-from swaprt.integrations.transformers_files import Pretrained
+from swaprt.formats.transformers import Pretrained
 from swaprt.model import absent
+from swaprt.support import private
 from swaprt.weights.conventions import Conventions, Portion, Values, as_it_is
 from swaprt.weights.files import Stored, TensorFiles, list_tensors, locate
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from swaprt import host
+from swaprt.devices import host
 
 HEADROOM = 0.1  # of free memory, left for fragmentation, library workspaces and the user's own tensors
 LINK_BYTES = 384 << 20  # what an NCCL communicator may take on a GPU, outside torch's allocator

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from swaprt import tree
+from swaprt.support import tree
 
 
 def reachable(value: object, path: str = "", depth: int = 5) -> Iterator[tuple[str, Any]]:

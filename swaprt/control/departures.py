@@ -22,20 +22,20 @@ class Store(Protocol):
     def get(self, key: str, /) -> bytes: ...
 
 
-class Loss(NamedTuple):
+class Departure(NamedTuple):
     worker: int
     why: str
     died: bool  # or it has reached the end of its script
 
 
-def announce(store: Store, loss: Loss) -> None:
+def announce(store: Store, loss: Departure) -> None:
     store.set(f"{_ENTRY}/{store.add(_COUNT, 1) - 1}", msgspec.json.encode(loss).decode())
 
 
-def read(store: Store, known: int) -> list[Loss]:
+def read(store: Store, known: int) -> list[Departure]:
     """Those after the first `known`."""
     numbers = range(known, store.add(_COUNT, 0))
-    return [msgspec.json.decode(store.get(f"{_ENTRY}/{number}"), type=Loss) for number in numbers]
+    return [msgspec.json.decode(store.get(f"{_ENTRY}/{number}"), type=Departure) for number in numbers]
 
 
 def set_cover(store: Store, covered: bool) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from swaprt import private
 from swaprt.errors import UsageError
+from swaprt.support import private
 
 SHARE_VARIABLE = "SWAPRT_SHARE_GPUS"
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private
 from swaprt.checkpoint.shards import on_host
 from swaprt.errors import CheckpointError
+from swaprt.support import private
 from swaprt.weights.conventions import Conventions, Portion, Values, as_it_is
 from swaprt.weights.files import Stored
 

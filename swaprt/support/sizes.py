@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from swaprt.arguments import wrong
+from swaprt.support.arguments import wrong
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes)?", re.IGNORECASE)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt import private
+from swaprt.support import private
 
 _ATTRIBUTES = """shape dtype device ndim layout requires_grad is_leaf grad_fn is_cuda is_cpu is_meta is_mps is_xpu
     is_xla is_sparse is_sparse_csr is_mkldnn is_quantized is_nested itemsize nbytes retains_grad output_nr"""

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swaprt.comm.survival import Changes, survives, surviving
-from swaprt.errors import UsageError
-from swaprt.habits.splits import Share, call_on, shares_in, shares_of
+from swaprt.compat.splits import Share, call_on, shares_in, shares_of
+from swaprt.errors import RemoteValueError, UsageError
 from swaprt.model import absent
-from swaprt.signatures import Args, Function, Kwargs
+from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.swap.pager import cell_of, on_the_host
 from swaprt.weights import masters
-from swaprt.weights.shares import parameters_of
+from swaprt.weights.optimizers import parameters_of
 
 StateDict = dict[str, Any]
 T = TypeVar("T")
@@ -90,7 +90,24 @@ def _shares(optimizer: Optimizer) -> list[Share]:
 
 
 def of_optimizer(original: Function, optimizer: Optimizer) -> StateDict:
-    return with_whole_state(optimizer, True, lambda: original(optimizer))
+    """Its entries are the optimizer's own dicts, unless swapping would change those behind the script's back."""
+    result = with_whole_state(optimizer, True, lambda: original(optimizer))
+    if any(map(cell_of, parameters_of(optimizer))):
+        result["state"] = {number: on_the_host(dict(entry)) for number, entry in result["state"].items()}
+    return result
+
+
+class _WholeState(dict[Tensor, object]):
+    """An optimizer's, while it has that of all weights."""
+
+
+def refuse_partial_state(optimizer: Optimizer) -> None:
+    """A hook on `state_dict` that stays when its pipeline is closed."""
+    if not isinstance(optimizer.state, _WholeState) and any(map(absent.is_away, parameters_of(optimizer))):
+        raise RemoteValueError(
+            f"This {type(optimizer).__name__} has only this rank's part of its state, and its Pipeline is closed. Call "
+            "optimizer.state_dict() before pipe.close(), or give the optimizer to a new Pipeline."
+        )
 
 
 def with_whole_state(optimizer: Optimizer, everywhere: bool, work: Callable[[], T]) -> T:
@@ -109,7 +126,8 @@ def _with_whole_state(shares: list[Share], optimizer: Optimizer, everywhere: boo
             routes = {s: (min(ranks := split.weights.keepers(s)), sorted(targets - ranks)) for s in states}
             arrived = split.weights.send(routes, lambda state: on_the_host(own.get(state.tensor)))
             entries |= {state.tensor: entry for state, entry in arrived.items()}
-        optimizer.state = {p: entries[p] for p in parameters_of(optimizer) if entries.get(p) is not None}  # type: ignore[assignment]
+        whole = {p: entries[p] for p in parameters_of(optimizer) if entries.get(p) is not None}
+        optimizer.state = cast(Any, _WholeState(whole))
         try:
             return work()
         finally:

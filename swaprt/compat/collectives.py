@@ -15,10 +15,10 @@ import threading
 
 import torch.distributed as dist
 
-from swaprt import private
 from swaprt.comm.survival import Changes, surviving
 from swaprt.comm.world import World
-from swaprt.signatures import Function
+from swaprt.support import patches, private
+from swaprt.support.signatures import Function
 
 _NAMES = "barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather"  # those on objects call these
 
@@ -36,7 +36,10 @@ def watch(world: World) -> None:
     def around(
         signature: inspect.Signature, name: str, collective: Function, *args: object, **kwargs: object
     ) -> object:
-        group = signature.bind_partial(*args, **kwargs).arguments.get("group")
+        given = signature.bind_partial(*args, **kwargs).arguments
+        if given.get("async_op"):  # meeting the others would make it wait for them
+            return collective(*args, **kwargs)
+        group = given.get("group")
         of_all = group is None or (isinstance(group, dist.ProcessGroup) and group.size() == world.size)
         if of_all and not world.in_call and threading.current_thread() is threading.main_thread():
             barrier(world, f"torch.distributed.{name}()")
@@ -44,4 +47,7 @@ def watch(world: World) -> None:
 
     for name in _NAMES:
         function = getattr(dist, name)
-        private.intercept_decorated(function, functools.partial(around, inspect.signature(function), name))
+        detour = functools.partial(around, inspect.signature(function), name)
+        patches.hold(
+            "torch.distributed collectives", functools.partial(private.intercept_decorated, function, detour), name
+        )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt import private
 from swaprt.driver.calls import Calls
 from swaprt.model.anatomy import State
+from swaprt.support import private
 from swaprt.weights.store import Weights
 
 
@@ -49,6 +49,15 @@ living: weakref.WeakValueDictionary[int, Split] = weakref.WeakValueDictionary() 
 def between_calls() -> list[Split]:
     """None during a pipeline call, in which swaprt itself, or a stage, is at work."""
     return [split for _, split in sorted(living.items()) if not split.weights.world.in_call]
+
+
+@contextlib.contextmanager
+def each_alone() -> Iterator[None]:
+    """Meanwhile torch's functions act on what this rank has, and wait for no other."""
+    with contextlib.ExitStack() as stack:
+        for split in between_calls()[:1]:
+            stack.enter_context(split.weights.world.alone())
+        yield
 
 
 def shares_of(tensors: Callable[[], Iterable[Tensor]], optimizer: Optimizer | None = None) -> list[Share]:

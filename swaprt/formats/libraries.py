@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from swaprt.integrations.peft_files import Adapted
-from swaprt.integrations.transformers_files import Pretrained
+from swaprt.formats.peft import Adapted
+from swaprt.formats.transformers import Pretrained
 from swaprt.weights.conventions import Conventions, Saver
 
 _KINDS = {("peft", "PeftModel"): Adapted, ("transformers", "PreTrainedModel"): Pretrained}

@@ -14,8 +14,8 @@ from twins import Twins, cuts, shared_folder
 from zoo import GROUPED, ZOO, hub, illustrated, lora, own_loss, speech, stock, text
 
 import swaprt
-from swaprt import objects
 from swaprt.split.shadows import Shadow
+from swaprt.support import objects
 
 WAYS = {
     "greedy": {},

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from swaprt.errors import SplitError
-from swaprt.signatures import Function
+from swaprt.support.signatures import Function
 
 Structure = Any
 
@@ -179,7 +179,6 @@ def _map(change: Callable[[Tensor], object], value: object, done: dict[int, Any]
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def is_plain_class(cls: type) -> bool:
     return issubclass(cls, _PLAIN)
 

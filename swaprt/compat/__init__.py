@@ -1,0 +1,1 @@
+"""What keeps a script for one process working on a split model."""

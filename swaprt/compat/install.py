@@ -1,0 +1,137 @@
+"""Puts this package in place for one pipeline, and sends the script's own calls of its model to the executor."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from typing import NoReturn
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from swaprt.compat import collectives, gradients, methods, splits, state_dicts
+from swaprt.compat.plain_trainers import refuse_plain_trainers
+from swaprt.compat.splits import Split
+from swaprt.driver.calls import Calls
+from swaprt.driver.driver import Driver
+from swaprt.errors import UsageError
+from swaprt.formats.libraries import mergers_of, saver_of
+from swaprt.hooks.handle import Handle
+from swaprt.hooks.steps import Depth, Step, around_step
+from swaprt.support import patches, private
+from swaprt.support.signatures import Args, Function, Kwargs
+from swaprt.weights import sharding
+from swaprt.weights.store import Weights
+
+_METHODS: dict[str, tuple[type, Function]] = {
+    "Module.state_dict": (nn.Module, state_dicts.of_module),
+    "Module.load_state_dict": (nn.Module, state_dicts.into_module),
+    f"Module.{private.CONVERT}": (nn.Module, methods.convert),
+    "Module.zero_grad": (nn.Module, gradients.clear),
+    "Optimizer.zero_grad": (Optimizer, gradients.clear),
+    "Optimizer.state_dict": (Optimizer, state_dicts.of_optimizer),
+    "Optimizer.load_state_dict": (Optimizer, state_dicts.into_optimizer),
+    f"GradScaler.{private.UNSCALE}": (torch.amp.GradScaler, gradients.unscale),
+}
+_CLIPPING: dict[Function, Function] = {
+    nn.utils.clip_grad_norm_: gradients.clip_by_norm,
+    nn.utils.get_total_norm: gradients.total_norm,
+    nn.utils.clip_grads_with_norm_: gradients.clip_with_norm,
+    nn.utils.clip_grad_value_: gradients.clip_by_value,
+}
+_GRAD_NORMS = "lightning.pytorch.utilities.grads", "pytorch_lightning.utilities.grads"
+
+
+def _patch_libraries() -> Handle:
+    handle = Handle(*(patches.method(name, *entry) for name, entry in _METHODS.items()))
+    handle.add(patches.hold("torch.autograd.backward", lambda: private.intercept_backward(gradients.backward)))
+    for pair in _CLIPPING.items():
+        handle.add(patches.hold("torch.nn.utils clipping", functools.partial(private.intercept_decorated, *pair), pair))
+    for name in filter(sys.modules.__contains__, _GRAD_NORMS):
+        install = functools.partial(private.intercept_plain, sys.modules[name].grad_norm, gradients.norms_by_name)
+        handle.add(patches.hold("lightning grad_norm", install, name))
+    return handle
+
+
+def _watch_state_dicts(optimizer: Optimizer) -> patches.Undo:
+    """A library's `load_state_dict` need not call torch's."""
+    if not private.has_state_dict_hook(optimizer, state_dicts.refuse_partial_state):
+        optimizer.register_state_dict_pre_hook(state_dicts.refuse_partial_state)
+    classes = [cls for cls in type(optimizer).__mro__ if "load_state_dict" in vars(cls)]
+    return Handle(*(patches.method("Optimizer.load_state_dict", c, state_dicts.into_optimizer) for c in classes)).remove
+
+
+class _Uncopyable:
+    """A hook that does nothing, and stops pickle."""
+
+    def __call__(self, *_: object) -> None:
+        pass
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "This model is split across ranks, so it cannot be pickled or copied. Copy it before you build the "
+            "Pipeline, or call model.state_dict(), pipe.state_dict() or pipe.export(folder) on every rank."
+        )
+
+
+class Compatibility(Handle):
+    def __init__(self, driver: Driver, weights: Weights, calls: Calls) -> None:
+        super().__init__()
+        world, model, settings = weights.world, weights.anatomy.model, driver.planner.settings
+        self._world, self._split, self._advised = world, Split(driver.number, weights, calls), False
+        splits.living[driver.number] = self._split
+        self.add(functools.partial(splits.living.pop, driver.number, None))
+        self.add(_patch_libraries().remove)
+        self.add(calls.open_calls.close)
+        self.add(weights.optimizers.for_each(_watch_state_dicts).remove)
+        self.add(register_optimizer_step_pre_hook(functools.partial(_adopt, weakref.ref(driver))).remove)
+        if settings.scaler is not None and settings.scaler.is_enabled():
+            settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
+        for optimizer in weights.shares.optimizers:
+            self.add(around_step(optimizer, Depth.SHARDING, functools.partial(self._step_share, optimizer)).remove)
+        if settings.may_split(world.size) or weights.shares.optimizers:
+            collectives.watch(world)
+        if not settings.may_split(world.size):
+            return
+        driver.cache_keys.outside = self._call
+        self.add(lambda: setattr(driver.cache_keys, "outside", None))
+        self.add(model.register_state_dict_pre_hook(_Uncopyable()).remove)
+        for module in weights.anatomy.modules:
+            if hasattr(type(module), "generate"):
+                self.add(methods.wrap(module, "generate", functools.partial(methods.generate, self._split)).remove)
+            for name in mergers_of(module):
+                self.add(methods.wrap(module, name, functools.partial(methods.merge, module)).remove)
+            if (saver := saver_of(module)) is not None:
+                self.add(methods.wrap(module, saver.method, functools.partial(methods.save, module, saver)).remove)
+
+    def _step_share(self, optimizer: Optimizer, step: Step) -> None:
+        sharding.step_share(self._split.weights, self._split.number, optimizer, step)
+
+    def _call(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
+        if torch.compiler.is_compiling():
+            return self._call_eagerly(module, call, args, kwargs)
+        anatomy = self._split.weights.anatomy
+        if self._world.in_call or self._split.runs_anywhere(module) or private.is_fake(anatomy.states[0].tensor):
+            return call(*args, **kwargs)
+        refuse_plain_trainers()
+        result = self._split.calls.module(anatomy.names[id(module)], args, kwargs)
+        if self._split.calls.open_calls.open and not self._advised and self._world.rank == 0:
+            self._advised = True
+            print(
+                "swaprt: calling the model runs one rank at a time. With a loss function, pipe.step(batch) would "
+                "overlap the ranks.",
+                file=sys.stderr,
+                flush=True,
+            )
+        return result
+
+    _call_eagerly = private.never_compiled(_call)
+
+
+def _adopt(reference: weakref.ref[Driver], optimizer: Optimizer, *_: object) -> None:
+    """An optimizer that the pipeline was not told of would lose its state when layers move."""
+    if (driver := reference()) is not None and optimizer not in (known := driver.planner.costs.optimizers):
+        if known.holds_weights(optimizer):
+            driver.adopt(optimizer)

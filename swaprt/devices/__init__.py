@@ -1,0 +1,1 @@
+"""The machine: a device with its streams, how a rank takes its GPU, and the host's memory."""

@@ -1,1 +1,0 @@
-"""What scripts for one process do with a model. On a split one, each of these is right, or raises by name."""

@@ -1,0 +1,101 @@
+"""Every change that swaprt makes to another library's classes and functions, with its reason.
+
+A patch is in force for as long as anybody holds it. docs/design.md has the same table for users.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+
+from swaprt.support.signatures import Function
+
+Undo = Callable[[], object]
+
+TABLE = {
+    # While a pipeline is open
+    "Module.state_dict": "it must have the weights that other ranks hold",
+    "Module.load_state_dict": "each rank copies into its own weights",
+    "Module._apply": "`to` and the like must not move or convert placed weights",
+    "Module.zero_grad": "a buddy may have to repeat it",
+    "Optimizer.zero_grad": "a buddy may have to repeat it",
+    "Optimizer.step": "masters, streaming, sharding and the journal must see each step, by whatever name it is called",
+    "Optimizer.state_dict": "it must have other ranks' state, and copies of what is swapped out",
+    "Optimizer.load_state_dict": "a rank keeps only its own state, and master copies are not rounded",
+    "Parameter.grad_dtype": "with master weights, gradients add up in float32",
+    "GradScaler._unscale_grads_": "an overflow on one rank must skip the step on all",
+    "torch.nn.utils clipping": "norms are the whole model's, and swapped gradients are taken one at a time",
+    "torch.autograd.backward": "an error in the script's backward pass must reach all ranks",
+    "torch.autograd.Function.apply": "a custom Function is one site",
+    "torch.func transforms": "a transform is one site",
+    "torch.utils.checkpoint": "the plan decides what is recomputed",
+    "torch.nn.utils.parametrize": "setting a weight to itself is no update",
+    "triton.KernelInterface.__getitem__": "a launch is a site, and is skipped on fake tensors",
+    "lightning grad_norm": "norms are the whole model's",
+    # During one call or recording
+    "Parameter.data": "a write through it does not show in the parameter's version",
+    "the model's classes": "a descriptor reports who uses an attribute that calls change",
+    "Module.__setattr__": "a recording notes who sets what",
+    "torch.utils.swap_tensors": "`Module.to` would swap a recording's fake parameters",
+    "PreTrainedModel.from_pretrained": "while a pipelined trainer is built, it must not spread a model over all GPUs",
+    # For the rest of the process
+    "torch.distributed collectives": "ranks may close their pipelines on either side of a barrier",
+    "TrainingArguments.world_size": "arguments work out batch sizes as they are made, before any trainer exists",
+    "DataLoaderDispatcher.state": "a trainer's loaders outlive its calls, and each rank must read a stream itself",
+}
+
+_holders = Counter[tuple[str, Hashable]]()
+_undo: dict[tuple[str, Hashable], Undo] = {}
+
+
+def hold(name: str, install: Callable[[], Undo], target: Hashable = None) -> Undo:
+    """Have the patch with this `name` in force until the result is called. A name may serve several `target`s."""
+    key = name, target
+    assert name in TABLE, f"{name} is missing from the table of patches"
+    if not _holders[key]:
+        _undo[key] = install()
+    _holders[key] += 1
+
+    def release() -> None:
+        _holders[key] -= 1
+        if not _holders[key]:
+            del _holders[key]
+            _undo.pop(key)()
+
+    return release
+
+
+def in_force() -> set[str]:
+    return {name for name, _ in _undo}
+
+
+def method(name: str, cls: type, around: Function) -> Undo:
+    """Hold the patch that sends the method of `cls` which ends `name` to `around(original, *args, **kwargs)`."""
+    attribute = name.rpartition(".")[2]
+
+    def install() -> Undo:
+        own = vars(cls)[attribute]
+        original = own.__func__ if isinstance(own, classmethod) else own
+        patched: Function = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+        setattr(cls, attribute, patched if original is own else classmethod(patched))
+        return lambda: setattr(cls, attribute, own)
+
+    return hold(name, install, cls)
+
+
+@contextlib.contextmanager
+def attribute(name: str, owner: object, key: str, value: object) -> Iterator[None]:
+    """Meanwhile a class or a module of Python has this attribute. Such patches may nest."""
+
+    def install() -> Undo:
+        had, previous = key in vars(owner), vars(owner).get(key)
+        setattr(owner, key, value)
+        return lambda: setattr(owner, key, previous) if had else delattr(owner, key)
+
+    release = hold(name, install, object())
+    try:
+        yield
+    finally:
+        release()

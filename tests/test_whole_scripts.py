@@ -1,0 +1,34 @@
+"""Features together give one process's numbers. See whole_scripts.py."""
+
+import pytest
+from ranks import on_ranks, worst_of
+from torch.testing import assert_close
+from twins import shared_folder
+from whole_scripts import Script
+
+
+def fault(job, seed):
+    def compare():
+        assert_close(script.run(), expected, rtol=1e-6, atol=1e-9)
+
+    with shared_folder(job) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("swaprt.driver.calibration.ROUNDS", 1)
+        expected = Script(seed, job.world_size, folder, split=False).run()
+        script = Script(seed, job.world_size, folder, split=True)
+        text = worst_of(job, compare)[1]
+    return text and f"seed {seed}: {script.done}\n{text}"
+
+
+@on_ranks(2, rig="cpu")
+def test_a_few(job):
+    assert not "".join(fault(job, seed) for seed in range(4))
+
+
+@on_ranks(slow=[2], rig="cpu", first=range(0, 450, 50))
+def test_many(job, first):
+    assert not "".join([fault(job, seed) for seed in range(first, first + 50)])
+
+
+@on_ranks(slow=[3], rig="cpu")
+def test_on_three_ranks(job):
+    assert not "".join([fault(job, seed) for seed in range(450, 500)])
