@@ -155,7 +155,7 @@ class _Launcher:
         departures = Departures(hosts.reach, seats.store_port, seats.world_size, on_loss)
         if self.coordinator is not None:
             self.coordinator.on_silence = lambda worker, why: departures.tell(Departure(worker, why, died=True))
-        return losses
+        return departures
 
 
 def run(options: Options) -> int:

@@ -43,7 +43,6 @@ from swaprt.plan.problem import Rank
 from swaprt.profiler import optimizers
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
-from swaprt.split import interception
 from swaprt.support import private, progress, tree
 from swaprt.support.sizes import format_bytes
 from swaprt.swap.memory import Memory
@@ -181,7 +180,7 @@ def _build(
         if settings.master_weights:
             cleanup.enter_context(keep_masters((state.tensor for state in anatomy.parameters), settings.optimizers))
         cleanup.callback(memory.close)
-        cleanup.enter_context(iterators.guarding(anatomy, lambda: interception.current.run is not None))
+        cleanup.enter_context(iterators.guarding(anatomy, lambda: world.in_call))
         weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
         say("measuring the devices")

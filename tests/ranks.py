@@ -131,7 +131,13 @@ class Launches:
     def _launch(self, cases, nproc):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "cases.json").write_text(json.dumps(cases))
-            flags = "--nproc", str(nproc), "--share-gpus", "--timeout", "60" if self._rig == "gpu" else "200"
+            flags = (
+                "--nproc",
+                str(nproc),
+                "--share-gpus",
+                "--timeout",
+                "60" if self._rig == "gpu" else os.environ.get("TEST_STALL_SECONDS", "200"),
+            )
             command = [*SWAPRT, "launch", *flags, __file__, self._rig, folder]
             with Path(folder, "log").open("w") as log:
                 env = GPU if self._rig == "gpu" else CPU

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from swaprt import errors
-from swaprt.errors import OverBudgetError, PeerError, SwaprtError
+from swaprt.errors import OverBudgetError, PeerError, RemoteValueError, SwaprtError
 
 
 class PeerOutOfMemoryError(PeerError, torch.OutOfMemoryError):
@@ -69,3 +72,25 @@ def raise_together(own: BaseException | None, reports: Sequence[Failure | None])
     """If any rank failed, raise on this one too."""
     if own is not None or any(reports):
         raise shared_error(own, reports)
+
+
+@contextlib.contextmanager
+def exiting_after(seconds: float, error: Exception) -> Iterator[None]:
+    """A rank that failed waits for its peers to finish what they are computing, but a stuck one must not hide why.
+
+    It waits as long as it takes after the errors that the pipeline or a script recovers from.
+    """
+
+    def give_up() -> None:
+        if not isinstance(error, RemoteValueError) and not is_out_of_memory(error):
+            sys.excepthook(type(error), error, error.__traceback__)
+            sys.stderr.flush()
+            os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -21,7 +21,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from swaprt.comm.failures import Failure, is_out_of_memory, raise_together, report
+from swaprt.comm.failures import Failure, exiting_after, is_out_of_memory, raise_together, report
 from swaprt.comm.groups import Groups
 from swaprt.comm.interrupts import ASKED, NONE, RAISED, Interrupts
 from swaprt.comm.transport import Transport
@@ -42,6 +42,7 @@ T = TypeVar("T")
 
 # In place of a pipeline's number: a rank says this again and again, until all say one or the other.
 WAITING, LEAVING = -2, -3
+LEAVING_SECONDS = 20.0  # for the others to reach an exchange. After that, a rank that has raised ends the job.
 
 
 class Statement(NamedTuple):
@@ -165,7 +166,9 @@ class World:
     def _leave(self, name: str, error: Exception) -> None:
         """Have the other ranks raise too, at their next exchange, unless they know already."""
         if not self._all_raise and not isinstance(error, LinkError) and self.broken is None:
-            self._insist(Statement(f"left {name}", LEAVING, report(error), b"", 0))
+            ours = isinstance(error, SwaprtError)  # those are raised on all ranks
+            with contextlib.nullcontext() if ours else exiting_after(LEAVING_SECONDS + self.state.step_seconds, error):
+                self._insist(Statement(f"left {name}", LEAVING, report(error), b"", 0))
             self._all_raise = True
 
     @contextlib.contextmanager

@@ -11,11 +11,11 @@ from swaprt.model.anatomy import Anatomy, join
 
 
 class _Guarded(Iterator[object]):
-    def __init__(self, name: str, iterator: Iterator[object], in_a_stage: Callable[[], bool]) -> None:
-        self._name, self._iterator, self._in_a_stage = name, iterator, in_a_stage
+    def __init__(self, name: str, iterator: Iterator[object], in_a_call: Callable[[], bool]) -> None:
+        self._name, self._iterator, self._in_a_call = name, iterator, in_a_call
 
     def __next__(self) -> object:
-        if self._in_a_stage():
+        if self._in_a_call():
             raise UsageError(
                 f"The model draws from the iterator {self._name}, which a recording would use up, and which cannot "
                 "move to another rank. Keep a counter in an attribute, and compute or look up the value from that."
@@ -26,10 +26,10 @@ class _Guarded(Iterator[object]):
         return getattr(object.__getattribute__(self, "_iterator"), name)
 
 
-def guarding(anatomy: Anatomy, in_a_stage: Callable[[], bool]) -> Handle:
+def guarding(anatomy: Anatomy, in_a_call: Callable[[], bool]) -> Handle:
     """Those that are attributes of modules."""
     found = [
-        (vars(module), name, _Guarded(join(path, name), value, in_a_stage))
+        (vars(module), name, _Guarded(join(path, name), value, in_a_call))
         for path, module in anatomy.distinct.items()
         for name, value in vars(module).items()
         if hasattr(type(value), "__next__") and not isinstance(value, io.IOBase | _Guarded)

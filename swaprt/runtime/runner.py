@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import os
-import sys
-import threading
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +15,7 @@ from torch import Tensor
 
 from swaprt import errors
 from swaprt.comm import layouts
-from swaprt.comm.failures import Failure, is_out_of_memory, report, shared_error
+from swaprt.comm.failures import Failure, exiting_after, report, shared_error
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.errors import RemoteValueError, SplitError, SwaprtError
@@ -222,7 +219,7 @@ class Runner:
         at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
             patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)
-            execution.on_error = lambda error: stack.enter_context(_exiting_after(patience, error))
+            execution.on_error = lambda error: stack.enter_context(exiting_after(patience, error))
             for program in programs:
                 execution.attempt(0, program.check_hooks, anatomy)
             swaps, noted = None if trace is None else trace.swaps, self.noted
@@ -234,8 +231,10 @@ class Runner:
                 contextlib.nullcontext() if call.resumed else glue.during_call(),
                 contextlib.ExitStack() as swapping,
             ):
-                paging = weights.memory.during_call(timetable.actions, programs[0].units, uses, stashes, swaps)
-                execution.attempt(0, swapping.enter_context, paging)  # the peers count on this rank's transfers
+                paging = functools.partial(
+                    weights.memory.during_call, timetable.actions, programs[0].units, uses, stashes, swaps
+                )
+                execution.attempt(0, lambda: swapping.enter_context(paging()))  # the peers count on its transfers
                 if sums is not None:
                     sums.begin()
                 with (
@@ -289,25 +288,3 @@ def _objection(execution: Execution) -> Objection | None:
     )
     kind = type(error) if isinstance(error, RemoteValueError) else SplitError
     return Objection(microbatch, Failure(kind.__name__, str(error), ours=True, out_of_memory=False), findings)
-
-
-@contextlib.contextmanager
-def _exiting_after(seconds: float, error: Exception) -> Iterator[None]:
-    """A rank that failed waits for its peers to finish what they are computing, but a stuck one must not hide why.
-
-    It waits as long as it takes after the errors that the pipeline or a script recovers from.
-    """
-
-    def give_up() -> None:
-        if not isinstance(error, RemoteValueError) and not is_out_of_memory(error):
-            sys.excepthook(type(error), error, error.__traceback__)
-            sys.stderr.flush()
-            os._exit(1)
-
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

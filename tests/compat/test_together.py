@@ -189,7 +189,7 @@ def test_a_rank_that_raises_in_a_call_outside_the_executor_tells_the_others(job)
         raise ValueError("only here")
 
     with Twins(Net, mse, pairs()) as twins:
-        for target in ("swaprt.driver.calls.Losses", "swaprt.runtime.losses.Losses.summary"):
+        for target in ("swaprt.swap.memory.Memory.during_call", "swaprt.runtime.losses.Losses.summary"):
             with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="only here"):
                 if job.rank == 1:
                     patch.setattr(target, fail)

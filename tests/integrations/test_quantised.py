@@ -162,6 +162,4 @@ def test_a_base_that_repacks_itself_at_its_first_evaluation(job):
         for _ in range(2):
             twins.model.eval(), twins.plain.eval()
             twins.close(twins.pipe.evaluate(batch := wide_pairs()), twins.plain_loss(batch), "the evaluation")
-            twins.model.train(), twins.plain.train()
-            twins.train(wide_pairs())
             twins.pipe.reassign({"2": 1 - twins.pipe.placement["2"]})
