@@ -70,6 +70,8 @@ def launch(**options: Any) -> None:
 @_flag("--memory-bandwidth", default="2TB", show_default=True, help="Bytes a second within a device.")
 @_flag("--bandwidth", default="100GB", show_default=True, help="Bytes a second between devices on a host.")
 @_flag("--network-bandwidth", default="12GB", show_default=True, help="Bytes a second between hosts.")
+@_flag("--host-memory", help="Each host's memory. A job that would swap more is refused.")
+@_flag("--swap-bandwidth", default="12GB", show_default=True, help="Bytes a second between a device and its host.")
 @_flag("--json", is_flag=True, help="Print the plan as JSON. The script's own output goes to stderr.")
 @_module
 @click.argument("script")

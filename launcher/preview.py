@@ -57,6 +57,8 @@ def run(
     memory_bandwidth: str,
     bandwidth: str,
     network_bandwidth: str,
+    host_memory: str | None,
+    swap_bandwidth: str,
     json: bool,
 ) -> None:
     check_script(script, module)
@@ -64,6 +66,8 @@ def run(
     rates = Rates(_parse_flops(flops), _parse_rate(memory_bandwidth, "--memory-bandwidth"), OPERATOR_SECONDS, True)
     near = Link(NEAR_LATENCY, _parse_rate(bandwidth, "--bandwidth"))
     far = Link(FAR_LATENCY, _parse_rate(network_bandwidth, "--network-bandwidth")) if nnodes > 1 else near
+    host = None if host_memory is None else parse_bytes(host_memory, "--host-memory")
+    copying = _parse_rate(swap_bandwidth, "--swap-bandwidth")
 
     import torch
 
@@ -71,6 +75,7 @@ def run(
     from swaprt.comm.world import World, spare_links, usual_links
     from swaprt.devices.device import HEADROOM, LINK_BYTES
     from swaprt.driver.hardware import Hardware
+    from swaprt.formats import deferring
 
     def show(plan: Plan) -> NoReturn:
         raise _Planned(plan)
@@ -78,7 +83,8 @@ def run(
     hosts = [str(rank // nproc) for rank in range(size)]
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
     budget = int((capacity - links) * (1 - HEADROOM))
-    build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show)
+    build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show, host, copying)
+    deferring.without_files = True
     job.pretend(size, World(0, 1, torch.device("cpu")))
     try:
         with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):

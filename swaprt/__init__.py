@@ -14,12 +14,24 @@ from swaprt.errors import SwaprtError
 if TYPE_CHECKING:
     from swaprt import hooks
     from swaprt.control.client import connect
+    from swaprt.formats.deferring import deferred
     from swaprt.job import Job, init
     from swaprt.pipeline import Pipeline
     from swaprt.profiler.profile import Profile, profile
     from swaprt.runtime.microbatches import Microbatches
 
-__all__ = ["Job", "Microbatches", "Pipeline", "Profile", "SwaprtError", "connect", "hooks", "init", "profile"]
+__all__ = [
+    "Job",
+    "Microbatches",
+    "Pipeline",
+    "Profile",
+    "SwaprtError",
+    "connect",
+    "deferred",
+    "hooks",
+    "init",
+    "profile",
+]
 
 _HOMES = {
     "Job": "job",
@@ -27,6 +39,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "Profile": "profiler.profile",
     "connect": "control.client",
+    "deferred": "formats.deferring",
     "init": "job",
     "profile": "profiler.profile",
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import warnings
 import weakref
 import zlib
@@ -31,7 +32,7 @@ from swaprt.driver.planner import Planner
 from swaprt.driver.recovery import redundancy
 from swaprt.driver.replicating import plan_with_replicas
 from swaprt.driver.settings import Settings, resolve
-from swaprt.errors import OutOfStepError, UsageError
+from swaprt.errors import OutOfStepError, OverBudgetError, UsageError
 from swaprt.formats.libraries import conventions_of
 from swaprt.model import iterators
 from swaprt.model.absent import is_away
@@ -54,6 +55,8 @@ from swaprt.weights.optimizers import Optimizers, inseparable
 from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
+SWAP_BANDWIDTH = 1.2e10  # between a GPU and its host, until it is measured
+
 
 @dataclass
 class Preview:
@@ -63,6 +66,8 @@ class Preview:
     memory: int
     hosts: list[str]
     show: Callable[[Plan], NoReturn]
+    host_memory: int | None = None
+    swap_bandwidth: float = SWAP_BANDWIDTH
 
 
 preview: Preview | None = None
@@ -135,13 +140,17 @@ def _build(
             _refuse_shared_memory(anatomy)
         source = Source(anatomy, draw_seed(), conventions_of(model))
         memory = Memory(world, anatomy, settings.swap_dir)
+        source.unread.take_over()
+        cleanup.callback(source.unread.give_back)
         if not preview:
             source.conventions.start()
             if settings.weights is not None:
                 path = locate(settings.weights)
                 found = as_weights(path, anatomy) if is_checkpoint(path) else list_tensors(path, source.files)
+                source.lasting = not is_checkpoint(path)  # a later save replaces a checkpoint
                 source.use(settings.weights, path, found)
                 if source.settle_ties(settings.optimizers):
+                    source.unread.give_back()
                     source.forget_files()
                     return check()
             source.fill_buffers()
@@ -184,12 +193,16 @@ def _build(
         weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
         say("measuring the devices")
-        costs = _costs(world, anatomy, settings, registry, example)
+        in_files = frozenset(state.index for state in anatomy.parameters if source.rereader(state))
+        costs = replace(_costs(world, anatomy, settings, registry, example), in_files=in_files)
         say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
+        cleanup.callback(planner.stop_tiling)
         with over_budget_as_out_of_memory():
             known = Findings(watched=frozenset(inherited), scripted=settings.recompute == "script")
             blueprint = plan_with_replicas(planner, example, pins, known)
+        if blueprint.plan.swaps:
+            world.together("looking for room on the host", lambda: _check_host(blueprint.plan, settings, memory, world))
         if preview is not None:
             preview.show(blueprint.plan)
         weights.shares = costs.shares(blueprint.mesh)
@@ -223,6 +236,22 @@ def _build(
     return Parts(driver, weights, calls)
 
 
+def _check_host(plan: Plan, settings: Settings, memory: Memory, world: World) -> None:
+    """A preview knows no disk, so it counts on one only if the script names a folder."""
+    if preview is None:
+        pinned, folder = host.free_bytes() // 2 * world.device.asynchronous, memory.folder()
+        room, where = pinned + shutil.disk_usage(folder).free, f"in its memory and in {folder}"
+    elif preview.host_memory is not None and settings.swap_dir is None:
+        room, where = preview.host_memory, "in its memory"
+    else:
+        return
+    if plan.disk_bytes > room:
+        raise OverBudgetError(
+            f"The plan swaps {format_bytes(plan.disk_bytes)} to the host, which has room for {format_bytes(room)} "
+            f"{where}. Use more host memory, or set swap_dir to a disk with more room. LoRA needs far less."
+        )
+
+
 def _check_redundancy(world: World) -> None:
     if not world.launched:
         raise UsageError(
@@ -240,8 +269,8 @@ def _warn_of_copies(world: World, anatomy: Anatomy) -> None:
     if first_here and ranks > 1 and ranks * one_copy > (free := host.free_bytes()):
         warnings.warn(
             f"The {ranks} ranks on this host each loaded the whole model, {format_bytes(ranks * one_copy)} in all, and "
-            f'only {format_bytes(free)} is left. Build it under torch.device("meta") and pass Pipeline weights=, so '
-            "that each rank reads only its own layers.",
+            f"only {format_bytes(free)} is left. Load it under swaprt.deferred(), or build it on the "
+            "meta device and pass Pipeline weights=, so that each rank reads only its own layers.",
             stacklevel=2,
         )
 
@@ -285,7 +314,8 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, registry: Optimiz
     batch = list(example) if isinstance(example, Microbatches) else example
     batch_bytes = sum(t.numel() * t.itemsize for t in tree.tensors(batch))
     # Until the swap tier is measured. Copies hide behind compute on a GPU, and on a CPU if cores are to spare.
-    bandwidth = 0.0 if settings.swap_dir is False else 1.2e10 if machines.rates.overlapped else 1e9
+    bandwidth = preview.swap_bandwidth if preview else SWAP_BANDWIDTH if machines.rates.overlapped else 1e9
+    bandwidth *= settings.swap_dir is not False
     spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
     overlap = 0.95 if machines.rates.overlapped else 0.8 * world.from_main("counting cores", bool, lambda: spare)
     return Costs(anatomy, settings, machines, ranks, registry, batch_bytes, bandwidth, overlap, preview is not None)

@@ -19,16 +19,21 @@ def fault(job, seed):
     return text and f"seed {seed}: {script.done}\n{text}"
 
 
+def sweep(job, seeds):
+    faults = "".join([fault(job, seed) for seed in seeds])
+    assert not faults, faults
+
+
 @on_ranks(2, rig="cpu")
 def test_a_few(job):
-    assert not "".join(fault(job, seed) for seed in range(4))
+    sweep(job, range(4))
 
 
 @on_ranks(slow=[2], rig="cpu", first=range(0, 450, 50))
 def test_many(job, first):
-    assert not "".join([fault(job, seed) for seed in range(first, first + 50)])
+    sweep(job, range(first, first + 50))
 
 
 @on_ranks(slow=[3], rig="cpu")
 def test_on_three_ranks(job):
-    assert not "".join([fault(job, seed) for seed in range(450, 500)])
+    sweep(job, range(450, 500))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swaprt.comm import survival
 from swaprt.comm.survival import Changes, surviving
 from swaprt.compat.splits import Share, between_calls, call_on, each_alone, shares_of
 from swaprt.driver.open_calls import reaches_a_call
@@ -35,7 +36,7 @@ def backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequenc
             )
     if wanted or not any(split.calls.open_calls.open for split in splits) or not reaches_a_call(roots):
         return run()
-    with splits[0].weights.world.leaving_together("backward()"):
+    with survival.uncovered("backward()"), splits[0].weights.world.leaving_together("backward()"):
         return run()
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from swaprt.comm.survival import Changes, surviving
 from swaprt.compat.plain_trainers import refuse_plain_trainers
-from swaprt.compat.splits import Split, each_alone, shares_in
+from swaprt.compat.splits import Split, each_alone, shares_in, spilling_to
 from swaprt.compat.state_dicts import StateDict, with_weights_on_main
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
@@ -87,4 +87,5 @@ def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwa
     def write(state_dict: StateDict | None) -> object:
         return method(*args, **kwargs | ({} if state_dict is None else {"state_dict": state_dict}))
 
-    return with_weights_on_main(module, f"model.{saver.method}()", note, saver.needed(), write)
+    with spilling_to(folder):
+        return with_weights_on_main(module, f"model.{saver.method}()", note, saver.needed(), write)

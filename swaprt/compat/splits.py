@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -57,6 +59,15 @@ def each_alone() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for split in between_calls()[:1]:
             stack.enter_context(split.weights.world.alone())
+        yield
+
+
+@contextlib.contextmanager
+def spilling_to(folder: object) -> Iterator[None]:
+    """For a save by one rank, which then need not have the memory for what it collects."""
+    with contextlib.ExitStack() as stack:
+        for split in between_calls() if isinstance(folder, str | os.PathLike) else ():
+            stack.enter_context(split.weights.spilling_to(Path(cast(str, folder))))
         yield
 
 

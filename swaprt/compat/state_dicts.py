@@ -120,7 +120,9 @@ def with_whole_state(optimizer: Optimizer, everywhere: bool, work: Callable[[], 
 def _with_whole_state(shares: list[Share], optimizer: Optimizer, everywhere: bool, work: Callable[[], T]) -> T:
     with call_on(shares, "optimizer.state_dict()"):
         own = optimizer.state
-        entries = {parameter: on_the_host(entry) for parameter, entry in own.items()}
+        collect = shares[0].split.weights.collected
+        wanted = everywhere or shares[0].split.weights.world.rank == 0
+        entries = {p: on_the_host(entry, collect) for p, entry in own.items()} if wanted else dict(own)
         for split, states in shares:
             targets = set(range(split.weights.world.size if everywhere else 1))
             routes = {s: (min(ranks := split.weights.keepers(s)), sorted(targets - ranks)) for s in states}

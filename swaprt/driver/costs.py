@@ -37,6 +37,7 @@ class Costs:
     swap_bandwidth: float
     swap_overlap: float
     planning_only: bool
+    in_files: frozenset[int] = frozenset()  # the states whose first values can be read again
     allocation_seconds: float = 0.0
     hints: tuple[str, ...] = ()
 
@@ -96,6 +97,7 @@ class Costs:
                     sharded,
                     shares.keepers.get(state.index, 0),
                     sum(scale.numel() * scale.itemsize for scale in companions.scales(tensor)),
+                    state.index in self.in_files,
                 )
             )
         recomputable, stateful, alone = map(set, (record.recomputable, record.carrying.stateful, record.carrying.alone))

@@ -33,13 +33,16 @@ from swaprt.weights.store import Weights
 ROUNDING = {False: 1e-3, True: 2e-2}  # of the loss, by whether any product is in 16 bits
 
 
-def raises_on(weights: Weights, function: BatchFunction, side: SideState, part: Microbatch) -> bool:
-    """On fake tensors, and on this rank alone."""
+def trial_on(weights: Weights, function: BatchFunction, side: SideState, part: Microbatch) -> Discovery:
+    """For a run on fake tensors, on this rank alone."""
     anatomy, device = weights.anatomy, weights.world.device.torch
-    trial = Discovery(
+    return Discovery(
         anatomy, device, function, part.build(), contents, lambda: None, set(), Findings(), (), False, side
     )
-    return trial.fails()
+
+
+def raises_on(weights: Weights, function: BatchFunction, side: SideState, part: Microbatch) -> bool:
+    return trial_on(weights, function, side, part).fails()
 
 
 @contextlib.contextmanager

@@ -74,13 +74,20 @@ def _first_workload(
 
 
 def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:
-    """Cut finer for as long as activations lack room, and then open layers where that evens out the ranks."""
+    """While activations lack room, cut finer, and then run long rows in tiles. Then open layers for balance."""
     draft, cutter = _with_enough_layers(planner, workload, pins), planner.cutter
     while cutter.may_choose(draft.example) and _short_of_activations(draft.plan):
-        if (count := cutter.finest(draft.example, 2 * draft.microbatches)) <= draft.microbatches:
+        factor = 2 if draft.plan.fits and not draft.plan.swaps else 4
+        if (count := cutter.finest(draft.example, factor * draft.microbatches)) <= draft.microbatches:
             break
-        draft = _with_enough_layers(planner, planner.recorded_again(replace(draft, microbatches=count)), pins)
-    return _opened_for_balance(planner, draft, pins) if draft.mesh.stages > 1 else draft
+        finer = _with_enough_layers(planner, planner.recorded_again(replace(draft, microbatches=count)), pins)
+        if draft.plan.fits and finer.plan.seconds > draft.plan.seconds:
+            break
+        draft = finer
+    if not draft.plan.fits and planner.start_tiling(draft):
+        draft = _with_enough_layers(planner, planner.recorded_again(draft), pins)
+    balances = draft.mesh.stages > 1 and not draft.plan.policy.group  # loops of short stages are even already
+    return _opened_for_balance(planner, draft, pins) if balances else draft
 
 
 def _planned(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from swaprt.comm import survival
 from swaprt.errors import OutOfStepError, SplitError, UsageError
 from swaprt.model.side_state import SideState
 from swaprt.runtime.deployment import Deployment
@@ -135,7 +136,7 @@ class OpenCalls:
             given = [gradient is not None for gradient in gradients]
             return Resuming(own.number, given, graphs.retained, graphs.trains, math.hypot(*map(float, norms)))
 
-        with self._world.call(name, Resuming, note, self._pipeline) as notes:
+        with survival.uncovered(name), self._world.call(name, Resuming, note, self._pipeline) as notes:
             _compare(notes, own.name)
             self._seed(own, gradients)
             own.refusal = "backward has been through it before. Pass retain_graph=True to the first backward()"

@@ -13,6 +13,7 @@ from swaprt.driver.costs import Costs
 from swaprt.driver.cutting import Cutter
 from swaprt.driver.settings import aliases, all_names
 from swaprt.errors import PlacementError, UnreplicableError
+from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import why_sealed
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState, side_state_of
@@ -27,7 +28,9 @@ from swaprt.runtime import padding
 from swaprt.runtime.deployment import Blueprint, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size
 from swaprt.runtime.replicas import unreplicable
+from swaprt.split import tiles
 from swaprt.split.record import Record
+from swaprt.support import tree
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
@@ -42,6 +45,7 @@ class Planner:
         self.number, self.costs, self.function = number, costs, function
         self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
         self.settings, self.training = costs.settings, costs.settings.training
+        self.tiled: Handle | None = None
         own = weakref.proxy(self)
         self.cutter = Cutter(
             weights.world, self.settings, lambda part: cuts.raises_on(weights, function, own.side_state(function), part)
@@ -94,7 +98,27 @@ class Planner:
         with cuts.blaming_the_cut(self._weights, self.function, self.side_state(self.function), example, parts):
             record = self.record(self.function, largest, self.training, opened, findings, pinned, mesh)
         self.cutter.note_working(largest)
-        return Workload(example, microbatches, mesh, largest.elements(), record, record.findings, pinned)
+        shapes = ", ".join(dict.fromkeys(str(tuple(t.shape)) for t in tree.tensors(largest.leaves) if t.dim()))
+        return Workload(example, microbatches, mesh, largest.elements(), shapes, record, record.findings, pinned)
+
+    def start_tiling(self, workload: Workload) -> bool:
+        """Run token-wise modules in tiles from now on. False if there are none, or if they are run so already."""
+        if self.tiled is not None:
+            return False
+        part = self.cutter.largest(workload.example, workload.microbatches)
+        trial = cuts.trial_on(self._weights, self.function, self.side_state(self.function), part)
+        widths = self._world.from_main("looking for modules to tile", dict[str, int], trial.token_wise)
+        if widths:
+            self.tiled = tiles.install(self.anatomy.model, widths)
+            hint = (
+                f"{len(widths)} modules that treat each token alone, such as {min(widths)}, run in tiles of a long row."
+            )
+            self.costs = replace(self.costs, hints=(*self.costs.hints, hint))
+        return bool(widths)
+
+    def stop_tiling(self) -> None:
+        if self.tiled is not None:
+            self.tiled.remove()
 
     def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:
         opened = {*workload.record.opened, *opening}
@@ -125,6 +149,7 @@ class Planner:
             pins=unit_pins(pins, problem.units()),
             divisible=not isinstance(example, Microbatches) and count < batch_size(example),
             scales=self._scales(workload, problem),
+            shapes=workload.shapes,
             hints=problem.hints + (padding.hint(example, count) if suggests else []),
         )
 

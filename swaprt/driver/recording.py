@@ -45,7 +45,7 @@ def record(
     def fetch(tensor: Tensor) -> Tensor:
         if loans.has(tensor):
             return loans.fetch(tensor)
-        stored = weights.source.read(states[id(tensor)], tensor) if id(tensor) in states else None
+        stored = weights.source.read(states.get(id(tensor)), tensor)
         return contents(tensor) if stored is None else stored
 
     def discover() -> Record:

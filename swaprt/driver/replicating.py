@@ -39,7 +39,7 @@ def plan_with_replicas(planner: Planner, example: object, pins: Mapping[str, int
         for seconds, mesh in _faster(planner, first, meshes, WORTH_TELLING)[:1]:
             gain = first.plan.seconds / seconds - 1
             hint = f'replicas={mesh.replicas} should be {gain:.0%} faster. replicas="auto" picks it.'
-            planner.costs = replace(planner.costs, hints=(hint,))
+            planner.costs = replace(planner.costs, hints=(*planner.costs.hints, hint))
             first.plan.notes.append(hint)
     return first
 

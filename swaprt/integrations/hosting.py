@@ -125,12 +125,18 @@ class Host:
         optimizers: list[Optimizer],
         scaler: object,
         position: Position,
+        example: Callable[[], Sequence[object]] | None = None,
     ) -> Tensor:
         """Returns the sum of the losses. The `position` seeds dropout, so that a resumed run repeats it."""
         pipeline, wanted = self.pipeline, [model, function, *optimizers]
         if pipeline is None or list(map(id, self._built_for)) != list(map(id, wanted)):
             pipeline = self._build(
-                model, function, Microbatches(batches), optimizers, scaler=scaler, reduce={"loss": "sum"}
+                model,
+                function,
+                Microbatches(example() if example else batches),
+                optimizers,
+                scaler=scaler,
+                reduce={"loss": "sum"},
             )
             if len(batches) < 2 * len(pipeline.plan.ranks) - 1 and self.job.is_main:
                 advice = f"swaprt: the ranks overlap only across accumulated batches. For speed, raise {self._advice}."

@@ -7,7 +7,6 @@ import functools
 import sys
 import types
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import DataLoaderDispatcher
 
 from swaprt.errors import UsageError
-from swaprt.hooks.handle import Handle
 from swaprt.job import Job
 from swaprt.support import patches
 from swaprt.support.signatures import Function
@@ -74,17 +72,6 @@ def as_one_process(args: Any, job: Job) -> None:
         )
     if job.device.type == "cuda":
         torch.cuda.set_device(job.device)
-
-
-@contextlib.contextmanager
-def loading_onto_one_device() -> Iterator[None]:
-    """TRL takes a process that is alone for one that may spread a model, given by its name, over all GPUs."""
-
-    def load(original: Function, *args: object, **options: object) -> object:
-        return original(*args, **options | ({"device_map": None} if options.get("device_map") == "auto" else {}))
-
-    with Handle(patches.method("PreTrainedModel.from_pretrained", transformers.PreTrainedModel, load)):
-        yield
 
 
 class OnlyProcess(Accelerator):

@@ -23,12 +23,14 @@ from swaprt.checkpoint.format import Position
 from swaprt.comm.survival import Changes, surviving
 from swaprt.compat import state_dicts
 from swaprt.compat.methods import wrap
-from swaprt.compat.splits import shares_in
+from swaprt.compat.splits import shares_in, spilling_to
 from swaprt.errors import UsageError
+from swaprt.formats.deferring import deferred
 from swaprt.formats.libraries import saver_of
 from swaprt.hooks.calls import intercept
 from swaprt.integrations.hosting import Host, Probe, check_options, mapped_files
-from swaprt.integrations.one_process import OnlyProcess, as_one_process, count_one_process, loading_onto_one_device
+from swaprt.integrations.longest import longest_batch
+from swaprt.integrations.one_process import OnlyProcess, as_one_process, count_one_process
 from swaprt.job import init, share_random_state
 from swaprt.model.meters import is_metric
 from swaprt.model.side_state import DeclaresSideState
@@ -131,7 +133,7 @@ class _Pipelined:
     state: Any
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        with loading_onto_one_device():
+        with deferred():
             super().__init__(*args, **kwargs)
         share_random_state(self._pipeline_host.job._world)  # some trainers give each process a seed of its own
 
@@ -255,13 +257,24 @@ class _Pipelined:
         batches, self._noted_batches.batches = self._noted_batches.batches, []
         position = Position(self.state.global_step, 0, self.args.seed)
         loss = self._pipeline_host.step(
-            self.model, self._stage_function, batches, [self._own_optimizer()], self.accelerator.scaler, position
+            self.model,
+            self._stage_function,
+            batches,
+            [self._own_optimizer()],
+            self.accelerator.scaler,
+            position,
+            lambda: self._with_the_longest(batches),
         )
         self.accelerator.sync_gradients = True
         while self._late_logs:
             args, kwargs = self._late_logs.pop(0)
             self.log(*args, **kwargs)
         return loss
+
+    def _with_the_longest(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """What to plan for, so that a long batch cannot end the job hours later."""
+        longest = longest_batch(self, batches[0]["inputs"])
+        return batches if longest is None else [batches[0] | {"inputs": longest}, *batches[1:]]
 
     def _own_optimizer(self) -> torch.optim.Optimizer:
         return getattr(self.optimizer, "optimizer", self.optimizer)
@@ -301,7 +314,8 @@ class _Pipelined:
     def _save(self, output_dir: str | None = None, state_dict: Kwargs | None = None) -> None:
         saver, save = saver_of(self.model), functools.partial(self._plain._save, output_dir)
         if state_dict is None and shares_in(self.model):
-            state_dicts.with_weights_on_main(self.model, "trainer.save_model()", "", saver and saver.needed(), save)
+            with spilling_to(output_dir or self.args.output_dir):
+                state_dicts.with_weights_on_main(self.model, "trainer.save_model()", "", saver and saver.needed(), save)
         elif self.args.should_save:
             save(state_dict)
 
@@ -319,7 +333,8 @@ class _Pipelined:
             with world.transport.unhurried():
                 world.from_main("saving the optimizer", None, lambda: save(output_dir))
 
-        state_dicts.with_whole_state(self._own_optimizer(), False, write)
+        with spilling_to(output_dir):
+            state_dicts.with_whole_state(self._own_optimizer(), False, write)
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:

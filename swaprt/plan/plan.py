@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from swaprt.plan.cleared import cleared_peak
@@ -53,6 +53,9 @@ class Plan:
     reasons: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     number: int = 0
+    shapes: str = ""  # of the microbatch that it is made for
+    host_bytes: int = 0  # that one host has swapped out
+    disk_bytes: int = 0  # the most of that which a swap file would have to take
 
     @property
     def seconds(self) -> float:
@@ -92,6 +95,8 @@ class Plan:
         picture = [f"rank {rank.rank:<3} |{rank.picture}|" for rank in self.ranks]
         parts = [
             repr(self),
+            f"It is made for microbatches of the shapes {printable(self.shapes)}."
+            + " Nothing is swapped, so it takes no host memory or disk for that." * (not self.swaps),
             table(["stage", "rank", "layers", "a microbatch"], rows, left=(0, 1, 2)),
             "\n".join(
                 [
@@ -114,6 +119,23 @@ def _note(rank: int, swapping: Swapping) -> str:
         f"keeps {format_bytes(swapping.capacity)} of its weights, gradients and optimizer state resident"
     ] * swapping.paged
     return f"Rank {rank} {' and '.join(parts)}: up to {format_bytes(swapping.swapped_bytes)} is swapped out."
+
+
+def host_bytes(problem: Problem, swapping: Mapping[int, Swapping]) -> tuple[int, int]:
+    """What the busiest host has swapped out, and how much of that is frozen weights that their own files can serve."""
+    hosts = [[own for rank, own in swapping.items() if problem.ranks[rank].host == r.host] for r in problem.ranks]
+    copies = problem.replicas if len({rank.host for rank in problem.ranks}) == 1 else 1
+    return max((copies * sum(s.swapped_bytes for s in own), copies * sum(s.in_files for s in own)) for own in hosts)
+
+
+def _host_note(problem: Problem, swapping: Mapping[int, Swapping]) -> list[str]:
+    if not swapping:
+        return []
+    swapped, in_files = host_bytes(problem, swapping)
+    return [
+        f"This takes {format_bytes(swapped)} of host memory, with copies at {format_bytes(problem.swap_bandwidth)} a "
+        f"second. What does not fit there goes more slowly through up to {format_bytes(swapped - in_files)} of disk."
+    ]
 
 
 def _hints(problem: Problem) -> list[str]:
@@ -150,7 +172,7 @@ def _mirror_note(problem: Problem, placement: Placement) -> list[str]:
 def describe(
     problem: Problem, placement: Placement, price: Price, swapping: dict[int, Swapping], reasons: list[str]
 ) -> Plan:
-    timeline = price.timeline
+    timeline, (swapped, in_files) = price.timeline, host_bytes(problem, swapping)
     ranks = []
     for index, rank in enumerate(problem.ranks):
         cells = [" "] * PICTURE_WIDTH
@@ -160,7 +182,8 @@ def describe(
         busy = timeline.busy.get(index, 0.0) / price.step
         peak, picture = price.peak[index], "".join(cells)
         cleared = peak if index in swapping else cleared_peak(problem, placement, price, index)
-        sizes = price.resident[index], peak, cleared, rank.budget
+        out = swapping[index].paged_bytes if index in swapping else 0
+        sizes = price.resident[index] - out, peak, cleared, rank.budget
         recompute = [unit for unit in problem.units() if placement[unit] == index and unit in price.policy.recompute]
         ranks.append(RankPlan(index, busy, *sizes, picture, swapping.get(index), recompute))
     stages = [
@@ -173,6 +196,7 @@ def describe(
         if r.recompute
     ]
     notes += [_note(rank, own) for rank, own in swapping.items()] + problem.notes * bool(swapping)
+    notes += _host_note(problem, swapping)
     return Plan(
         placement={unit: placement[unit] for unit in problem.units()},
         policy=price.policy,
@@ -186,5 +210,8 @@ def describe(
         bubble=max(0.0, 1 - sum(timeline.busy.values()) / len(timeline.busy) / timeline.seconds),
         measured=problem.measured,
         reasons=reasons,
+        shapes=problem.shapes,
+        host_bytes=swapped,
+        disk_bytes=swapped - in_files,
         notes=notes + _mirror_note(problem, placement) + _hints(problem),
     )

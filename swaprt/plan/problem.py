@@ -96,6 +96,7 @@ class Weight:
     sharded: int = 0  # optimizer state that only one replica keeps
     keeper: int = 0  # that replica
     scales: int = 0  # of a quantised one
+    in_file: bool = False  # its first values can be read again
 
     @property
     def resident(self) -> int:
@@ -163,6 +164,7 @@ class Problem:
     swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped
     swap_overlap: float = 0.0  # the share of a copy that compute can hide
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
+    shapes: str = ""  # of the microbatch that was recorded
     hints: list[str] = field(default_factory=list)  # for any plan to pass on
     divisible: bool = True  # the batch could be cut into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times

@@ -50,13 +50,14 @@ class Policy:
     patience: float = 0.1  # how much of a weight action's length to wait for other work instead
     whole: bool = False  # never split backward
     backlog: int = 1 << 30  # at most this many backward passes of a stage wait for their weight gradients
+    group: int = 0  # if set, a rank runs so many microbatches through one stage before it turns to another
     recompute: tuple[str, ...] = ()  # the units that save only their inputs
     rooms: tuple[int, ...] = field(default=(), compare=False)  # by rank: the bytes that activations may take, if known
 
     @property
     def split(self) -> bool:
         """Whether weight gradients are actions of their own."""
-        return self.name == "zero-bubble" and not self.whole
+        return self.name == "zero-bubble" and not self.whole and not self.group
 
 
 def preset(name: str, ranks: int) -> Policy:
@@ -96,6 +97,28 @@ def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training
     return limits
 
 
+def _breadth_first(
+    stages: Sequence[Stage],
+    scales: Sequence[float],
+    lengths: Sequence[Sequence[float]],
+    group: int,
+    training: bool,
+    forwarded: bool,
+) -> list[tuple[float, float, Action]]:
+    """Each group of microbatches goes forward through all stages, and back. So fetched weights serve a whole group."""
+    free, ends, ordered = dict.fromkeys((stage.rank for stage in stages), 0.0), dict[Action, float](), []
+    passes = [(FORWARD, s, -1) for s in range(len(stages)) if not forwarded]
+    passes += [(BACKWARD, s, 1) for s in reversed(range(len(stages))) if training]
+    for first in range(0, len(scales), group):
+        for kind, s, step in passes:
+            for k in range(first, min(first + group, len(scales))):
+                given = ends.get((kind, s + step, k))
+                start = max(free[stages[s].rank], 0.0 if given is None else given + stages[max(s, s + step)].latency)
+                free[stages[s].rank] = ends[kind, s, k] = start + lengths[s][kind] * scales[k]
+                ordered.append((start, ends[kind, s, k], (kind, s, k)))
+    return sorted(ordered)
+
+
 def _order_compute(
     stages: Sequence[Stage], scales: Sequence[float], policy: Policy, training: bool, forwarded: bool
 ) -> list[tuple[float, float, Action]]:
@@ -118,6 +141,8 @@ def _order_compute(
     free, version = dict.fromkeys(own, 0.0), dict.fromkeys(own, 0)
     live = {rank: forwarded * microbatches * sum(stages[s].saved for s in mine) for rank, mine in own.items()}
     queue: list[tuple[float, int, int, float, int, int]] = []
+    if policy.group and not any(stage.after >= 0 or stage.behind >= 0 or stage.alone for stage in stages):
+        return _breadth_first(stages, scales, lengths, policy.group, training, forwarded)
 
     def offer(rank: int) -> None:
         now, options = free[rank], []

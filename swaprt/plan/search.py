@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,15 +19,20 @@ from swaprt.plan.groups import Group, bonds, check_placement, make_groups
 from swaprt.plan.partition import Segment, even_out, partition
 from swaprt.plan.plan import Plan, describe, span
 from swaprt.plan.pricing import Placement, Price, price, runs
-from swaprt.plan.problem import Problem
+from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.schedule import Policy, preset
-from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited
+from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited, with_state_swapped, without_state
 from swaprt.support.sizes import format_bytes, format_seconds
 
 EFFORT = 30_000  # simulated actions for each layout and schedule
 EXHAUSTIVE = 500  # cuts
 CACHED = 4 << 20  # bytes of activations that stay in a processor's cache, and are no burden on any memory
 BATCHING_GAIN = 2  # what running forwards together then saves a microbatch, in the runtime's overheads of a stage
+STAGE_LAYERS, GROUPS = (
+    (2, 4),
+    (4, 8, 16),
+)  # what streaming tries: the layers in a stage, and the microbatches in a group
+MOST_STAGES = 64  # each replays all that come before it
 MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
 
 
@@ -255,7 +261,45 @@ def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
             )
             if swapping and (not found or window > 1 or found[-1].price.lacking or len(priced.stages) > 1):
                 found.append(Candidate(f"{start.label}, swapping", start.placement, priced, swapping))
+    if problem.training and any(weight.state for weight in problem.weights if weight.pageable):
+        start = _best(_candidates(without_state(problem)))
+        priced, swapping = with_state_swapped(problem, start.placement, start.price)
+        found += [Candidate(f"{start.label}, swapping optimizer state", start.placement, priced, swapping)] * bool(
+            swapping
+        )
+    if any(own.paged for candidate in found for own in candidate.swapping.values()):
+        found += _streaming(problem)
     return found
+
+
+def _streaming(problem: Problem) -> Iterator[Candidate]:
+    """Short stages in loops over the ranks, each of which is fetched once for a group of microbatches."""
+    ranks = [rank for rank in range(len(problem.ranks)) if rank not in problem.drained]
+    groups, count = make_groups(problem), problem.microbatches
+    ordered = any(call.stateful or call.alone for call in problem.calls) or any(w.written for w in problem.weights)
+    if problem.schedule != "auto" or len(ranks) == 1 or ordered or problem.deterministic:
+        return
+    for label, placement in _loops(problem, groups, ranks):
+        for size in sorted({min(count, size) for size in GROUPS}):
+            priced, swapping = price_with_swapping(problem, placement, Policy("interleaved", group=size))
+            yield Candidate(f"{label} in groups of {size}, swapping", placement, priced, swapping)
+
+
+def _loops(problem: Problem, groups: list[Group], ranks: list[int]) -> Iterator[tuple[str, dict[str, int]]]:
+    if all(group.pin is not None for group in groups):
+        yield "as placed", {unit: group.pin or 0 for group in groups for unit in group.units}
+    if problem.pins:
+        return
+    seconds = [sum(c.forward + c.backward for c in problem.calls if c.unit in group.units) for group in groups]
+    blocks = sum(own > statistics.median_high(seconds) / 2 for own in seconds)
+    for loops in sorted(
+        {min(blocks // (len(ranks) * layers), MOST_STAGES // len(ranks)) for layers in STAGE_LAYERS} - {0, 1}
+    ):
+        segments = [Segment(rank, problem.ranks[rank].speed) for rank in ranks * loops]
+        if sizes := partition(seconds, segments):
+            edges = [0, *even_out(seconds, segments, list(itertools.accumulate(sizes))[:-1]), len(groups)]
+            spans = zip(segments, itertools.pairwise(edges), strict=True)
+            yield f"{loops} loops", {u: own.rank for own, (a, b) in spans for group in groups[a:b] for u in group.units}
 
 
 def make_plan(problem: Problem) -> Plan:
@@ -283,6 +327,11 @@ def plan_for(problem: Problem, placement: Placement) -> Plan:
     return make_plan(replace(problem, pins=dict(placement)))
 
 
+def _at_work(call: VisitCost) -> int:
+    """The activations and temporaries of one microbatch in one unit."""
+    return max(call.forward_temp, call.backward_temp) + call.saved + call.incoming
+
+
 def check_fits(problem: Problem, plan: Plan) -> None:
     worst = max(plan.ranks, key=lambda rank: rank.peak_bytes - rank.budget)
     if worst.peak_bytes <= worst.budget:
@@ -292,6 +341,9 @@ def check_fits(problem: Problem, plan: Plan) -> None:
     )
     least = "all that can be swapped out" if problem.swap_bandwidth else "one microbatch in flight"
     remedies = ["use more ranks"] if not problem.pins else ["place fewer layers on it"]
+    own = [call for call in problem.calls if plan.placement[call.unit] == worst.rank]
+    if (largest := max(own, key=_at_work, default=None)) and _at_work(largest) + problem.everywhere > worst.budget:
+        remedies = [f"shorten the rows, since {largest.unit} alone takes {format_bytes(_at_work(largest))} on any rank"]
     if problem.divisible and (worst.resident_bytes < worst.budget or plan.swaps):
         remedies.append(f"raise microbatches from {problem.microbatches * problem.replicas}")
     raise OverBudgetError(

@@ -1,18 +1,19 @@
 """What a rank swaps when its share of the model does not fit, and what it recomputes beside that.
 
-Activations are relieved from the first layer onwards, since those lie idle longest. A layer swaps if
-the copies cost less than running its forward again. Whatever is still over budget comes out of the
-optimizer's state, which moves once a step, and only then out of the weights and gradients, which move
-with every microbatch. Of the ways to divide the shortfall, the cheapest is taken.
+Activations are relieved from the first layer onwards, since those lie idle longest: they are swapped, recomputed, or
+recomputed from inputs that are swapped. Whatever is still over budget comes out of the optimizer's state, which moves
+once a step, and only then out of the weights and gradients. Those move for each group of microbatches, behind the
+compute of the stage before. Of the ways to divide the shortfall, the cheapest is taken.
 """
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from swaprt.plan.pricing import Placement, Price, holders, make_stages, price
+from swaprt.plan.pricing import Placement, Price, holders, make_stages, price, runs
 from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Policy
@@ -29,10 +30,18 @@ class Swapping:
     swapped_bytes: int = 0  # at the peak
     seconds: float = 0.0  # that all this adds to the rank's step
     paging_seconds: float = 0.0  # the part of that which is for weights, and so in no stage's time
+    idle_capacity: int = 0  # between calls, when there are no activations
+    paged_bytes: int = 0  # of the swapped bytes: weights, gradients and optimizer state
+    in_files: int = 0  # of those: frozen weights that their own files can serve
 
 
-def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem:
-    """The problem as it looks when each unit in `modes` is recomputed (True) or swapped (False)."""
+class Relief(enum.Flag):
+    SWAP = enum.auto()
+    RECOMPUTE = enum.auto()
+
+
+def _lightened(problem: Problem, modes: Mapping[str, Relief], window: int) -> Problem:
+    """The problem as it looks with this relief for these units."""
 
     def change(before: VisitCost, call: VisitCost) -> VisitCost:
         if before.unit in swapped and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
@@ -48,78 +57,121 @@ def _lightened(problem: Problem, modes: dict[str, bool], window: int) -> Problem
             backward_temp=call.backward_temp + extra,
         )
 
-    swapped = {unit for unit, recompute in modes.items() if not recompute}
-    calls = recomputed(problem, modes.keys() - swapped).calls
+    swapped = {unit for unit, mode in modes.items() if Relief.SWAP in mode}
+    calls = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode]).calls
     return replace(problem, calls=list(map(change, [VisitCost(""), *calls], calls)))
 
 
+def _exposed(problem: Problem, size: float, compute: float) -> float:
+    """What copies add: the share that even overlapped ones cost, and all that compute cannot cover."""
+    copying = size / problem.swap_bandwidth
+    return copying - problem.swap_overlap * min(copying, compute)
+
+
 def _swap_seconds(problem: Problem, call: VisitCost) -> float:
-    """What the copies add: the share that even overlapped ones cost, and all that compute cannot cover."""
-    copying = 2 * call.saved / problem.swap_bandwidth
-    return copying - problem.swap_overlap * min(copying, call.forward + call.backward)
+    return _exposed(problem, 2 * call.saved, call.forward + call.backward)
 
 
 @dataclass
 class _Option:
     lacking: int
-    modes: dict[str, bool]
+    modes: dict[str, Relief]
     swapping: Swapping
     peak: int
     seconds: float  # that it adds to the rank's step
 
 
+class _Weights:
+    """What one rank can page."""
+
+    def __init__(self, problem: Problem, placement: Placement, rank: int, group: int) -> None:
+        owners, self._problem, self._rank, self._group = holders(problem, placement), problem, rank, max(group, 1)
+        self.own = own = {
+            i: problem.weights[i] for i, ranks in owners.items() if rank in ranks and problem.weights[i].pageable
+        }
+        stay = {index for index in own if len(owners[index]) * problem.replicas > 1}  # gradients that are summed
+        self._working = {index: w.size + w.gradient * (index not in stay) for index, w in own.items()}
+        self.working, self.states = sum(self._working.values()), sum(weight.state for weight in own.values())
+        self.largest = max((weight.size for weight in own.values()), default=0)
+        extra = (w.state + w.sharded - w.sharded // problem.replicas for w in own.values())
+        self.stepping = max(map(sum, zip(self._working.values(), extra, strict=True)), default=0)  # the largest, whole
+        stages = [calls for place, calls in runs(problem, placement) if place == rank]
+        if group:  # one stage computes while the next one arrives
+            sizes = list(map(self._needed, stages))
+            self.least = max(map(sum, zip(sizes, [*sizes[1:], 0], strict=True)), default=0)
+        else:
+            self.least = max([*self._working.values(), *(self._needed([c], False) for own in stages for c in own), 0])
+
+    def _needed(self, calls: Sequence[VisitCost], gradients: bool = True) -> int:
+        used = self.own.keys() & {index for call in calls for index in self._problem.uses.get(call.unit, ())}
+        return sum(self._working[index] if gradients else self.own[index].size for index in used)
+
+    @property
+    def movable(self) -> int:
+        return self.working + self.states
+
+    def between_steps(self) -> int:
+        """Stepped one at a time, a parameter needs temporaries for itself alone."""
+        return max(3 * self.largest * self._problem.training, self._problem.recording if self._rank == 0 else 0)
+
+    def paging(self, capacity: int, idle: int, calls: Sequence[VisitCost]) -> Swapping:
+        """With so much resident during calls and between them. `calls` are this rank's."""
+        problem, out = self._problem, self.movable - capacity
+        share = max(0, out - self.states) / (self.working or 1)  # of the weights and gradients
+        sizes, group = sum(weight.size for weight in self.own.values()), min(self._group, problem.microbatches)
+        passes = [(sizes, sum(call.forward for call in calls))]
+        passes += [(2 * self.working - sizes, sum(call.backward for call in calls))] * problem.training
+        each = sum(_exposed(problem, share * size, share * group * compute) for size, compute in passes)
+        trained = sum(self._working[index] for index, weight in self.own.items() if weight.gradient)
+        seconds = -(-problem.microbatches // group) * each
+        seconds += 2 * (min(out, self.states) + share * trained) / problem.swap_bandwidth * problem.training
+        in_files = int(share * sum(w.size for w in self.own.values() if w.in_file and not w.gradient))
+        return Swapping([], True, capacity, self.largest, 0, out, seconds, seconds, idle, out, in_files)
+
+
 def _best_option(problem: Problem, placement: Placement, base: Price, rank: int) -> _Option:
     budget, calls = problem.ranks[rank].budget, [call for call in problem.calls if placement[call.unit] == rank]
-    owners = holders(problem, placement)
-    weights = {index: problem.weights[index] for index, ranks in owners.items() if rank in ranks}
-    summed = {index for index in weights if len(owners[index]) * problem.replicas > 1}  # these gradients stay
-    movable = {i: w.size + w.gradient * (i not in summed) + w.state for i, w in weights.items() if w.pageable}
-    states = sum(weights[index].state for index in movable)
-    largest = max((weights[index].size for index in movable), default=0)
+    weights = _Weights(problem, placement, rank, base.policy.group)
     units = list(dict.fromkeys(call.unit for call in calls if call.saved and problem.training))
-    least = max(
-        [
-            *(size + weights[i].sharded - weights[i].sharded // problem.replicas for i, size in movable.items()),
-            *(sum(weights[i].size for i in problem.uses.get(c.unit, ()) if i in movable) for c in calls),
-            0,
-        ]
-    )
-    window = max([call.saved for call in calls if problem.training] + [0]) // 2
-    cheaper = {call.unit: call.recomputable and call.forward < _swap_seconds(problem, call) for call in calls}
+    recomputable = {call.unit for call in calls if call.recomputable}
+    cheaper = {call.unit for call in calls if call.recomputable and call.forward < _swap_seconds(problem, call)}
     compute = [action for _, _, action in base.timeline.spans.get(rank, ())]
     fixed = base.resident[rank] + problem.everywhere
-    flying = max(1, min(problem.microbatches, len(base.stages), base.policy.window))
+    flying = max(1, min(problem.microbatches, base.policy.group or len(base.stages), base.policy.window))
 
-    def option(count: int, choose: Callable[[str], bool]) -> _Option:
+    def option(count: int, choose: Callable[[str], Relief]) -> _Option:
         modes = {unit: choose(unit) for unit in units[:count]}
+        shrunk = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode]).calls
+        leaving = [call.saved for call in shrunk if Relief.SWAP in modes.get(call.unit, Relief(0))]
+        window = max(leaving, default=0) // 2
         changed = _lightened(problem, modes, window)
+        own = [call for call in changed.calls if placement[call.unit] == rank]
         activations = peak_bytes(make_stages(changed, placement), compute, False)
-        seconds = problem.microbatches * sum(
-            new.backward - old.backward for new, old in zip(changed.calls, problem.calls, strict=True)
-        )
-        swapping = Swapping([unit for unit in modes if not modes[unit]], window=window)
-        swapping.swapped_bytes = flying * sum(call.saved for call in calls if modes.get(call.unit) is False)
-        peak, paging = fixed + max(activations, base.update_temp[rank]), 0.0
-        if peak > budget and movable:
-            # Stepped one at a time, a parameter needs temporaries for itself alone. One more may be on its way out.
-            between_steps = max(3 * largest * problem.training, problem.recording if rank == 0 else 0)
-            rest = fixed - sum(movable.values()) + max(activations, between_steps) + max(largest, window)
-            capacity = min(max(least, budget - rest), sum(movable.values()))
-            if rest + capacity < peak:
-                out = sum(movable.values()) - capacity
-                swapping.paged, swapping.capacity, swapping.window = True, capacity, max(largest, window)
-                swapping.swapped_bytes += out
-                traffic = 2 * out + (1 + 2 * problem.training) * problem.microbatches * max(0, out - states)
-                peak, paging = rest + capacity, traffic / problem.swap_bandwidth
-        swapping.activation_bytes = activations + max(0, budget - peak)
-        recomputing = problem.microbatches * sum(call.forward for call in calls if modes.get(call.unit))
-        swapping.seconds, swapping.paging_seconds = seconds - recomputing + paging, paging
-        return _Option(max(0, peak - budget), modes, swapping, peak, seconds + paging)
+        swapping, peak = Swapping(), fixed + max(activations, base.update_temp[rank])
+        if peak > budget and weights.own:
+            rest = fixed - weights.movable + max(weights.largest, window)  # one may be on its way out
+            capacity = min(max(weights.least, budget - rest - activations), weights.movable)
+            idle = min(max(weights.stepping, budget - rest - weights.between_steps()), weights.movable)
+            if (lower := rest + max(capacity + activations, idle + weights.between_steps())) < peak:
+                swapping, peak = weights.paging(capacity, idle, own), lower
+        swapping.swap = [unit for unit, mode in modes.items() if Relief.SWAP in mode]
+        swapping.window, swapping.activation_bytes = max(swapping.window, window), activations + max(0, budget - peak)
+        swapping.swapped_bytes += flying * sum(leaving)
+        added = problem.microbatches * (sum(call.backward for call in own) - sum(call.backward for call in calls))
+        again = problem.microbatches * sum(c.forward for c in calls if Relief.RECOMPUTE in modes.get(c.unit, Relief(0)))
+        swapping.seconds += added - again
+        return _Option(max(0, peak - budget), modes, swapping, peak, added + swapping.paging_seconds)
 
+    ways: list[Callable[[str], Relief]] = [
+        lambda unit: Relief.RECOMPUTE if unit in cheaper else Relief.SWAP,
+        lambda unit: Relief.SWAP,
+        lambda unit: Relief.RECOMPUTE if unit in recomputable else Relief(0),
+        lambda unit: Relief.SWAP | (Relief.RECOMPUTE if unit in recomputable else Relief(0)),
+    ]
     options = []
-    for choose in (cheaper.__getitem__, lambda _: False):
+    for choose in ways:
 
-        def enough(count: int, choose: Callable[[str], bool] = choose) -> bool:
+        def enough(count: int, choose: Callable[[str], Relief] = choose) -> bool:
             tried = option(count, choose)
             return not tried.lacking and not tried.swapping.paged
 
@@ -138,13 +190,42 @@ def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) 
     for option in options.values():
         changed = _lightened(changed, option.modes, option.swapping.window)
     priced = price(_without_spare_room(changed), placement, policy)
-    recompute = tuple(unit for option in options.values() for unit, chosen in option.modes.items() if chosen)
-    priced.policy = replace(priced.policy, recompute=recompute, rooms=())
+    modes = {unit: mode for option in options.values() for unit, mode in option.modes.items()}
+    priced.policy = replace(priced.policy, recompute=tuple(u for u in modes if Relief.RECOMPUTE in modes[u]), rooms=())
     for rank, option in options.items():
         priced.peak[rank] = option.peak
-    priced.step += max((option.swapping.paging_seconds for option in options.values()), default=0.0)
+    swapping = {rank: own.swapping for rank, own in options.items() if own.swapping.swap or own.swapping.paged}
+    return _with_paging(problem, priced, swapping), swapping
+
+
+def _with_paging(problem: Problem, priced: Price, swapping: Mapping[int, Swapping]) -> Price:
+    priced.step += max((own.paging_seconds for own in swapping.values()), default=0.0)
     priced.lacking = max(0, *(peak - limits.budget for peak, limits in zip(priced.peak, problem.ranks, strict=True)))
-    return priced, {rank: own.swapping for rank, own in options.items() if own.swapping.swap or own.swapping.paged}
+    return priced
+
+
+def without_state(problem: Problem) -> Problem:
+    """As it looks during a call, if the optimizer's state is swapped out then, and nothing else."""
+    weights = [replace(w, state=0, sharded=0) if w.pageable else w for w in problem.weights]
+    return replace(problem, weights=weights, update_temp=(0.0, 0.0))
+
+
+def with_state_swapped(problem: Problem, placement: Placement, priced: Price) -> tuple[Price, dict[int, Swapping]]:
+    """`priced` is for the problem `without_state`. Its schedule stays, with any deferred weight gradients."""
+    whole, swapping = price(unlimited(problem), placement, priced.policy), {}
+    priced = replace(priced, peak=list(priced.peak), resident=whole.resident)
+    for rank, limits in enumerate(problem.ranks):
+        weights = _Weights(problem, placement, rank, 0)
+        activations = priced.timeline.peak.get(rank, 0)
+        fixed = whole.resident[rank] + problem.everywhere
+        if (peak := fixed + max(activations, whole.update_temp[rank])) > limits.budget and weights.states:
+            rest, spare = fixed - weights.movable, weights.between_steps() + weights.largest
+            capacity = min(max(weights.working, limits.budget - rest - activations), weights.movable)
+            idle = min(max(weights.stepping, limits.budget - rest - spare), weights.movable)
+            swapping[rank] = replace(weights.paging(capacity, idle, []), activation_bytes=limits.budget)
+            peak = rest + max(capacity + activations, idle + spare)
+        priced.peak[rank] = peak
+    return _with_paging(problem, priced, swapping), swapping
 
 
 def _without_spare_room(problem: Problem) -> Problem:

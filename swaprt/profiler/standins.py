@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from swaprt.hooks import kernels
-from swaprt.model import companions
+from swaprt.model import companions, deferral
 from swaprt.profiler import recipes
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.shortcuts import Shortcuts
@@ -45,6 +45,8 @@ _UNTRUE_WHEN_FAKE = ("mkldnn_rnn_layer",)  # it leaves out the workspace, which 
 
 def contents(tensor: Tensor) -> Tensor:
     """The values of a weight, or plausible ones if it has none."""
+    if (pending := deferral.still_pending(tensor)) is not None:
+        return pending.result.own()
     if not tensor.is_meta:
         return tensor.detach()
     made = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -148,7 +150,7 @@ class StandIns(TorchFunctionMode):
     def _needs_twin(self, tensor: Tensor) -> bool:
         if private.is_fake(tensor):
             return False
-        return id(tensor) in self._twins or type(tensor) is nn.Parameter
+        return id(tensor) in self._twins or getattr(type(tensor), "original", type(tensor)) is nn.Parameter
 
     def substitute(self, value: object) -> Any:
         if not any(self._needs_twin(t) for t in tree.tensors(value)):

@@ -29,6 +29,7 @@ class Workload:
     microbatches: int
     mesh: Mesh
     elements: int  # in the microbatch that was recorded
+    shapes: str  # of its tensors
     record: Record  # of the function that plans are made for
     findings: Findings
     pinned: frozenset[str]  # modules that stay layers even if they have no weights

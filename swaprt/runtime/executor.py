@@ -397,11 +397,11 @@ class Execution:
             work = functools.partial(weight_grads.apply, product) if lap is None else lap.product(product, later)
             if additions is not None and id(weight) in additions.watched:
                 work = additions.once(weight, work) or _do_nothing
+            if swapper is not None:
+                work = functools.partial(swapper.with_gradient, weight, work)
             if later:
                 deferred.append((weight, work))  # type: ignore[union-attr]
             else:
-                if swapper is not None:
-                    swapper.before_product(weight)
                 work()
 
         if additions is not None:

@@ -30,7 +30,7 @@ from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns, no_tensor_swaps
-from swaprt.split import carrying, interception, replay, tape
+from swaprt.split import carrying, interception, replay, tape, tiles
 from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
 from swaprt.split.probe import Rehearsal, first_difference
@@ -90,6 +90,14 @@ class Discovery:
             except Exception as error:
                 return not isinstance(error, NeedsValues) and not private.is_data_dependent(error)
         return False
+
+    def token_wise(self) -> dict[str, int]:
+        """See `tiles.find`. It finds none if the function needs real tensors."""
+        with contextlib.suppress(Exception), self._experiment({}) as (_, standins), private.eager():
+            with standins.unmetered(), standins, torch.no_grad():
+                batch = self._fresh_batch(standins)
+                return tiles.find(self.anatomy.model, lambda: self.function(self.anatomy.model, batch))
+        return {}
 
     @contextlib.contextmanager
     def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:

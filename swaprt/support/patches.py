@@ -39,7 +39,8 @@ TABLE = {
     "the model's classes": "a descriptor reports who uses an attribute that calls change",
     "Module.__setattr__": "a recording notes who sets what",
     "torch.utils.swap_tensors": "`Module.to` would swap a recording's fake parameters",
-    "PreTrainedModel.from_pretrained": "while a pipelined trainer is built, it must not spread a model over all GPUs",
+    # Under `swaprt.deferred()`, and while a pipelined trainer is built
+    "from_pretrained's helpers": "they get tensors that are still in their files, and spread no model over the GPUs",
     # For the rest of the process
     "torch.distributed collectives": "ranks may close their pipelines on either side of a barrier",
     "TrainingArguments.world_size": "arguments work out batch sizes as they are made, before any trainer exists",
@@ -71,18 +72,21 @@ def in_force() -> set[str]:
     return {name for name, _ in _undo}
 
 
-def method(name: str, cls: type, around: Function) -> Undo:
-    """Hold the patch that sends the method of `cls` which ends `name` to `around(original, *args, **kwargs)`."""
-    attribute = name.rpartition(".")[2]
+def method(name: str, owner: object, around: Function, attribute: str = "") -> Undo:
+    """Hold the patch that sends a function of `owner` to `around(original, *args, **kwargs)`.
+
+    Unless its `attribute` is given, that is the end of `name`.
+    """
+    attribute = attribute or name.rpartition(".")[2]
 
     def install() -> Undo:
-        own = vars(cls)[attribute]
-        original = own.__func__ if isinstance(own, classmethod) else own
+        own = vars(owner)[attribute]
+        original = own.__func__ if isinstance(own, classmethod | staticmethod) else own
         patched: Function = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
-        setattr(cls, attribute, patched if original is own else classmethod(patched))
-        return lambda: setattr(cls, attribute, own)
+        setattr(owner, attribute, patched if original is own else type(own)(patched))
+        return lambda: setattr(owner, attribute, own)
 
-    return hold(name, install, cls)
+    return hold(name, install, (owner, attribute))
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
 make_storageless: Any = Tensor._make_wrapper_subclass
+make_subclass: Any = Tensor._make_subclass
 redispatch: Any = getattr(torch.overrides, "redispatch_function", None)  # not in torch 2.11
 VERSION_GETTER: Any = Tensor._version.__get__  # type: ignore[attr-defined]
 BASE_GETTER: Any = Tensor._base.__get__  # type: ignore[union-attr]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -46,6 +47,10 @@ class Memory:
         if self.plan.swapping is None:
             self.prepare(self.plan)
 
+    def folder(self) -> Path:
+        self._folder = self._folder or choose_folder(None)
+        return self._folder
+
     def lift_limit(self) -> None:
         """With the next plan."""
         self._on_demand = None
@@ -57,20 +62,22 @@ class Memory:
         if swapping is None:
             return
         if self.swapper is None:
-            self._folder = self._folder or choose_folder(None)
-            self.swapper = Swapper(world.device, self._folder, swapping, world.hosts.count(world.hosts[world.rank]))
+            self.swapper = Swapper(world.device, self.folder(), swapping, world.hosts.count(world.hosts[world.rank]))
         self.swapper.configure(swapping, self.streamable)
         if swapping.paged:
             self._paged = plan.pageable - {state.index for pair in self._anatomy.overlapping() for state in pair}
 
-    def admit(self, state: State) -> None:
-        """Page a weight if the plan says so. Call this as each is filled, so that they never pile up."""
+    def admit(self, state: State, reread: Callable[[], Tensor] | None = None) -> None:
+        """Page a weight if the plan says so. Call this as each is filled, so that they never pile up.
+
+        While it is unchanged, it need not be written anywhere if it can be `reread`.
+        """
         swapper, tensor = self.swapper, state.tensor
         if swapper is not None and state.index in self._paged and not cell_of(tensor) and tensor.is_contiguous():
             if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.untyped_storage().resizable():
                 with companions.following(self._anatomy, state, tensor.device):
                     tensor.data = tensor.data.clone()  # it lies in a mapped file, or in a larger block
-            swapper.page(tensor, companions.aliases(self._anatomy, state))
+            swapper.page(tensor, companions.aliases(self._anatomy, state), reread)
 
     def release(self, tensor: Tensor) -> None:
         """A weight is about to leave, or to be replaced."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from swaprt.model import absent, weight_grads
 from swaprt.support import private, tree
 from swaprt.support.metadata import FLAG_SETTERS, METADATA
 from swaprt.support.signatures import Args, Function, Kwargs
-from swaprt.swap.store import Geometry, Store, Ticket, geometry, storage_bytes, view_of
+from swaprt.swap.store import Geometry, Origin, Store, Ticket, geometry, storage_bytes, view_of
 
 _GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -36,6 +36,7 @@ class Slot:
         self.out = False
         self.writes = 0  # fetches for work that may have changed it
         self.ticket: Ticket | None = None  # while resident too, if the copy is still good
+        self.origin: Origin | None = None
         self.where: Geometry = ()
         self.uses: list[int] = []  # positions in the pager's order
 
@@ -84,9 +85,9 @@ class Proxy(Tensor):
         return self.clone().__reduce_ex__(protocol)
 
 
-def on_the_host(entry: object) -> Any:
-    """With copies in place of the tensors that are swapped out."""
-    return tree.map_tensors(lambda tensor: tensor.to("cpu", copy=True) if type(tensor) is Proxy else tensor, entry)
+def on_the_host(entry: object, keep: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+    """With copies in place of the tensors that are swapped out, as `keep` returns them."""
+    return tree.map_tensors(lambda t: keep(t.to("cpu", copy=True)) if type(t) is Proxy else t, entry)
 
 
 class DataSlot(Slot):
@@ -190,6 +191,7 @@ class _Fetch(ParamOpHook):
     def pre_forward(self, params: list[nn.Parameter]) -> None:
         for cell in filter(None, map(cell_of, params)):
             pager = cell.data.pager
+            cell.data.origin = None if self._through_data else cell.data.origin
             view = pager.fetch(cell.data, changing=self._through_data or not pager.computing).detach()
             self._held.append((cell.data, view, private.version(view)))
 
@@ -324,8 +326,12 @@ class Pager:
         for position, slot in enumerate(self._order):
             slot.uses.append(position)
 
-    def seek(self, position: int) -> None:
+    def seek(self, position: int, horizon: int = 0) -> None:
+        """Start to fetch all that is needed up to `horizon`, as far as there is room."""
         self._cursor = position
+        for slot in self._order[position:horizon]:
+            if not self._fetch_early(slot):
+                break
 
     def _next_use(self, slot: Slot) -> int:
         index = bisect.bisect_left(slot.uses, self._cursor)
@@ -336,10 +342,17 @@ class Pager:
         for slot in self._order[self._cursor + 1 : self._cursor + 16]:
             if (ahead := ahead + slot.size) > 2 * self.store.window:
                 return
-            if slot.out and slot not in self._resident and self.make_room(slot.size, self._next_use(slot)):
-                assert slot.ticket is not None
-                self.store.prefetch(slot.ticket)
-                self.admit(slot)
+            self._fetch_early(slot)
+
+    def _fetch_early(self, slot: Slot) -> bool:
+        """False if there is no room for it."""
+        if slot.out and slot not in self._resident:
+            if not self.make_room(slot.size, self._next_use(slot)):
+                return False
+            assert slot.ticket is not None
+            self.store.prefetch(slot.ticket)
+            self.admit(slot)
+        return True
 
     # Moving
 
@@ -390,7 +403,9 @@ class Pager:
                 type(slot) is not DataSlot and private.python_references(tensor) > (type(slot) is StateSlot)
             ):
                 return
-            slot.ticket = slot.ticket or self.store.put(storage_bytes(tensor))
+            if slot.origin is not None and slot.origin.version != private.version(tensor):
+                slot.origin = None
+            slot.ticket = slot.ticket or self.store.put(storage_bytes(tensor), slot.origin)
             slot.where, slot.out = geometry(tensor), True
             if type(slot) is DataSlot:
                 self._unindex(slot)

@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,14 @@ Events = list[tuple[str, float, float]]  # for a trace: name, start and end
 Copy = Future[None] | Mark  # under way to or from the disk, or the pool
 
 
+class Origin(NamedTuple):
+    """Where a weight's values came from."""
+
+    read: Callable[[], Tensor]
+    dtype: torch.dtype
+    version: int  # of the weight, while it has them
+
+
 class Ticket:
     """Bytes in a lower tier. Their place is freed with the ticket."""
 
@@ -37,6 +46,7 @@ class Ticket:
         self.store, self.size, self.pooled, self.offset = store, source.numel(), pooled, offset
         self.source: Tensor | None = source  # until it is safely out
         self.loading: tuple[Tensor, Copy] | None = None
+        self.origin: Origin | None = None  # then it has no place of its own
 
     def abandon(self) -> None:
         """Drop what was fetched early."""
@@ -46,7 +56,8 @@ class Ticket:
 
     def __del__(self) -> None:
         self.abandon()
-        self.store.freed.append((self.pooled, self.offset, self.size))  # any thread may get here
+        if self.origin is None:
+            self.store.freed.append((self.pooled, self.offset, self.size))  # any thread may get here
 
 
 class Store:
@@ -81,11 +92,15 @@ class Store:
             self.held -= size
         return self.held
 
-    def put(self, source: Tensor) -> Ticket:
+    def put(self, source: Tensor, origin: Origin | None = None) -> Ticket:
         """`source` is flat bytes, and must not change until the ticket is used or dropped."""
         self.drain(self.window - source.numel())
         self.collect()
         offset = self._pool_extents.take(source.numel())
+        if offset is None and origin is not None:  # its own file is as good as the swap file
+            ticket = Ticket(self, source, False, 0)
+            ticket.origin, ticket.source = origin, None
+            return ticket
         ticket = Ticket(
             self, source, offset is not None, self.disk.extents.take(source.numel()) or 0 if offset is None else offset
         )
@@ -139,6 +154,8 @@ class Store:
     def _copy(self, ticket: Ticket, data: Tensor, out: bool) -> Copy:
         """Start a copy. Returns a `Future` for the disk, and a mark of the device for the pool."""
         ready = self.device.mark()
+        if ticket.origin is not None:
+            return self._thread.submit(self._from_origin, [data], ticket.origin, ready)
         if not ticket.pooled:
             return self._thread.submit(self._through_disk, [data], ticket.offset, ready, out)
         start, place = time.time(), self._pool[ticket.offset : ticket.offset + ticket.size]
@@ -155,6 +172,12 @@ class Store:
             if staged is not data and not out:
                 data.copy_(staged)
         self._note(out, start)
+
+    def _from_origin(self, holder: list[Tensor], origin: Origin, ready: Mark) -> None:
+        data, start = holder.pop(), time.time()
+        with private.no_torch_function(), self.device.copying(ready):
+            data.view(origin.dtype).copy_(origin.read().reshape(-1))
+        self._note(False, start)
 
     def _note(self, out: bool, start: float) -> None:
         if self.events is not None:

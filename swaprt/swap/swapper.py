@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -21,7 +21,7 @@ from swaprt.support import private
 from swaprt.swap import streaming
 from swaprt.swap.activations import SMALLEST, Stash, Usage
 from swaprt.swap.pager import Pager, Slot
-from swaprt.swap.store import Store
+from swaprt.swap.store import Origin, Store
 
 
 class Swapper:
@@ -35,6 +35,7 @@ class Swapper:
         self._stashes: dict[tuple[int, int], Stash] = {}
         self._resident_weights: set[int] = set()
         self._positions: dict[Action, int] = {}
+        self._horizons: dict[Action, int] = {}  # the end of the next stage's pass
         self._next_backward: dict[Action, tuple[int, int]] = {}
         self._uses: dict[str, list[Slot]] = {}
         device.return_freed_memory()
@@ -47,8 +48,9 @@ class Swapper:
         self._optimizers = streamable if swapping.paged else ()
         self._streams = Handle(*(streaming.stream(o, self.pager, SMALLEST).remove for o in self._optimizers))
 
-    def page(self, parameter: Tensor, aliases: list[Tensor]) -> None:
+    def page(self, parameter: Tensor, aliases: list[Tensor], reread: Callable[[], Tensor] | None) -> None:
         cell = self.pager.manage(parameter)
+        cell.data.origin = reread and Origin(reread, parameter.dtype, private.version(parameter))
         cell.data.adopt(aliases)
         for optimizer in self._optimizers:
             streaming.track_state(self.pager, optimizer, cell, SMALLEST)
@@ -84,28 +86,37 @@ class Swapper:
         order: list[Slot] = []
         compute = [action for action in actions if action[0] in (FORWARD, BACKWARD)]
         self._positions = {}
-        for action in compute if pager.cells else ():
-            self._positions[action] = len(order)
-            own = [cell for unit in (units[action[1]] if action[1] < len(units) else ()) for cell in cells[unit]]
-            order += (
-                [c.data for c in own] if action[0] == FORWARD else [s for c in own[::-1] for s in (c.data, c.gradient)]
-            )
+        runs = [list(run) for _, run in itertools.groupby(compute if pager.cells else (), lambda action: action[:2])]
+        starts = []
+        for run in runs:  # one stage's pass over several microbatches. All but the last see that another follows.
+            kind, stage, _ = run[0]
+            own = [cell for unit in (units[stage] if stage < len(units) else ()) for cell in cells[unit]]
+            slots = [c.data for c in own] if kind == FORWARD else [s for c in own[::-1] for s in (c.data, c.gradient)]
+            starts.append(len(order))
+            self._positions |= dict.fromkeys(run[:-1], len(order))
+            order += slots * (len(run) > 1)
+            self._positions[run[-1]] = len(order)
+            order += slots
+        ends = [*starts[2:], len(order), len(order)]
+        self._horizons = {run[0]: end for run, end in zip(runs, ends, strict=False)}
         pager.expect(order)
         self._next_backward = {a: b[1:] for a, b in itertools.pairwise(compute) if b[0] == BACKWARD}
         with private.no_torch_function():
             self._resident_weights = {private.storage_id(t) for t in weights if id(t) not in pager.cells}
         pager.capacity, pager.computing = self.swapping.capacity, True
         try:
+            pager.make_room()  # the optimizer has had the activations' room too
             if torch.is_grad_enabled():
                 pager.watch_gradients()
             yield
         finally:
             pager.computing, pager.pinned = False, ()
+            pager.capacity = max(pager.capacity, self.swapping.idle_capacity)
             self._stashes = {}
 
     def begin(self, action: Action) -> None:
         if action in self._positions:
-            self.pager.seek(self._positions[action])
+            self.pager.seek(self._positions[action], self._horizons.get(action, 0))
         if action[0] == BACKWARD and (stash := self._stashes.pop(action[1:], None)) is not None:
             stash.prefetch()
 
@@ -137,6 +148,7 @@ class Swapper:
         finally:
             self.pager.pinned = ()
 
-    def before_product(self, weight: Tensor) -> None:
+    def with_gradient(self, weight: Tensor, work: Callable[[], None]) -> None:
         if (cell := self.pager.cells.get(id(weight))) is not None:
             self.pager.fetch(cell.gradient, changing=True)
+        work()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
 import pickle
 import re
+import weakref
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -33,19 +36,57 @@ class Stored(NamedTuple):
     read: Callable[[], Tensor]
 
 
+class _Held:
+    """A file that stays readable even if its name is given to another, and that notices a write."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.name, self._stamp = f"/proc/self/fd/{self._descriptor}", self._now()
+        self.checksums: dict[str, int] = {}
+
+    def _now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def was_written(self) -> bool:
+        return self._now() != self._stamp
+
+
 class TensorFiles:
     """Opening a file parses its whole index, and what was read from an open one stays mapped. So each is opened
     again once in a while."""
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
+        self._held: dict[Path, _Held] = {}
         self._read = 0
+
+    def hold(self, path: Path) -> None:
+        """For a file that may be read much later."""
+        self._held[path] = _Held(path)
 
     def read(self, path: Path, key: str) -> Tensor:
         """It lies in the mapped file, so copy it."""
-        if path not in self._open:
-            self._open[path] = safe_open(path, "pt")
-        mapped = self._open[path].get_tensor(key)
+        if (held := self._held.get(path)) is None:
+            return self._mapped(path, path, key)
+        if not held.was_written():
+            mapped = self._mapped(path, held.name, key)
+            if key not in held.checksums:
+                held.checksums[key] = _checksum(mapped)
+            return mapped
+        self.close()
+        with contextlib.suppress(OSError, SafetensorError):
+            if _checksum(mapped := self._mapped(path, held.name, key)) == held.checksums.get(key):
+                return mapped
+        raise CheckpointError(
+            f"{path} has been changed or truncated since the model was loaded, and {key} is read from it as it is "
+            "needed. Nothing that was trained is lost. Put the file back as it was, and go on or load the model again."
+        )
+
+    def _mapped(self, path: Path, name: str | Path, key: str) -> Tensor:
+        file = self._open.get(path) or self._open.setdefault(path, safe_open(name, "pt"))
+        mapped = file.get_tensor(key)
         self._read += mapped.nbytes
         if self._read > MAPPED:
             self.close()
@@ -53,6 +94,10 @@ class TensorFiles:
 
     def close(self) -> None:
         self._open, self._read = {}, 0
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
 
 
 def _download(name: str) -> Path:
@@ -126,6 +171,7 @@ def list_tensors(path: Path, files: TensorFiles) -> dict[str, Stored]:
 
 
 def _list_safetensors(home: Path, files: TensorFiles) -> dict[str, Stored]:
+    files.hold(home)
     with safe_open(home, "pt") as file:
         parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 - it is no dict
         return {
@@ -135,9 +181,10 @@ def _list_safetensors(home: Path, files: TensorFiles) -> dict[str, Stored]:
 
 
 def _dtype(name: str) -> torch.dtype:
-    """Any that swaprt does not compute in counts as an integer."""
-    floats = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-    return torch.float8_e4m3fn if name.startswith("F8") else floats.get(name, torch.int8)
+    """Any that torch lacks counts as an integer."""
+    spelt = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16", "BOOL": "bool"}.get(name)
+    kind = {"F": "float", "I": "int", "U": "uint", "C": "complex"}.get(name[0], "")
+    return getattr(torch, spelt or kind + name[1:], torch.float8_e4m3fn if name.startswith("F8") else torch.int8)
 
 
 def _list_pickled(home: Path) -> dict[str, Stored]:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from swaprt.support import private
 from swaprt.weights import ties
 from swaprt.weights.conventions import Conventions
 from swaprt.weights.files import Location, Stored, TensorFiles
+from swaprt.weights.unread import Unread
 
 _OLD_NAMES = {"weight": "gamma", "bias": "beta"}  # of normalisation layers, in checkpoints that came from TensorFlow
 
@@ -80,7 +81,8 @@ class Source:
         self._anatomy, self.seed, self.conventions = anatomy, seed, conventions
         self._stored: dict[int, Stored] = {}
         self._differing: dict[State, list[str]] = {}  # the names under which the file has another value
-        self.files = TensorFiles()
+        self.files, self.unread = TensorFiles(), Unread(anatomy)
+        self.lasting = True  # its files can be read for as long as the job runs
 
     def use(self, weights: Location, path: Path, found: Mapping[str, Stored]) -> None:
         """Read from the tensors that were `found` at this `path`."""
@@ -114,7 +116,7 @@ class Source:
 
         Some ways to build on the meta device lose a tie, and some configurations claim one that the file lacks.
         """
-        states = {id(state.tensor): state for state in self._anatomy.parameters if self.has(state)}
+        states = {id(state.tensor): state for state in self._anatomy.parameters if state.index in self._stored}
         pairs = [(states.get(id(spare)), states.get(id(kept))) for spare, kept in self.conventions.ties()]
         for state, names in self._differing.items():
             if (state, state) not in pairs:
@@ -138,13 +140,30 @@ class Source:
     def forget_files(self) -> None:
         """Once every weight has its values."""
         self._stored.clear()
+        self.unread.results.clear()
         self.files.close()
 
     def has(self, state: State) -> bool:
-        return state.index in self._stored
+        return state.index in self._stored or id(state.tensor) in self.unread.results
 
-    def read(self, state: State, like: Tensor) -> Tensor | None:
-        return self._stored[state.index].read().to(like.dtype, copy=True) if self.has(state) else None
+    def read(self, state: State | None, like: Tensor) -> Tensor | None:
+        """`like` is a state's tensor, or a scale."""
+        if state is not None and state.index in self._stored:
+            return self._stored[state.index].read().to(like.dtype, copy=True)
+        return self.unread.results[id(like)].own() if id(like) in self.unread.results else None
+
+    def first_values(self, state: State) -> tuple[Tensor, Sequence[Tensor]]:
+        """With its scales."""
+        if state.index not in self._stored and self.has(state):
+            return self.unread.compute(state)
+        return self.make(state), ()
+
+    def rereader(self, state: State) -> Callable[[], Tensor] | None:
+        """What gives a weight's first values again, about as fast as a swap file would."""
+        if state.index in self._stored:
+            return self._stored[state.index].read if self.lasting else None
+        result = self.unread.results.get(id(state.tensor))
+        return result.compute if result is not None and result.step.plain else None
 
     def fill_buffers(self) -> None:
         """Buffers are small, and a recording may need their values."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
-from swaprt.errors import PlacementError
+from swaprt.errors import CheckpointError, PlacementError
 from swaprt.model import absent, companions
 from swaprt.model.anatomy import Anatomy, State
 from swaprt.model.snapshot import Key
@@ -26,7 +27,7 @@ from swaprt.plan.mesh import Mesh
 from swaprt.support import private, tree
 from swaprt.swap.memory import Memory, SwapPlan
 from swaprt.swap.pager import cell_of
-from swaprt.weights import train_state
+from swaprt.weights import spilling, train_state
 from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.optimizers import Optimizers
@@ -44,6 +45,7 @@ class Weights:
         self.source, self.memory = source, memory
         self.attributes, self.origins = Attributes(world, anatomy), Origins(world, anatomy)
         self.placed, self.shares = False, Shares(Mesh(world.size))  # by a plan
+        self.spill: Path | None = None
         self.hooked: set[int] = set()  # weights on which their layers have set hooks, which only their ranks have
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
         own = [None if source.has(state) else fingerprint(state.tensor) for state in anatomy.states]
@@ -149,6 +151,7 @@ class Weights:
             raise
         self._let_go(states, holders)
         self.holders, self.placed = holders, True
+        self.source.unread.share_small_ones(world, holders)
         self.attributes.holders |= attributes
         self.memory.settle()
         return size
@@ -177,7 +180,7 @@ class Weights:
                 for optimizer in self.optimizers.all:  # an earlier pipeline may have left some on the host
                     entry = optimizer.state.get(state.tensor)
                     train_state.write_entry(optimizer, state.tensor, entry, self.world.device.torch)
-            self.memory.admit(state)
+            self.memory.admit(state, None if self.holders[state.index] else self.source.rereader(state))
             self.world.state.progress += 1
         for frozen in layers.values():  # they may refer to the weights
             self.attributes.install(frozen)
@@ -189,9 +192,9 @@ class Weights:
         entries = [None if any(t.is_meta for t in tree.tensors(entry)) else entry for entry in own.optimizers]
         if self.holders[state.index]:
             return TrainState(own.value, own.gradient, entries)
-        made = self.source.make(state)
+        made, scales = self.source.first_values(state)
         self.origins.first[state.index] = fingerprint(made)
-        return TrainState(made, own.gradient, entries)
+        return TrainState(made, own.gradient, entries, scales)
 
     def _let_go(self, states: Iterable[State], holders: Holders) -> None:
         for state in states:
@@ -220,12 +223,30 @@ class Weights:
                 outline, tensors = layouts.take_apart(read(state), state.name)
                 for target in lacking:
                     transport.send(target, state.name, outline, tensors)
+                if self.spill is not None:
+                    transport.flush()
             elif world.rank in lacking:
                 outline, tensors = transport.take(source, state.name)
-                arrived[state] = layouts.put_together(Outline(*outline), [tensor.cpu() for tensor in tensors])
+                arrived[state] = layouts.put_together(Outline(*outline), list(map(self.collected, tensors)))
             world.state.progress += 1
         transport.flush()
         return arrived
+
+    def collected(self, tensor: Tensor) -> Tensor:
+        """On the host. If there is no room to spill it, the save that follows will say so on all ranks."""
+        if self.spill is not None:
+            with contextlib.suppress(CheckpointError):
+                return spilling.on_the_host(self.spill, tensor)
+        return tensor.cpu()
+
+    @contextlib.contextmanager
+    def spilling_to(self, folder: Path) -> Iterator[None]:
+        """Meanwhile, what this rank collects from the others lies in files."""
+        outer, self.spill = self.spill, folder
+        try:
+            yield
+        finally:
+            self.spill = outer
 
     def _pieces(self, state: State) -> list[Tensor]:
         return list(map(self.contents, companions.pieces(state)))

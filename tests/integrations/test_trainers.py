@@ -528,3 +528,22 @@ def test_trl_is_kept_from_spreading_a_model_over_all_gpus(job):
             pipelined(trl.DPOTrainer)(model=name, args=args, **data)
     assert asked == [None, None]  # the model, and its reference
     assert any("activation_offloading=True has no effect" in str(own.message) for own in said) == job.is_main
+
+
+@on_ranks(slow=[2], rig="cpu")
+def test_a_trainer_plans_for_its_longest_batch_and_saves_through_files(job):
+    import trl
+
+    from swaprt.weights import spilling
+
+    train = texts("text", count=40).add_item({"text": " w5" * 50})
+    make, settings = (
+        seeded(lambda: {"train_dataset": train, "processing_class": tokenizer()}),
+        {"max_steps": 2, "save_steps": 2},
+    )
+    with (
+        mock.patch.object(spilling, "SMALLEST", 64),
+        mock.patch.object(torch, "from_file", wraps=torch.from_file) as mapped,
+    ):
+        assert "(2, 51)" in compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings).shapes
+    assert mapped.called == job.is_main

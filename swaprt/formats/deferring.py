@@ -1,0 +1,102 @@
+"""`swaprt.deferred()`: the libraries' own loaders run as ever, on tensors that are still in their files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swaprt.model import companions, deferral
+from swaprt.support import patches
+from swaprt.support.imports import when_imported
+from swaprt.support.signatures import Function
+from swaprt.weights.files import TensorFiles, list_tensors
+
+_PATCH = "from_pretrained's helpers"
+without_files = False  # for `swaprt plan`: a model's configuration is enough, and its weights are never fetched
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Meanwhile `from_pretrained` builds its model, and reads no weights. A `Pipeline` reads each rank's own."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(when_imported("transformers.modeling_utils", functools.partial(_in_transformers, stack)))
+        stack.callback(when_imported("diffusers.models.modeling_utils", functools.partial(_in_diffusers, stack)))
+        yield
+
+
+def _patch(stack: contextlib.ExitStack, owner: object, name: str, around: Function) -> None:
+    if name in vars(owner):
+        stack.callback(patches.method(_PATCH, owner, around, name))
+
+
+def _tensors_in(files: Sequence[str]) -> dict[str, Tensor]:
+    reader = TensorFiles()
+    listed = {key: stored for file in files for key, stored in list_tensors(Path(file), reader).items()}
+    return {key: deferral.defer(stored.read, stored.shape, stored.dtype) for key, stored in listed.items()}
+
+
+def _load(original: Function, *args: object, **options: Any) -> object:
+    """`from_pretrained`. A `device_map` that spreads the model would add hooks that move tensors."""
+    if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
+        options["device_map"] = None
+    with deferral.in_a_loader():
+        loaded = original(*args, **options)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    for module in model.modules():  # some classes of parameter take over a tensor's storage without asking its class
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if deferral.pending_of(tensor) is not None:
+                deferral.mark(tensor)
+            if not isinstance(tensor, nn.Parameter):
+                deferral.load(tensor)
+            for table, name in companions.places(module, tensor):
+                deferral.mark(table[name])
+    return loaded
+
+
+def _nothing(*_: object, **__: object) -> None:
+    """In place of reserving the whole model's memory on a GPU."""
+
+
+def _in_transformers(stack: contextlib.ExitStack, module: ModuleType) -> None:
+    def read(
+        original: Function, model: Any, given: object, files: Sequence[str], config: Any, *more: Any, **options: Any
+    ) -> object:
+        if given is None and without_files:
+            if config.hf_quantizer is not None:
+                config.hf_quantizer.pre_quantized = False
+            tensors = {k: t for k, t in model.state_dict().items() if k not in model.all_tied_weights_keys}
+            given = {k: _zeros(t, config.dtype) for k, t in tensors.items()}
+        return original(model, _tensors_in(files) if given is None else given, files, config, *more, **options)
+
+    def no_files(original: Function, *args: object, **options: object) -> object:
+        return ([], {"dtype": torch.float32}) if without_files else original(*args, **options)
+
+    _patch(stack, module.PreTrainedModel, "from_pretrained", _load)
+    _patch(stack, module.PreTrainedModel, "_load_pretrained_model", read)
+    _patch(stack, module, "_get_resolved_checkpoint_files", no_files)
+    _patch(stack, module, "caching_allocator_warmup", _nothing)
+
+
+def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A matrix that is to be quantised has an integer dtype already."""
+    dtype = dtype if like.is_floating_point() or like.dim() == 2 else like.dtype
+    return deferral.defer(functools.partial(torch.zeros, like.shape, dtype=dtype, device="cpu"), like.shape, dtype)
+
+
+def _in_diffusers(stack: contextlib.ExitStack, module: ModuleType) -> None:
+    def read(original: Function, file: object, *args: object, **options: object) -> object:
+        lazily = not isinstance(file, dict) and not str(file).endswith(".gguf")
+        return _tensors_in([str(file)]) if lazily else original(file, *args, **options)
+
+    _patch(stack, module.ModelMixin, "from_pretrained", _load)
+    _patch(stack, module, "_caching_allocator_warmup", _nothing)
+    for owner in (module, importlib.import_module("diffusers.models.model_loading_utils")):
+        _patch(stack, owner, "load_state_dict", read)

@@ -1,0 +1,258 @@
+"""Tensors whose values are still in their files.
+
+A deferred tensor has its shape, dtype and device, and one element of storage. That storage carries a `Pending`, which
+says how to compute the values. So aliases, such as `.data`, share it as they would share memory.
+
+    a cast, a copy, a change of device      another deferred tensor
+    any operation of a library's loader     another deferred tensor, so fusing and quantising wait too
+    any other operation                     runs on values that are read for it, and kept if it writes to them
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swaprt.model.absent import filler
+from swaprt.support import private, tree
+from swaprt.support.metadata import FLAG_SETTERS, METADATA
+from swaprt.support.signatures import Args, Function, Kwargs
+
+READS = 3  # a tensor that has been read so often is kept
+
+_PENDING = "_swaprt_pending"
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ALIASING = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+_CASTS = {getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")}
+_COPIES = {Tensor.clone, torch.clone}
+_COMPUTING = {F.linear, F.embedding, F.conv1d, F.conv2d, F.conv3d, F.layer_norm, F.group_norm}  # the model is in use
+_DESCRIBING = "grad names stride storage_offset is_contiguous data_ptr untyped_storage register_hook"
+_HARMLESS = frozenset(
+    [*_DESCRIBING.split(), "register_post_accumulate_grad_hook", "grad_dtype", "new_empty", "new_zeros"]
+)
+
+Cache = dict["Step", list[Tensor]]
+_loaders = 0  # that are running, in any thread
+
+
+@dataclass(eq=False)
+class Step:
+    function: Function
+    leaves: Sequence[Any] = ()  # of its arguments, with a `Result` for each deferred tensor
+    structure: tree.Structure = None
+    plain: bool = True  # it only reads, casts and copies, so it is about as fast as reading the result would be
+
+
+class Result:
+    """One of a step's tensors."""
+
+    def __init__(self, step: Step, index: int = 0) -> None:
+        self.step, self.index = step, index
+
+    def compute(self, cache: Cache | None = None) -> Tensor:
+        """It may lie in a mapped file. Results that share a `cache` share their steps."""
+        cache, step = {} if cache is None else cache, self.step
+        if step not in cache:
+            leaves = [leaf.compute(cache) if type(leaf) is Result else leaf for leaf in step.leaves]
+            args, kwargs = tree.unflatten(leaves, step.structure) if step.structure else ((), {})
+            with torch.no_grad(), private.no_autocast():
+                cache[step] = tree.tensors(step.function(*args, **kwargs))
+        return cache[step][self.index]
+
+    def own(self, cache: Cache | None = None) -> Tensor:
+        """In memory of its own."""
+        values = self.compute(cache)
+        storage = values.untyped_storage()
+        return values if storage.resizable() and storage.nbytes() == values.nbytes else values.clone()
+
+
+@dataclass(eq=False)
+class Pending:
+    result: Result
+    values: Tensor | None = None  # once they are kept
+    reads: int = 0
+
+
+def pending_of(tensor: Tensor) -> Pending | None:
+    with private.no_torch_function():
+        if tensor.layout is not torch.strided or tensor.is_meta or not private.has_own_memory(tensor):
+            return None
+        return getattr(private.unwrapped(tensor).untyped_storage(), _PENDING, None)
+
+
+@functools.cache
+def _deferred_class(original: type) -> type:
+    """It keeps the name, by which libraries tell their own parameters."""
+    bases = (Deferred,) if original is Tensor else (Deferred, original)
+    return type(original.__name__, bases, {"original": original})
+
+
+def mark(tensor: Tensor) -> Tensor:
+    """Give it the class that suits its storage."""
+    original = getattr(type(tensor), "original", type(tensor))
+    if original is Tensor and vars(tensor).pop("_is_param", False):  # how torch makes a parameter of a subclass
+        original = nn.Parameter
+    tensor.__class__ = original if pending_of(tensor) is None else _deferred_class(original)
+    return tensor
+
+
+def _made(result: Result, like: Tensor, device: torch.device) -> Tensor:
+    tensor = filler(like, device)
+    setattr(tensor.untyped_storage(), _PENDING, Pending(result))
+    return mark(tensor)
+
+
+def defer(read: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return _made(Result(Step(read)), torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+
+
+def give(tensor: Tensor, data: Tensor) -> None:
+    with private.no_torch_function():
+        private.set_data(tensor, data)
+    mark(tensor)
+
+
+def load(tensor: Tensor) -> None:
+    """For good, if it is deferred."""
+    if (pending := pending_of(tensor)) is not None:
+        with torch.inference_mode(False):
+            pending.values = pending.result.own() if pending.values is None else pending.values
+        give(tensor, pending.values)
+
+
+def still_pending(tensor: Tensor) -> Pending | None:
+    """An alias may have been written to."""
+    if (pending := pending_of(tensor)) is not None and pending.values is not None:
+        load(tensor)
+        return None
+    return pending
+
+
+@contextlib.contextmanager
+def in_a_loader() -> Iterator[None]:
+    """Meanwhile nobody counts on a view sharing memory with its base."""
+    global _loaders
+    _loaders += 1
+    try:
+        yield
+    finally:
+        _loaders -= 1
+
+
+def _name(func: Function) -> str:
+    name = getattr(func, "__name__", "")
+    return getattr(getattr(func, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
+
+
+def _is_harmless(func: Function) -> bool:
+    name = _name(func)
+    private_one = name.startswith("_") and not name.startswith(("__", "_foreach", "_fused"))
+    return func in METADATA or func in FLAG_SETTERS or name in _HARMLESS or name.endswith("_like") or private_one
+
+
+def _writes(func: Function, kwargs: Kwargs) -> bool:
+    name = _name(func)
+    return "out" in kwargs or name == "__setitem__" or name.startswith("__i") or (name[-1:] == "_" != name[-2:-1])
+
+
+class Deferred(Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with private.no_subclass_function():
+            if func is Tensor.__repr__:
+                return f"<a tensor that is still in its file, shape {tuple(args[0].shape)}>"
+            if func != _SET_DATA and _is_harmless(func):
+                return func(*args, **kwargs)
+            operands = tree.tensors((args, kwargs))
+            waiting = {id(t): pending for t in operands if isinstance(t, Deferred) and (pending := still_pending(t))}
+            if func == _SET_DATA:
+                return give(*args)
+            if func in _ALIASING:
+                return mark(func(*args, **kwargs))
+            trains = torch.is_grad_enabled() and any(t.requires_grad for t in operands if id(t) in waiting)
+            if (
+                waiting
+                and not trains
+                and (func in _CASTS or func in _COPIES or (_loaders and not _writes(func, kwargs)))
+            ):
+                with contextlib.suppress(_NeedsValues):
+                    return _postponed(func, args, kwargs, waiting)
+        return _on_values(func, args, kwargs, waiting, keep=trains or func in _COMPUTING)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+        if (pending := still_pending(self)) is None:
+            return copy.deepcopy(self, memo)
+        data = _made(
+            Result(Step(lambda: pending.result.compute().clone(), plain=pending.result.step.plain)), self, self.device
+        )
+        made = memo[id(self)] = mark(private.make_subclass(type(self), data, self.requires_grad))
+        vars(made).update(copy.deepcopy(vars(self), memo))
+        return made
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        load(self)
+        return mark(self).__reduce_ex__(protocol)
+
+
+class _NeedsValues(Exception):
+    pass
+
+
+def _postponed(func: Function, args: Args, kwargs: Kwargs, waiting: dict[int, Pending]) -> Any:
+    first, casts = next(tensor for tensor in tree.tensors((args, kwargs)) if id(tensor) in waiting), func in _CASTS
+    if casts and first is not args[0]:  # only its dtype and device are wanted
+        return func(*args, **kwargs)
+    if casts:
+        probe = func(torch.empty((1,) * first.dim(), dtype=first.dtype, device=first.device), *args[1:], **kwargs)
+        if (probe.dtype, probe.device) == (first.dtype, first.device) and not kwargs.keys() & {"copy", "memory_format"}:
+            return first
+        device, shapes = probe.device, torch.empty(first.shape, dtype=probe.dtype, device="meta")
+    else:
+        hollow = tree.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), (args, kwargs))
+        try:
+            device, shapes = first.device, func(*hollow[0], **hollow[1])
+        except Exception:
+            raise _NeedsValues from None
+    if not (results := tree.tensors(shapes)) or not all(tensor.is_meta for tensor in results):
+        raise _NeedsValues
+    leaves, structure = tree.flatten((args, kwargs))
+    cheap = casts or func in _COPIES or func in (Tensor.__getitem__, Tensor.contiguous)
+    plain = cheap and all(pending.result.step.plain for pending in waiting.values())
+    step = Step(func, [waiting[id(leaf)].result if id(leaf) in waiting else leaf for leaf in leaves], structure, plain)
+    places = {id(tensor): index for index, tensor in enumerate(results)}
+    return tree.map_tensors(lambda like: _made(Result(step, places[id(like)]), like, device), shapes)
+
+
+def _on_values(func: Function, args: Args, kwargs: Kwargs, waiting: dict[int, Pending], keep: bool) -> Any:
+    borrowed: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+    def real(tensor: Tensor) -> Tensor:
+        if (pending := waiting.get(id(tensor))) is None:
+            return mark(tensor) if isinstance(tensor, Deferred) else tensor
+        pending.reads += 1
+        if keep or pending.reads >= READS or pending.values is not None:
+            load(tensor)
+            return tensor
+        with torch.inference_mode(False):
+            values = pending.result.own()
+        borrowed[id(values)] = tensor, values, private.version(values)
+        return values
+
+    args, kwargs = tree.map_tensors(real, (args, kwargs))
+    result = func(*args, **kwargs)
+    for tensor, values, version in borrowed.values():
+        if private.version(values) != version or private.storage_users(values) > 1 or result is values:
+            waiting[id(tensor)].values = values
+            load(tensor)
+    return borrowed[id(result)][0] if id(result) in borrowed else result
