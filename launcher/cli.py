@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from swaprt.errors import SwaprtError, UsageError
+from swaprt_launcher import pipeline_flags
 
 _SCRIPT = {"allow_interspersed_args": False}  # whatever follows the script is the script's
 _job = click.option("--job", help="The job's name. Not needed while only one runs on this host.")
@@ -27,39 +29,73 @@ def cli() -> None:
     """Pipeline-parallel training for unmodified PyTorch models."""
 
 
-@cli.command(context_settings=_SCRIPT)
-@_flag("--nproc", "--nproc-per-node", default="auto", help="Processes on this host. Default: one for each GPU, or 1.")
-@_flag("--share-gpus", is_flag=True, help="Allow more processes than GPUs. It is slow: use it to try a job out.")
-@_flag("--name", help="A name for the job, for --job.")
-@_flag("--timeout", type=float, default=1800.0, show_default=True, help="Seconds until a stuck rank ends the job.")
-@_flag("--grace", type=float, default=5.0, show_default=True, help="Seconds that workers get to exit after SIGTERM.")
-@_flag("--max-restarts", type=click.IntRange(min=0), default=0, help="How often to start again after a failure.")
-@_flag("--min-nproc", type=click.IntRange(min=1), help="Start again without a killed worker, down to this many.")
-@_flag("--nnodes", default="1", help="The number of hosts.")
-@_flag("--node-rank", type=click.IntRange(min=0), help="This host's number, from 0.")
-@_flag("--master-addr", help="The address of host 0.")
-@_flag(
-    "--master-port", type=click.IntRange(0, 65535), help="Its port. Default: a free one, or 29500 with several hosts."
+def _all(*decorators: Any) -> Any:
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+_pipeline = _all(*(_flag(f"--{name}", **settings) for name, settings in pipeline_flags.FLAGS.items()))
+_launching = _all(
+    _flag(
+        "--nproc", "--nproc-per-node", default="auto", help="Processes on this host. Default: one for each GPU, or 1."
+    ),
+    _flag("--share-gpus", is_flag=True, help="Allow more processes than GPUs. It is slow: use it to try a job out."),
+    _flag("--name", help="A name for the job, for --job."),
+    _flag("--timeout", type=float, default=1800.0, show_default=True, help="Seconds until a stuck rank ends the job."),
+    _flag(
+        "--grace", type=float, default=5.0, show_default=True, help="Seconds that workers get to exit after SIGTERM."
+    ),
+    _flag("--max-restarts", type=click.IntRange(min=0), default=0, help="How often to start again after a failure."),
+    _flag("--min-nproc", type=click.IntRange(min=1), help="Start again without a killed worker, down to this many."),
+    _flag("--nnodes", default="1", help="The number of hosts."),
+    _flag("--node-rank", type=click.IntRange(min=0), help="This host's number, from 0."),
+    _flag("--master-addr", help="The address of host 0."),
+    _flag(
+        "--master-port",
+        type=click.IntRange(0, 65535),
+        help="Its port. Default: a free one, or 29500 with several hosts.",
+    ),
+    _flag("--rdzv-endpoint", help="HOST[:PORT], in place of the last three. Hosts are numbered as they join."),
+    _flag("--rdzv-id", help="The job's name, as torchrun spells it."),
+    _flag(
+        "--rdzv-backend",
+        type=click.Choice(["c10d", "static"]),
+        expose_value=False,
+        help="Accepted for torchrun's sake.",
+    ),
+    _flag(
+        "--standalone", is_flag=True, expose_value=False, help="Accepted for torchrun's sake: one host is the default."
+    ),
+    _flag("--join-timeout", type=float, default=600.0, show_default=True, help="Seconds to wait for the other hosts."),
+    _flag("--key-file", help="A file with the secret that the hosts share. Default: $SWAPRT_KEY or ~/.swaprt/key."),
+    _module,
+    click.argument("script"),
+    click.argument("args", nargs=-1, type=click.UNPROCESSED),
 )
-@_flag("--rdzv-endpoint", help="HOST[:PORT], in place of the last three. Hosts are numbered as they join.")
-@_flag("--rdzv-id", help="The job's name, as torchrun spells it.")
-@_flag(
-    "--rdzv-backend", type=click.Choice(["c10d", "static"]), expose_value=False, help="Accepted for torchrun's sake."
-)
-@_flag("--standalone", is_flag=True, expose_value=False, help="Accepted for torchrun's sake: one host is the default.")
-@_flag("--join-timeout", type=float, default=600.0, show_default=True, help="Seconds to wait for the other hosts.")
-@_flag("--key-file", help="A file with the secret that the hosts share. Default: $SWAPRT_KEY or ~/.swaprt/key.")
-@_module
-@click.argument("script")
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def launch(**options: Any) -> None:
-    """Run SCRIPT in one process for each GPU, or in CPU processes."""
+
+
+def _start(options: dict[str, Any]) -> None:
     from swaprt_launcher.options import Options
 
     checked = Options.parse(**options)
-    from swaprt_launcher.launch import run
+    from swaprt_launcher import launch
 
-    sys.exit(run(checked))
+    sys.exit(launch.run(checked))
+
+
+@cli.command("run", context_settings=_SCRIPT)
+@_launching
+@_pipeline
+def run_unchanged(**options: Any) -> None:
+    """Run SCRIPT, which was written for one process, with its model split over the GPUs."""
+    pipeline = pipeline_flags.take(options)
+    _start(options | {"pipeline": pipeline})
+
+
+@cli.command(context_settings=_SCRIPT)
+@_launching
+def launch(**options: Any) -> None:
+    """Run SCRIPT, which uses swaprt, in one process for each GPU, or in CPU processes."""
+    _start(options)
 
 
 @cli.command(context_settings=_SCRIPT)
@@ -73,14 +109,16 @@ def launch(**options: Any) -> None:
 @_flag("--host-memory", help="Each host's memory. A job that would swap more is refused.")
 @_flag("--swap-bandwidth", default="12GB", show_default=True, help="Bytes a second between a device and its host.")
 @_flag("--json", is_flag=True, help="Print the plan as JSON. The script's own output goes to stderr.")
+@_pipeline
 @_module
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def plan(**options: Any) -> None:
-    """Print the plan for SCRIPT's first Pipeline, without training and without the devices."""
+    """Print the plan for the model that SCRIPT trains, without training and without the devices."""
     from swaprt_launcher.preview import run
 
-    run(**options)
+    pipeline = pipeline_flags.take(options)
+    run(**options, pipeline=pipeline)
 
 
 @cli.command()
@@ -139,12 +177,7 @@ def reassign(job: str | None, moves: tuple[str, ...], **options: Any) -> None:
     """Move layers between the ranks of a running job. LAYER may be a glob."""
     from swaprt.control.client import connect
 
-    placement = {}
-    for move in moves:
-        layer, equals, rank = move.rpartition("=")
-        if not equals or not rank.strip().removeprefix("-").isdecimal():
-            raise UsageError(f"Cannot read {move!r}. Write LAYER=RANK, such as 'transformer.h.5=1'.")
-        placement[layer.strip()] = int(rank)
+    placement = pipeline_flags.parse_moves(moves)
     with connect(job) as client:
         click.echo(client.reassign(placement, **options))
 

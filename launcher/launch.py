@@ -90,10 +90,10 @@ class _Launcher:
         if known is None or known.key != address.key:  # hosts may share a file system
             stack.callback(registry.Registration(address).close)
 
-    def _still_training(self) -> bool:
+    def _still_busy(self, sign: str) -> bool:
         """A step, and a save in the script's handler, may take far longer than the grace."""
         with contextlib.suppress(ControlError), connect(self.options.name) as client:
-            if client.status()["placement"] and not self.stall:
+            if client.status()[sign] and not self.stall:
                 if not self.told:
                     self.told = True
                     _say("waiting for the script to stop. Press Ctrl-C again to end it at once.")
@@ -119,10 +119,10 @@ class _Launcher:
                     break
                 time.sleep(POLL_SECONDS)
         except _Interrupted:
-            if self.signals[0] == signal.SIGINT:
-                workers.stop(signal.SIGINT, self.options.grace, self._still_training)
-            else:
-                workers.stop(signal.SIGTERM, self.options.grace)
+            number, sign = (
+                (signal.SIGINT, "placement") if self.signals[0] == signal.SIGINT else (signal.SIGTERM, "stopping")
+            )
+            workers.stop(number, self.options.grace, lambda: self._still_busy(sign))
             if (report := workers.first_report()) is not None:
                 _say(f"while stopping, {report.text}")
             hosts.tell(Failure(f"host {hosts.node} got {signal.Signals(self.signals[0]).name}.", 128 + self.signals[0]))

@@ -13,6 +13,7 @@ from swaprt.control import registry
 from swaprt.errors import UsageError
 
 DEFAULT_PORT = 29500
+RUN_VARIABLE = "SWAPRT_RUN"
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Options:
     master_port: int
     join_timeout: float
     key_file: str | None
+    pipeline: dict[str, Any] | None = None  # for `swaprt run`: the options of the pipelines that it builds
 
     @staticmethod
     def parse(nnodes: str, rdzv_endpoint: str | None, rdzv_id: str | None, **given: Any) -> Options:

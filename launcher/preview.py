@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json as json_module
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import NoReturn
 
 from swaprt.errors import UsageError
@@ -38,6 +40,12 @@ def _parse_rate(text: str, flag: str) -> float:
     return parse_bytes(text.removesuffix("/s"), flag)
 
 
+def _names_swaprt(script: str, module: bool) -> bool:
+    """If not, it is planned as `swaprt run` would run it."""
+    spec = importlib.util.find_spec(script) if module else None
+    return b"swaprt" in Path(spec.origin if spec and spec.origin else script).read_bytes()
+
+
 def _as_json(plan: Plan) -> dict[str, object]:
     fields = {key: value for key, value in asdict(plan).items() if key not in ("policy", "number", "measured")}
     for rank in fields["ranks"]:
@@ -60,6 +68,7 @@ def run(
     host_memory: str | None,
     swap_bandwidth: str,
     json: bool,
+    pipeline: Mapping[str, object] | None = None,
 ) -> None:
     check_script(script, module)
     size, capacity = nproc * nnodes, parse_bytes(memory, "--memory")
@@ -88,9 +97,11 @@ def run(
     job.pretend(size, World(0, 1, torch.device("cpu")))
     try:
         with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
-            run_script(script, module, args)
+            run_script(script, module, args, None if _names_swaprt(script, module) and not pipeline else pipeline or {})
     except _Planned as planned:
         plan = planned.args[0]
         print(json_module.dumps(_as_json(plan)) if json else plan.explain())
     else:
-        raise UsageError(f"{script} ended without building a swaprt.Pipeline, so there is nothing to plan.")
+        raise UsageError(
+            f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import itertools
 import json
 import time
@@ -23,6 +24,12 @@ def render(status: dict[str, Any], layers: bool) -> str:
         head += f", loss {float(status['loss']):.4g}"
     if status["step_seconds"]:
         head += f", {format_seconds(status['step_seconds'])} a step, {status['samples_per_second']:.1f} samples/s"
+    if status["tokens_per_second"]:
+        head += f", {status['tokens_per_second']:,.0f} tokens/s"
+    if status["steps_left"] is not None:
+        head += f", {status['steps_left']} steps left"
+    if status["seconds_left"] is not None:
+        head += f" ({datetime.timedelta(seconds=round(status['seconds_left']))})"
     head += (
         f", {status['schedule']} with {status['microbatches']} microbatches" if status["placement"] else ", no plan yet"
     )
@@ -37,12 +44,14 @@ def render(status: dict[str, Any], layers: bool) -> str:
                 rank["rank"],
                 ", ".join(spans[:3] + ["…"] * (len(spans) > 3)) or "(none)",
                 f"{rank['busy']:.0%}",
-                format_bytes(rank["memory_bytes"]),
-                format_bytes(rank["swapped_bytes"]),
+                *(format_bytes(rank[f"{name}_bytes"]) for name in ("peak", "planned_peak", "budget", "swapped")),
                 f"{rank['heartbeat_age_seconds']:.1f} s ago",
             ]
         )
-    parts = [head, table(["rank", "layers", "busy", "memory", "swapped", "heartbeat"], rows, left=(0, 1))]
+    parts = [
+        head,
+        table(["rank", "layers", "busy", "peak", "planned", "budget", "swapped", "heartbeat"], rows, left=(0, 1)),
+    ]
     if layers:
         rows = [
             [name, status["placement"][name], *(format_seconds(times[f"{p}_seconds"]) for p in ("forward", "backward"))]

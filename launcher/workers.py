@@ -21,12 +21,12 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from swaprt.control.departures import Departure
 from swaprt.control.registry import JOB_VARIABLE
 from swaprt.devices.gpus import SHARE_VARIABLE
-from swaprt_launcher.options import Options, cores
+from swaprt_launcher.options import RUN_VARIABLE, Options, cores
 
 SETTLE_SECONDS = 3.0  # to wait for the real culprit, when only its peers have spoken
 OUT_OF_MEMORY = (
     " If nobody killed it, the host may have run out of memory. Every rank loads its own copy of the model, unless "
-    'it is built under torch.device("meta") and Pipeline gets weights=.'
+    "it is loaded under swaprt.deferred(), or built on the meta device and Pipeline gets weights=."
 )
 
 
@@ -86,6 +86,7 @@ class Workers:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             JOB_VARIABLE: options.name,
             **({SHARE_VARIABLE: 1} if options.share_gpus else {}),
+            **({} if options.pipeline is None else {RUN_VARIABLE: json.dumps(options.pipeline)}),
             **environment,
         }
         kind = "module" if options.module else "script"

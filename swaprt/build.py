@@ -43,7 +43,7 @@ from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Rank
 from swaprt.profiler import optimizers
 from swaprt.runtime.compiling import Compiler
-from swaprt.runtime.microbatches import Microbatches, batch_size, refuse_graphs
+from swaprt.runtime.microbatches import Microbatches, batch_size, is_ambiguous, refuse_graphs
 from swaprt.support import private, progress, tree
 from swaprt.support.sizes import format_bytes
 from swaprt.swap.memory import Memory
@@ -71,6 +71,7 @@ class Preview:
 
 
 preview: Preview | None = None
+has_split = False  # this process, some model
 _split_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -88,6 +89,13 @@ def _as_arguments(example: Any) -> Any:
     return tuple(example) if type(example) in (tuple, list) else (example,), {}
 
 
+def as_a_batch(arguments: Any) -> Any:
+    """Arguments that share no batch axis, as an image model's positions do not, stay whole."""
+    return (
+        arguments if isinstance(arguments, Microbatches) or not is_ambiguous(arguments) else Microbatches([arguments])
+    )
+
+
 @dataclass
 class Parts:
     driver: Driver
@@ -96,6 +104,7 @@ class Parts:
 
 
 def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
+    global has_split
     if isinstance(model, nn.Module) and (backend := cleanup.enter_context(private.uncompiled(model))) is not None:
         settings = replace(
             settings, compile=settings.compile or {"backend": backend}
@@ -103,6 +112,7 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
     with progress.showing(world.rank == 0 and preview is None) as say:
         parts = _build(world, model, example, settings, cleanup, say)
     cleanup.enter_context(world.interrupts.deferring())
+    has_split = True
     return parts
 
 
@@ -127,7 +137,7 @@ def _build(
         if settings.redundancy and world.size > 1:
             _check_redundancy(world)
         try:
-            batch_size(example if settings.loss_fn else _as_arguments(example))
+            batch_size(example if settings.loss_fn else as_a_batch(_as_arguments(example)))
         except UsageError as error:
             raise UsageError(f"The example will not do. {error}") from None
         if settings.loss_fn is not None and size > 1:
@@ -178,7 +188,9 @@ def _build(
                 "The ranks built different models, gave Pipeline different arguments, or differ in "
                 "torch.use_deterministic_algorithms. They must all agree."
             )
-        function, example = (settings.loss_fn, example) if settings.loss_fn else (call_model, _as_arguments(example))
+        function, example = (
+            (settings.loss_fn, example) if settings.loss_fn else (call_model, as_a_batch(_as_arguments(example)))
+        )
         if settings.redundancy and world.size > 1:
             survival.start(world)  # first, so that links are opened only once
         source.seed = world.from_main("drawing a seed for the weights", int, draw_seed)
@@ -215,6 +227,7 @@ def _build(
             driver.runner.compiler = Compiler(anatomy, options, world.device.asynchronous)
         source.forget_files()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
+        world.device.start_counting(sum(state.tensor.numel() * state.tensor.itemsize for state in weights.local()))
         calls = Calls(driver, weights)
         cleanup.enter_context(Compatibility(driver, weights, calls))
         external = driver.runner.external

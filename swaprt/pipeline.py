@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt.build import Parts, build, call_model
+from swaprt.build import Parts, as_a_batch, build, call_model
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
 from swaprt.checkpoint.loading import check, exists, find_optimizer, install, install_weights, missing_averages
@@ -183,7 +183,7 @@ class Pipeline:
                 ((), {**m, **kwargs}) if isinstance(m, Mapping) else ((m,), kwargs) for m in args[0]
             )
         else:
-            batch = args, kwargs
+            batch = as_a_batch((args, kwargs))
         return self._parts.calls.outputs("pipe()", call_model, batch, None, gradients=False)
 
     def predict(self, batch: Any, fn: BatchFunction, dst: int | None = None) -> Any:

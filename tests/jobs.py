@@ -25,7 +25,9 @@ def environment(folder):
     """Jobs of different tests do not see each other, and all that they leave behind lands in `folder`."""
     Path(folder, "tmp").mkdir(exist_ok=True)
     own = {"SWAPRT_RUNTIME_DIR": str(folder / "run"), "TMPDIR": str(folder / "tmp")}
-    return CPU | own | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
+    return (
+        CPU | own | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "HF_DATASETS_CACHE": str(folder / "datasets")}
+    )
 
 
 def swaprt(folder, *args, **options):
@@ -40,10 +42,10 @@ def alive(process):
 
 
 class Running:
-    def __init__(self, folder, *args, prefix=(), env=(), cwd=None):
+    def __init__(self, folder, *args, prefix=(), env=(), cwd=None, verb="launch"):
         self.log = folder / f"log-{time.monotonic_ns()}"
         with self.log.open("w") as log:
-            command = [*prefix, *SWAPRT, "launch", *map(str, args)]
+            command = [*prefix, *SWAPRT, verb, *map(str, args)]
             self.launcher = subprocess.Popen(
                 command, env=environment(folder) | dict(env), stdout=log, stderr=log, cwd=cwd
             )

@@ -117,6 +117,7 @@ class World:
 
     def _observe(self) -> tuple[int, bool]:
         """On a GPU it is the device that waits for other ranks, while the host goes on."""
+        self.state.peak = self.device.peak_bytes()
         return self.device.used_bytes(), not self.device.reached(self._issued)
 
     def _close(self) -> None:

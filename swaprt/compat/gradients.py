@@ -6,9 +6,10 @@ Each function gets the library's own first.
 from __future__ import annotations
 
 import functools
+import math
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -113,6 +114,22 @@ def total_norm(
 
     each, dtypes = surviving("get_total_norm()", Changes.NOTHING, measure)
     return _total(each, order, dtypes, error_if_nonfinite)
+
+
+def clip_for_accelerate(
+    original: Function, accelerator: object, parameters: Iterable[Tensor], max_norm: float, *args: Any, **options: Any
+) -> Tensor:
+    """It would ask for the norm only on the ranks that have gradients."""
+    listed = _listed(parameters)
+    if not (shares := shares_of(lambda: listed)):
+        with each_alone():
+            return original(accelerator, listed, max_norm, *args, **options)
+    order = float(args[0] if args else options.get("norm_type", 2))
+    each, positions = _norms(shares, "accelerator.clip_grad_norm_()", listed, order, f"max_norm={max_norm!r} and ")
+    total = _total(each, order, [private.gradient_dtype(listed[place]) for place in positions], False)
+    if max_norm != math.inf:
+        clipping.scale_down(listed, float(max_norm), total)
+    return total
 
 
 def clip_with_norm(

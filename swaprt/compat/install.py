@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from swaprt.formats.libraries import mergers_of, saver_of
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.steps import Depth, Step, around_step
 from swaprt.support import patches, private
+from swaprt.support.imports import when_imported
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights import sharding
 from swaprt.weights.store import Weights
@@ -49,9 +50,18 @@ def _patch_libraries() -> Handle:
     handle.add(patches.hold("torch.autograd.backward", lambda: private.intercept_backward(gradients.backward)))
     for pair in _CLIPPING.items():
         handle.add(patches.hold("torch.nn.utils clipping", functools.partial(private.intercept_decorated, *pair), pair))
-    for name in filter(sys.modules.__contains__, _GRAD_NORMS):
-        install = functools.partial(private.intercept_plain, sys.modules[name].grad_norm, gradients.norms_by_name)
-        handle.add(patches.hold("lightning grad_norm", install, name))
+
+    def in_lightning(module: Any) -> None:
+        install = functools.partial(private.intercept_plain, module.grad_norm, gradients.norms_by_name)
+        handle.add(patches.hold("lightning grad_norm", install, module))
+
+    def in_accelerate(module: Any) -> None:
+        if (name := "_clip_grad_norm_dtensor_aware") in vars(module.Accelerator):
+            handle.add(patches.method("accelerate's clipping", module.Accelerator, gradients.clip_for_accelerate, name))
+
+    for name in _GRAD_NORMS:
+        handle.add(when_imported(name, in_lightning))
+    handle.add(when_imported("accelerate.accelerator", in_accelerate))
     return handle
 
 
@@ -117,10 +127,11 @@ class Compatibility(Handle):
             return call(*args, **kwargs)
         refuse_plain_trainers()
         result = self._split.calls.module(anatomy.names[id(module)], args, kwargs)
-        if self._split.calls.open_calls.open and not self._advised and self._world.rank == 0:
+        calls = self._split.calls
+        if calls.open_calls.open and not calls.overlap.used and not self._advised and self._world.rank == 0:
             self._advised = True
             print(
-                "swaprt: calling the model runs one rank at a time. With a loss function, pipe.step(batch) would "
+                "swaprt: this call of the model runs one rank at a time. With a loss function, pipe.step(batch) would "
                 "overlap the ranks.",
                 file=sys.stderr,
                 flush=True,

@@ -23,6 +23,7 @@ class Split:
 
     def __init__(self, number: int, weights: Weights, calls: Calls) -> None:
         self.number, self.weights, self.calls = number, weights, calls
+        self.give_up: Callable[[], None] | None = None  # makes the model whole again, if the script did not split it
 
     def spread(self, states: Iterable[State]) -> list[State]:
         """Those that some rank lacks."""
@@ -83,6 +84,14 @@ def shares_of(tensors: Callable[[], Iterable[Tensor]], optimizer: Optimizer | No
         if (split.spread(states) or (states and optimizer in split.weights.shares.optimizers))
         and not private.is_fake(states[0].tensor)
     ]
+
+
+def given_up(shares: list[Share]) -> bool:
+    """For what only a whole model can do. False unless every rank now has these models whole."""
+    ways = [share.split.give_up for share in shares]
+    for way in ways if all(ways) else ():
+        cast(Callable[[], None], way)()
+    return all(ways)
 
 
 def shares_in(module: nn.Module) -> list[Share]:

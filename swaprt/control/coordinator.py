@@ -23,7 +23,7 @@ from swaprt.control.server import Server
 from swaprt.errors import ControlError
 from swaprt.plan.groups import expand, without_aliases
 from swaprt.plan.mesh import Mesh
-from swaprt.plan.plan import Plan
+from swaprt.plan.plan import Plan, RankPlan
 from swaprt.plan.problem import Problem
 from swaprt.plan.rebalance import Monitor, Verdict, judge, second_opinion
 from swaprt.plan.revise import Change, Decision, bytes_to_move, decision, layers_to_open, revise
@@ -291,11 +291,12 @@ class Coordinator:
     def _status(self) -> dict[str, Any]:
         now, pulses = time.monotonic(), {pulse.beat.rank: pulse for pulse in self._health.pulses.values()}
         status: dict[str, Any] = {"job": self.address.name, "step": self._step(), "placement": {}, "layers": {}}
-        mesh = Mesh(1)
+        mesh, planned = Mesh(1), dict[int, RankPlan]()
         if self._pipelines:
             adoption, monitor = self._current()
             plan, times = adoption.decision.plan, monitor.times()
             mesh = Mesh(len(plan.ranks), plan.replicas)
+            planned = {rank: own for own in plan.ranks for rank in mesh.at([own.rank])}
             status |= {
                 "placement": plan.placement,
                 "plan": plan.number,
@@ -314,6 +315,13 @@ class Coordinator:
             lead.loss if lead.loss is None or math.isfinite(lead.loss) else str(lead.loss)
         )  # JSON has no NaN
         status["samples_per_second"] = lead.batch_size / lead.step_seconds if lead.step_seconds else 0.0
+        status["tokens_per_second"] = lead.tokens / lead.step_seconds if lead.step_seconds else 0.0
+        left = max(0, lead.total_updates - lead.updates) if lead.total_updates else None
+        status |= {
+            "steps_left": left,
+            "seconds_left": left * lead.update_seconds if left and lead.update_seconds else None,
+        }
+        status["stopping"] = any(pulse.beat.stopping for pulse in pulses.values())
         status["ranks"] = [
             {
                 "rank": rank,
@@ -322,6 +330,9 @@ class Coordinator:
                 "layers": [unit for unit, home in status["placement"].items() if rank in mesh.at([home])],
                 "busy": pulse.beat.busy,
                 "memory_bytes": pulse.beat.memory,
+                "peak_bytes": pulse.beat.peak,
+                "planned_peak_bytes": planned[rank].peak_bytes if rank in planned else 0,
+                "budget_bytes": planned[rank].budget if rank in planned else 0,
                 "swapped_bytes": pulse.beat.swapped,
                 "heartbeat_age_seconds": now - pulse.heard,
                 "activity": pulse.beat.activity,

@@ -79,8 +79,14 @@ class Heartbeat:
     step_seconds: float = 0.0  # from the start of one step to the next
     loss: float | None = None
     batch_size: int = 0
+    tokens: int = 0  # in a step
+    updates: int = 0  # that a trainer has made, of so many in all if it knows, each in so many seconds
+    total_updates: int = 0
+    update_seconds: float = 0.0
+    stopping: bool = False  # a trainer has had a signal, and will end after its next checkpoint
     busy: float = 0.0
     memory: int = 0
+    peak: int = 0
     swapped: int = 0
     plan: int = 0  # the number of the plan that the samples were taken under
     samples: list[dict[str, Seconds]] = field(default_factory=list)

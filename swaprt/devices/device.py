@@ -29,6 +29,8 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch = device
         self.generators = [torch.default_generator]
+        self._besides: int | None = None  # what the process takes for other things than tensors
+        self._peak = 0
 
     def enter_thread(self) -> None:
         """Call this first in any new thread that will use the device."""
@@ -56,8 +58,8 @@ class Device:
     def hand_to_compute(self, tensor: Tensor) -> None:
         """Note that compute will use `tensor`, which was allocated in `beside_compute`."""
 
-    def copying(self, after: Mark) -> contextlib.AbstractContextManager[object]:
-        """Copies in this context run beside compute, once that has reached the mark `after`.
+    def copying(self, after: Mark, out: bool = False) -> contextlib.AbstractContextManager[object]:
+        """Copies in this context run beside compute, once that has reached the mark `after`. Each way has a stream.
 
         The caller keeps their tensors until it, or compute, has waited for them.
         """
@@ -108,6 +110,17 @@ class Device:
     def used_bytes(self) -> int:
         return psutil.Process().memory_info().rss
 
+    def start_counting(self, weights: int) -> None:
+        """For `peak_bytes`, once the first model is placed. This rank holds so many bytes of it."""
+        if self._besides is None:
+            self._besides = max(0, self.used_bytes() - weights)
+
+    def peak_bytes(self) -> int:
+        """As a plan counts them. A CPU knows only the moments at which it is asked."""
+        if self._besides is not None:
+            self._peak = max(self._peak, self.used_bytes() - self._besides)
+        return self._peak
+
 
 class CudaDevice(Device):
     asynchronous = True
@@ -117,7 +130,7 @@ class CudaDevice(Device):
         super().__init__(device)
         torch.cuda.init()
         self.generators.append(torch.cuda.default_generators[device.index])
-        self._side, self._copies = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._side, self._copies, self._outgoing = (torch.cuda.Stream(device) for _ in range(3))
 
     def enter_thread(self) -> None:
         torch.cuda.set_device(self.torch)  # or it would open a context on the first GPU
@@ -148,9 +161,10 @@ class CudaDevice(Device):
         tensor.record_stream(torch.cuda.current_stream(self.torch))
 
     @contextlib.contextmanager
-    def copying(self, after: Mark) -> Iterator[None]:
-        self._copies.wait_event(after)
-        with torch.cuda.stream(self._copies):
+    def copying(self, after: Mark, out: bool = False) -> Iterator[None]:
+        stream = self._outgoing if out else self._copies
+        stream.wait_event(after)
+        with torch.cuda.stream(stream):
             yield
 
     def leave_to_copies(self, tensor: Tensor) -> None:
@@ -188,6 +202,9 @@ class CudaDevice(Device):
 
     def used_bytes(self) -> int:
         return torch.cuda.memory_allocated(self.torch)
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.torch)
 
 
 def _switch_policy(old: int, new: int) -> bool:

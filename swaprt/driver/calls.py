@@ -20,12 +20,13 @@ from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
 from swaprt.driver.open_calls import OpenCalls
 from swaprt.driver.opening import Opening
+from swaprt.driver.overlap import Overlap
 from swaprt.driver.repeating import Gradients, until_it_fits
 from swaprt.driver.trimming import Trimming
 from swaprt.errors import LostWorkerError, PlacementError, SplitError, UsageError
 from swaprt.model import randomness
 from swaprt.model.findings import Findings
-from swaprt.model.side_state import SideState
+from swaprt.model.side_state import DeclaresSideState, SideState
 from swaprt.plan import ordering
 from swaprt.runtime import microbatches, whole
 from swaprt.runtime.deployment import Deployment
@@ -80,6 +81,7 @@ class Calls:
         self.open_calls = OpenCalls(driver.number, self._resume, weights, self._settings.swap_dir is not False)
         padding = driver.planner.cutter.padding
         self._trimming = None if padding is None else Trimming(driver, weights, padding)
+        self.overlap = Overlap(driver, weights)
         self.stepped = False  # the last call was a step, which has run its own backward
         self.warned = False  # that the loss depends on the cut
         self._counts: set[Hashable] = set()  # entries that have been warned of
@@ -249,8 +251,14 @@ class Calls:
             len(request.captures),
             len(side.tables),
             self._keeps_order(request, parts),
+            not self._is_one_batch(request, parts) or self.overlap.objects(parts[0]),
             0 if training or request.whole else randomness.draw_seed(),
         )
+
+    def _is_one_batch(self, request: Request, parts: Sequence[Microbatch]) -> bool:
+        """A script's own `Microbatches` go to its function as they are, but a trainer's are only its batches."""
+        of_a_trainer = request.trims and len(parts) == 1 and isinstance(request.function, DeclaresSideState)
+        return of_a_trainer or (request.whole is not None and not request.whole.arguments.holds_cache())
 
     def _keeps_order(self, request: Request, parts: Sequence[Microbatch]) -> bool:
         """Hooks may log what they see, and a step in another order can start over only if it finds no gradients."""
@@ -309,6 +317,7 @@ class Calls:
     def _scheduled(self, call: Call, request: Request, openings: Sequence[Opening]) -> Call:
         """With its microbatches in the order that suits their sizes."""
         call.compiled = request.whole is None or request.training  # a generation's shapes change with each token
+        call.divisible = not any(own.undivided for own in openings)
         sizes, mesh = [part.elements() for part in call.microbatches], self._driver.blueprint.mesh
         call.uneven = request.trims and ordering.are_uneven(sizes)
         if call.uneven and call.any_order and not any(own.ordered for own in openings):
@@ -352,10 +361,15 @@ class Calls:
 
         try:
             repeatable = call.graphs is None and call.stream and self._is_planned(call.function, call.training)
-            outcome = until_it_fits(driver, self._weights, call, gradients, persist) if repeatable else persist(call)
+            outcome = self.overlap.run(call, attempt, start_over) if call.divisible else None
+            self.overlap.used = outcome is not None
+            if outcome is None:
+                outcome = (
+                    until_it_fits(driver, self._weights, call, gradients, persist) if repeatable else persist(call)
+                )
             if runner.noted != Findings():
                 noted, runner.noted = runner.noted, Findings()
-                driver.adapter.take_note(outcome.execution.call, noted)
+                driver.adapter.take_note(call if self.overlap.used else outcome.execution.call, noted)
         except (SplitError, PlacementError, UsageError):
             gradients.clear_fresh()
             raise
@@ -392,10 +406,14 @@ class Calls:
                 driver.trace = trace
 
     def _report(self, outcome: Outcome) -> None:
-        driver, parts = self._driver, outcome.execution.call.microbatches
+        driver, call = self._driver, outcome.execution.call
+        parts = call.microbatches
         laps = [lap for own in outcome.execution.laps.values() for lap in own]
         samples, count = sum(part.size for part in parts), len(driver.deployment.share(len(parts)))
         timed = [parts[outcome.execution.numbers[place]].elements() for place in outcome.execution.laps]
-        scale = timed[0] / driver.blueprint.elements if timed and outcome.execution.call.uneven else 1.0
-        step = driver.position.step or driver.position.calls
+        scale = timed[0] / driver.blueprint.elements if timed and (call.uneven or call.meeting) else 1.0
+        step, self._world.state.tokens = (
+            driver.position.step or driver.position.calls,
+            sum(map(Microbatch.tokens, parts)),
+        )
         self._telemetry.end_step(step, samples, count, laps, driver.plan.number, scale)

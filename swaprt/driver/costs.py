@@ -24,6 +24,7 @@ from swaprt.weights.shares import Shares, share_out
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
 STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
+PARTS_GAIN, PARTS_SECONDS = 0.15, 0.01
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ class Costs:
             recording=record.real_bytes,
             swap_bandwidth=self.swap_bandwidth,
             swap_overlap=self.swap_overlap,
+            swap_duplex=self.hardware.rates.overlapped,
             notes=[
                 f"{type(o).__name__} is not known to treat each parameter alone, so its "
                 "weights and state stay resident."
@@ -200,3 +202,16 @@ def choose_microbatches(
         )
 
     return replicas * min(range(stages, 8 * max(stages, 2) + 1), key=seconds)
+
+
+def choose_parts(record: Record, rows: int, growth: float, ranks: int, rates: Rates) -> int:
+    """For one batch, which is `growth` times the recorded one. It is 1 unless parts gain enough to be worth a check."""
+    loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
+    overhead = 2 * STAGE_OPERATORS * ranks * rates.operator
+
+    def seconds(count: int) -> float:
+        size = growth * -(-rows // count) / rows
+        return (count + ranks - 1) / ranks * (sum(rates.seconds(load.resized(size)) for load in loads) + overhead)
+
+    best = min(range(1, min(rows, 8 * ranks) + 1), key=seconds)
+    return best if seconds(1) - seconds(best) > max(PARTS_GAIN * seconds(1), PARTS_SECONDS) else 1

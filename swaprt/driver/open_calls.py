@@ -25,6 +25,7 @@ from swaprt.model.side_state import SideState
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
 from swaprt.runtime.flights import Graphs
+from swaprt.runtime.meeting import WHOLE
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.results import Delivery
 from swaprt.runtime.timetable import Passes
@@ -109,7 +110,7 @@ class OpenCalls:
         assert call.graphs is not None
         places = [(output.tensors, index) for output in outputs for index in output.needy]
         hollow = [Microbatch([], None, microbatch.size) for microbatch in call.microbatches]
-        resumed = replace(call, function=_never, microbatches=hollow, resumed=True, side=SideState())
+        resumed = replace(call, function=_never, microbatches=hollow, whole=None, resumed=True, side=SideState())
         counts, size = [len(output.needy) for output in outputs], self._size(call, deployment)[0]
         own = OpenCall(
             next(self._numbers), name, resumed, call.graphs, deployment, self._weights.holders, counts, size, refusal
@@ -171,7 +172,7 @@ class OpenCalls:
         share, starts = deployment.share(len(own.counts)), list(itertools.accumulate(own.counts, initial=0))
         last = len(deployment.timetable(programs, len(share), Passes.BACKWARD).ranks) - 1
         for microbatch, number in enumerate(share):
-            if (flight := own.graphs.flights.get((last, microbatch))) is not None:
+            if (flight := own.graphs.flights.get((last, WHOLE if own.call.meeting else microbatch))) is not None:
                 flight.seeds = gradients[starts[number] : starts[number + 1]]
 
 

@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from swaprt.control.messages import Adoption, PlanRequest
 from swaprt.driver import cuts, recording
-from swaprt.driver.costs import Costs
+from swaprt.driver.costs import Costs, choose_parts
 from swaprt.driver.cutting import Cutter
 from swaprt.driver.settings import aliases, all_names
 from swaprt.errors import PlacementError, UnreplicableError
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import why_sealed
 from swaprt.model.findings import Findings
-from swaprt.model.side_state import SideState, side_state_of
+from swaprt.model.side_state import DeclaresSideState, SideState, side_state_of
 from swaprt.plan import ordering
 from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
@@ -150,8 +150,16 @@ class Planner:
             divisible=not isinstance(example, Microbatches) and count < batch_size(example),
             scales=self._scales(workload, problem),
             shapes=workload.shapes,
+            parts=self._parts(workload),
             hints=problem.hints + (padding.hint(example, count) if suggests else []),
         )
+
+    def _parts(self, workload: Workload) -> int:
+        """Into which a trainer's only batch should be cut. Whether its rows stay apart shows at the first step."""
+        if workload.microbatches > 1 or self.settings.deterministic or not isinstance(self.function, DeclaresSideState):
+            return 1
+        rows, rates = self.cutter.largest(workload.example, 1).size, self.costs.hardware.nominal
+        return choose_parts(workload.record, rows, 1.0, workload.mesh.stages, rates)
 
     def _scales(self, workload: Workload, problem: Problem) -> list[float]:
         """Those of the replica that has the most to do."""

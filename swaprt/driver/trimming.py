@@ -19,10 +19,11 @@ from swaprt.driver.cuts import is_halved
 from swaprt.driver.driver import Driver
 from swaprt.driver.trial import without_trace
 from swaprt.errors import LinkError, UsageError
+from swaprt.model.side_state import numbers_in
 from swaprt.runtime.executor import Call
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.microbatches import Microbatch, weigh
-from swaprt.runtime.padding import TRIMS, Padding, Trim
+from swaprt.runtime.padding import TRIMS, UNTRIMMED, Padding, Trim
 from swaprt.support import tree
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights import clipping
@@ -44,7 +45,7 @@ _DRAWS = {
 }
 
 
-class _NoChance(TorchFunctionMode):
+class NoChance(TorchFunctionMode):
     """What is drawn depends on shapes, so it would hide whether the padding matters."""
 
     def __torch_function__(self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -59,6 +60,10 @@ class _NoChance(TorchFunctionMode):
         return result.fill_(0.75) if func in _DRAWS and not result.requires_grad else result
 
 
+def rounding_of(call: Call, weights: Weights) -> float:
+    return HALF if is_halved(call, weights) else TF32 if weights.world.device.torch.type == "cuda" else FULL
+
+
 class Trimming:
     """Every rank calls each method."""
 
@@ -68,6 +73,9 @@ class Trimming:
 
     def way(self, call: Call, batch: object) -> Trim:
         """`call` has the batch's microbatches with their padding."""
+        padding, parts = self._padding, call.microbatches
+        if padding.tentative and all(padding.trimmed(part, 0).elements() == part.elements() for part in parts):
+            return TRIMS[0]  # which drops nothing
         key = self._padding.traits(call.microbatches), *(program.number for program in dict.fromkeys(call.programs))
         if key not in self._known:
             self._known[key] = self._find(call, batch)
@@ -78,8 +86,7 @@ class Trimming:
         cuts = {t: self._padding.split(batch, len(call.microbatches), t) for t in TRIMS if not (t.regroup and in_order)}
         fits = max(map(Microbatch.elements, call.microbatches)) <= ROOM * self._driver.blueprint.elements
         call = replace(call, training=call.training and fits)
-        tf32 = self._weights.world.device.torch.type == "cuda"
-        tolerance = HALF if is_halved(call, self._weights) else TF32 if tf32 else FULL
+        tolerance = rounding_of(call, self._weights)
         expected, problem = self._measure(call, call.microbatches), ""
         for trim, parts in cuts.items():
             try:
@@ -91,6 +98,8 @@ class Trimming:
                 continue
             if not (problem := _difference(expected, found, tolerance)):
                 return trim
+        if self._padding.tentative:
+            return UNTRIMMED
         raise UsageError(
             f"padding={self._padding.name!r} would change the numbers at step {self._driver.position.step}: without "
             f"the padding, {problem}. The model must ignore masked tokens, their labels must be -100, a mean must be "
@@ -104,9 +113,12 @@ class Trimming:
         def attempt(call: Call) -> dict[str, Tensor]:
             losses = Losses(world.device, shares, call.rules, call.training)
             with without_trace(driver.runner, weights, driver.deployment, call, hooks=False):
-                with _NoChance():
+                ledger = call.side.ledger()
+                with NoChance():
                     outcome = driver.runner.run(driver.deployment, replace(call, counted=frozenset()), losses)
                 norm = {"the gradients' norm": clipping.whole_norm(weights, 2.0)} if call.training else {}
+                if self._padding.tentative:  # nobody has asked for it, so it must not change a log either
+                    norm["a metric"] = torch.tensor(numbers_in(ledger), dtype=torch.float64, device="cpu")
             ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries)]
             leaves, structure = tree.flatten(losses.combine(outcome.summaries, outcome.loss_sums, ruled))
             named = zip(tree.paths(structure, "the loss"), leaves, strict=True)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from swaprt.model import companions, deferral
+from swaprt.model import deferral
 from swaprt.support import patches
 from swaprt.support.imports import when_imported
 from swaprt.support.signatures import Function
@@ -21,6 +21,7 @@ from swaprt.weights.files import TensorFiles, list_tensors
 
 _PATCH = "from_pretrained's helpers"
 without_files = False  # for `swaprt plan`: a model's configuration is enough, and its weights are never fetched
+on_load: Callable[[Any], None] | None = None  # gets each model that has been deferred
 
 
 @contextlib.contextmanager
@@ -50,14 +51,13 @@ def _load(original: Function, *args: object, **options: Any) -> object:
     with deferral.in_a_loader():
         loaded = original(*args, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    for module in model.modules():  # some classes of parameter take over a tensor's storage without asking its class
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if deferral.pending_of(tensor) is not None:
-                deferral.mark(tensor)
-            if not isinstance(tensor, nn.Parameter):
-                deferral.load(tensor)
-            for table, name in companions.places(module, tensor):
-                deferral.mark(table[name])
+    for module in model.modules():
+        for tensor in module.parameters(recurse=False):
+            deferral.mark(tensor)
+        for tensor in module.buffers(recurse=False):
+            deferral.load(tensor)
+    if on_load is not None:
+        on_load(model)
     return loaded
 
 

@@ -7,10 +7,11 @@ the pipeline together, as the microbatches of one step. All else, such as evalua
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -20,15 +21,19 @@ from torch.utils.serialization import config
 
 from swaprt.checkpoint.format import Position
 from swaprt.comm import survival
+from swaprt.compat import splits
 from swaprt.compat.collectives import barrier
-from swaprt.compat.methods import wrap
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
+from swaprt.integrations import first_use, script
+from swaprt.integrations.first_use import Probe
 from swaprt.job import init
-from swaprt.model.side_state import DeclaresSideState
+from swaprt.model import deferral
 from swaprt.pipeline import Pipeline
 from swaprt.runtime.microbatches import Microbatches
-from swaprt.support.signatures import BatchFunction, Function
+from swaprt.runtime.padding import Tentative
+from swaprt.support.signatures import BatchFunction
+from swaprt.weights import sharding
 from swaprt.weights.masters import keep_masters
 
 _TRAINERS_OWN = "model", "loss_fn", "example", "optimizer", "loss_weight", "scaler", "reduce"
@@ -45,6 +50,9 @@ def mapped_files() -> contextlib.AbstractContextManager[object]:
     return config.patch({"load.mmap": True})  # type: ignore[attr-defined]
 
 
+_hosts: weakref.WeakSet[Host] = weakref.WeakSet()
+
+
 class Host:
     def __init__(self, options: Mapping[str, Any], advice: str, renumbered: Callable[[], object]) -> None:
         """`advice` names the trainer's setting for accumulation. `renumbered` is called when a worker has been lost."""
@@ -54,6 +62,9 @@ class Host:
         self._built_for: list[object] = []  # the model, the function, and any optimizers
         self._example = Microbatches([None])
         self._waiting: list[Callable[[], object]] = []
+        self._updated = 0.0  # the time of the latest update
+        self.on_whole: Callable[[], object] = lambda: None  # the model is no longer split
+        _hosts.add(self)
 
     def serves(self, model: nn.Module) -> bool:
         return self.pipeline is not None and self._built_for[0] is model
@@ -61,10 +72,17 @@ class Host:
     def barrier(self) -> None:
         barrier(self.job._world, "the trainer's barrier")
 
+    def note_progress(self, done: int, total: float) -> None:
+        """After each update, for `swaprt status`."""
+        state, now = self.job._world.state, time.perf_counter()
+        if self._updated and done == state.updates + 1:
+            state.update_seconds = 0.9 * (state.update_seconds or now - self._updated) + 0.1 * (now - self._updated)
+        state.updates, state.total_updates, self._updated = done, int(total) if 0 < total < 2**62 else 0, now
+
     def once_filled(self, model: nn.Module, load: Callable[[], object]) -> None:
-        """Loading into weights on the meta device would do nothing, and before there are masters it would round."""
+        """Before the weights are placed, loading would fill them on each rank, or do nothing, or round masters."""
         rounds = self._options.get("master_weights") and len(self._built_for) < 3
-        if rounds or any(parameter.is_meta for parameter in model.parameters()):
+        if rounds or any(p.is_meta or deferral.pending_of(p) is not None for p in model.parameters()):
             self._waiting.append(load)
         else:
             load()
@@ -75,6 +93,7 @@ class Host:
         function: BatchFunction,
         example: Microbatches,
         optimizers: Sequence[Optimizer],
+        others: Mapping[str, nn.Module] | None = None,
         **more: Any,
     ) -> Pipeline:
         options: dict[str, Any] = self._options | ({"weights": None} if self.serves(model) else {})
@@ -82,20 +101,55 @@ class Host:
             options.pop("master_weights", None)
         if isinstance(function, Probe):
             options.pop("padding", None)
-        elif not options.get("placement"):
-            options.setdefault("replicas", "auto")
+        else:
+            options.setdefault("padding", Tentative("attention_mask"))
+            options.setdefault("replicas", 1 if options.get("placement") else "auto")
+        joined = others and not options.get("placement") and not options.get("weights")
+        whole = nn.ModuleDict({"model": model, **(others or {})}) if joined else model
+        first_use.forget(whole)
         keeps = options.get("master_weights") and self.serves(model) and self._built_for[2:] == list(optimizers)
         with keep_masters(model.parameters(), optimizers) if keeps else Handle(), torch.inference_mode(False):
-            if self.pipeline is not None:
-                self.pipeline.close()
-                self.pipeline = None
-            self.pipeline = Pipeline(model, function, example=example, optimizer=optimizers, **options, **more)
+            for host in self._in_the_way(whole):
+                host.close()
+            with script.splitting(whole, options):
+                self.pipeline = Pipeline(whole, function, example=example, optimizer=optimizers, **options, **more)
+            if script.current is not None:
+                splits.living[self.pipeline._driver.number].give_up = self.make_whole
             self._built_for, self._example = [model, function, *optimizers], example
             if (transactions := survival.active()) is not None:
                 transactions.on_recovery.append(self._renumbered)
             while self._waiting:
                 self._waiting.pop(0)()
         return self.pipeline
+
+    def _in_the_way(self, model: nn.Module) -> list[Host]:
+        """This one, and any other that has split a part of the model, in the order of their pipelines."""
+        modules = set(model.modules())
+        found = {
+            host.pipeline._driver.number: host
+            for host in _hosts
+            if host.pipeline is not None and host.pipeline._open is not None
+            if host is self or not modules.isdisjoint(host.pipeline._weights.anatomy.modules)
+        }
+        return [host for _, host in sorted(found.items())]
+
+    def close(self) -> None:
+        pipeline, self.pipeline = self.pipeline, None
+        if pipeline is not None:
+            pipeline.close()
+
+    def make_whole(self) -> None:
+        """Every rank gets the whole model on its host, until it is next used."""
+        assert self.pipeline is not None
+        weights = self.pipeline._weights
+        with survival.uncovered("making the model whole"), self.pipeline._call("make_whole"):
+            sharding.make_whole(weights, weights.shares.optimizers)
+            everything = weights.everything()
+            self.close()
+            while everything:
+                weights.park(*everything.popitem())
+        self._built_for = []
+        self.on_whole()
 
     def split(
         self,
@@ -126,56 +180,20 @@ class Host:
         scaler: object,
         position: Position,
         example: Callable[[], Sequence[object]] | None = None,
+        others: Callable[[], Mapping[str, nn.Module]] = dict,
     ) -> Tensor:
         """Returns the sum of the losses. The `position` seeds dropout, so that a resumed run repeats it."""
         pipeline, wanted = self.pipeline, [model, function, *optimizers]
-        if pipeline is None or list(map(id, self._built_for)) != list(map(id, wanted)):
+        if first := pipeline is None or list(map(id, self._built_for)) != list(map(id, wanted)):
+            planned = Microbatches(example() if example else batches)
             pipeline = self._build(
-                model,
-                function,
-                Microbatches(example() if example else batches),
-                optimizers,
-                scaler=scaler,
-                reduce={"loss": "sum"},
+                model, function, planned, optimizers, others(), scaler=scaler, reduce={"loss": "sum"}
             )
-            if len(batches) < 2 * len(pipeline.plan.ranks) - 1 and self.job.is_main:
-                advice = f"swaprt: the ranks overlap only across accumulated batches. For speed, raise {self._advice}."
-                print(advice, file=sys.stderr, flush=True)
+        assert pipeline is not None
         pipeline._driver.position = position
-        return pipeline.step(Microbatches(batches))
-
-
-class _Enough(Exception):
-    pass
-
-
-class Probe(DeclaresSideState):
-    """Shows a recording which layers some work calls. A generation ends after its first token."""
-
-    def __init__(self, work: Callable[[Any], object], declared: DeclaresSideState) -> None:
-        self._work, self.owners, self.skipped = work, declared.owners, declared.skipped  # type: ignore[method-assign]
-
-    def __call__(self, model: nn.Module, inputs: object) -> Tensor:
-        with torch.no_grad(), _one_token(model), contextlib.suppress(_Enough):
-            self._work(inputs)
-        return torch.zeros((), device="cpu")
-
-
-@contextlib.contextmanager
-def _one_token(model: nn.Module) -> Iterator[None]:
-    def forward(module: nn.Module, _: Function, *args: object, **kwargs: object) -> None:
-        named = dict(zip([getattr(module, "main_input_name", "input_ids")], args, strict=False)) | kwargs
-        inputs = {key: value for key, value in named.items() if isinstance(value, Tensor) and key != "labels"}
-        if "inputs" in inputs:
-            inputs[getattr(module, "main_input_name", "input_ids")] = inputs.pop("inputs")
-        if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
-            first = next(iter(inputs.values()))
-            inputs.setdefault("decoder_input_ids", first.new_zeros((len(first), 1), dtype=torch.int64))
-        module(**inputs, use_cache=False)
-        raise _Enough
-
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if hasattr(type(module), "generate"):
-                stack.enter_context(wrap(module, "generate", functools.partial(forward, module)))
-        yield
+        loss = pipeline.step(Microbatches(batches))
+        overlaps = len(batches) >= 2 * len(pipeline.plan.ranks) - 1 or pipeline._parts.calls.overlap.used
+        if first and not overlaps and self.job.is_main:
+            advice = f"swaprt: these ranks overlap only across accumulated batches. For speed, raise {self._advice}."
+            print(advice, file=sys.stderr, flush=True)
+        return loss

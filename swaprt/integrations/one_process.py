@@ -13,8 +13,10 @@ import torch
 import transformers
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import DataLoaderDispatcher
+from transformers.training_args import ParallelMode
 
 from swaprt.errors import UsageError
+from swaprt.integrations import script
 from swaprt.job import Job
 from swaprt.support import patches
 from swaprt.support.signatures import Function
@@ -26,8 +28,8 @@ _CONFLICTS = {
 }
 
 
-def _world_size(real: Function, args: Any) -> int:
-    return 1 if sys._getframe(1).f_code.co_name == "__post_init__" else real(args)
+def _while_being_made(alone: object, real: Function, args: Any) -> object:
+    return alone if sys._getframe(1).f_code.co_name == "__post_init__" else real(args)
 
 
 def _as_a_loader_sees_it(_: object) -> Any:
@@ -43,8 +45,9 @@ _for_good = contextlib.ExitStack()
 def count_one_process() -> None:
     """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
     arguments = transformers.TrainingArguments
-    one = property(functools.partial(_world_size, vars(arguments)["world_size"].fget))
-    _for_good.enter_context(patches.attribute("TrainingArguments.world_size", arguments, "world_size", one))
+    for name, alone in (("world_size", 1), ("parallel_mode", ParallelMode.NOT_PARALLEL)):
+        one = property(functools.partial(_while_being_made, alone, vars(arguments)[name].fget))
+        _for_good.enter_context(patches.attribute(f"TrainingArguments.{name}", arguments, name, one))
 
 
 @functools.cache
@@ -54,7 +57,7 @@ def _read_streams_everywhere() -> None:
 
 
 def as_one_process(args: Any, job: Job) -> None:
-    """Every rank takes itself for the only one, except that only rank 0 is the main one."""
+    """Every rank takes itself for the only one, but see `script.index` for which is the main one."""
     for name, why in _CONFLICTS.items():
         if getattr(args, name, None):
             raise UsageError(f"{name}= {why}. Remove it from the arguments of a pipelined trainer.")
@@ -62,7 +65,7 @@ def as_one_process(args: Any, job: Job) -> None:
         raise UsageError("use_cpu=True conflicts with this rank's GPU. Set CUDA_VISIBLE_DEVICES= to train on CPUs.")
     _read_streams_everywhere()
     alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
-    vars(PartialState(args.use_cpu)).update(alone, process_index=job.rank, local_process_index=job.rank)
+    vars(PartialState(args.use_cpu)).update(alone, process_index=script.index(), local_process_index=script.index())
     vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
     if getattr(args, "activation_offloading", False) and job.is_main:
         warnings.warn(
@@ -75,4 +78,5 @@ def as_one_process(args: Any, job: Job) -> None:
 
 
 class OnlyProcess(Accelerator):
+    is_a_trainers = True
     process_index = 0  # by which trainers take their part of what all processes have made

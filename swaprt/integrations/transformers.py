@@ -27,10 +27,12 @@ from swaprt.compat.splits import shares_in, spilling_to
 from swaprt.errors import UsageError
 from swaprt.formats.deferring import deferred
 from swaprt.formats.libraries import saver_of
-from swaprt.hooks.calls import intercept
-from swaprt.integrations.hosting import Host, Probe, check_options, mapped_files
+from swaprt.integrations import first_use, references, script
+from swaprt.integrations.first_use import Probe
+from swaprt.integrations.hosting import Host, check_options, mapped_files
 from swaprt.integrations.longest import longest_batch
 from swaprt.integrations.one_process import OnlyProcess, as_one_process, count_one_process
+from swaprt.integrations.stopping import Stopping
 from swaprt.job import init, share_random_state
 from swaprt.model.meters import is_metric
 from swaprt.model.side_state import DeclaresSideState
@@ -42,6 +44,7 @@ __all__ = ["pipelined"]
 
 T = TypeVar("T", bound=type)
 _LIBRARIES = "transformers", "trl", "accelerate", "datasets", "peft", "torch"
+_REPORTERS = "transformers.integrations."  # callbacks that write for TensorBoard and the like
 _FULL_EVALUATION = {"bf16_full_eval": torch.bfloat16, "fp16_full_eval": torch.float16}
 
 # A script may make its arguments before it calls anything of swaprt's, and what they work out cannot be undone.
@@ -90,11 +93,11 @@ class _Loss(DeclaresSideState):
             value for name, value in vars(self._trainer).items() if name.endswith("_dataset") or _is_machinery(value)
         ]
 
-    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+    def __call__(self, _: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         trainer = self._trainer
         trainer.accelerator.sync_gradients = bool(batch["last"])
         with trainer.compute_loss_context_manager():
-            return trainer.compute_loss(model, batch["inputs"], **batch["options"]) * batch["factor"]
+            return trainer.compute_loss(trainer.model, batch["inputs"], **batch["options"]) * batch["factor"]
 
 
 def _is_machinery(value: object) -> bool:
@@ -136,6 +139,10 @@ class _Pipelined:
         with deferred():
             super().__init__(*args, **kwargs)
         share_random_state(self._pipeline_host.job._world)  # some trainers give each process a seed of its own
+        for callback in list(self.callback_handler.callbacks):
+            references.adapt(callback)
+            if script.index() != self._pipeline_host.job.rank and type(callback).__module__.startswith(_REPORTERS):
+                self._plain.remove_callback(callback)
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -151,7 +158,8 @@ class _Pipelined:
         self._pipeline_host = Host(options, "gradient_accumulation_steps", self._take_new_rank)
         self._noted_batches = _Noted()
         self._stage_function, self._late_logs = _Loss(self), list[tuple[Args, Kwargs]]()
-        self._first_use_triggers = contextlib.ExitStack()
+        self._pipeline_host.on_whole, self._has_evaluated = self._split_on_first_use, False
+        self._stopping = Stopping(self._pipeline_host.job)
         as_one_process(self.args, self._pipeline_host.job)
         self._plain.create_accelerator_and_postprocess()
         accelerator = self.accelerator
@@ -168,11 +176,11 @@ class _Pipelined:
         self._split_on_first_use()
 
     def _take_new_rank(self) -> None:
-        job = self._pipeline_host.job
+        is_main = script.index() == 0
         for state in (self.args.distributed_state, self.accelerator.state):
-            vars(state).update(process_index=job.rank, local_process_index=job.rank)
-        self.state.is_world_process_zero = self.state.is_local_process_zero = job.is_main
-        for callback in self.callback_handler.callbacks if job.is_main else ():
+            vars(state).update(process_index=script.index(), local_process_index=script.index())
+        self.state.is_world_process_zero = self.state.is_local_process_zero = is_main
+        for callback in self.callback_handler.callbacks if is_main else ():
             if getattr(callback, "training_bar", False) is None:  # only the first rank has opened one
                 callback.on_train_begin(self.args, self.state, self.control)
                 callback.training_bar.update(self.state.global_step)
@@ -192,26 +200,17 @@ class _Pipelined:
 
     def _split_on_first_use(self) -> None:
         """An evaluation or a generation may come before the first training step."""
-        self._first_use_triggers.close()
-        model = self.model
-        if not isinstance(model, nn.Module) or self._pipeline_host.serves(model):
-            return
+        host = self._pipeline_host
 
-        def first(name: str, args: Args, kwargs: Kwargs) -> object:
-            self._first_use_triggers.close()
-            probe = Probe(lambda inputs: getattr(model, name)(*inputs[0], **inputs[1]), self._stage_function)
-            self._pipeline_host.split(
-                model, probe, (args, kwargs), self._optimizers_in_training(), self.accelerator.scaler
-            )
-            return getattr(model, name)(*args, **kwargs)
+        def split(model: nn.Module, work: first_use.Work, inputs: object) -> bool:
+            probe = Probe(work, self._stage_function, trains=self.is_in_train and torch.is_grad_enabled())
+            host.split(model, probe, inputs, self._optimizers_in_training(), self.accelerator.scaler)
+            return True
 
-        self._first_use_triggers.enter_context(
-            intercept(model, lambda _, __, args, kwargs: first("__call__", args, kwargs))
-        )
-        if hasattr(model, "generate"):
-            self._first_use_triggers.enter_context(
-                wrap(model, "generate", lambda _, *args, **kwargs: first("generate", args, kwargs))
-            )
+        if isinstance(self.model, nn.Module) and not host.serves(self.model):
+            first_use.wait_for(self.model, split)
+            if script.current is not None:
+                script.current.trained.add(self.model)
 
     def _wrap_model(self, *args: object, **kwargs: object) -> nn.Module:
         if self.accelerator.num_processes != 1:  # its gathers would wait for ever
@@ -239,11 +238,13 @@ class _Pipelined:
         if self._has_own_step():
             self._pipeline_host.train_directly(self._optimizers_in_training(), self.accelerator.scaler)
             return self._plain.training_step(model, *args, **kwargs)
-        noted.open = True
+        noted.open, earlier = True, len(noted.batches)
         try:
             factor = self._plain.training_step(model, *args, **kwargs)
         finally:
             noted.open = False
+        if len(noted.batches) == earlier:  # it has called the model itself, and has its gradients
+            return factor
         noted.batches[-1] |= {"factor": factor, "last": int(is_last)}
         return self._run_noted() if is_last else torch.zeros_like(factor)
 
@@ -253,7 +254,6 @@ class _Pipelined:
         return any(base.__module__.partition(".")[0] not in _LIBRARIES for base in owners)
 
     def _run_noted(self) -> Tensor:
-        self._first_use_triggers.close()
         batches, self._noted_batches.batches = self._noted_batches.batches, []
         position = Position(self.state.global_step, 0, self.args.seed)
         loss = self._pipeline_host.step(
@@ -264,6 +264,7 @@ class _Pipelined:
             self.accelerator.scaler,
             position,
             lambda: self._with_the_longest(batches),
+            self._models_beside,
         )
         self.accelerator.sync_gradients = True
         while self._late_logs:
@@ -275,6 +276,14 @@ class _Pipelined:
         """What to plan for, so that a long batch cannot end the job hours later."""
         longest = longest_batch(self, batches[0]["inputs"])
         return batches if longest is None else [batches[0] | {"inputs": longest}, *batches[1:]]
+
+    def _models_beside(self) -> dict[str, nn.Module]:
+        """Large ones that the loss may use. One that the step itself has called, outside its loss, is split already."""
+        if (known := script.current) is None:
+            return {}
+        models = {name: own for name, own in vars(self).items() if isinstance(own, nn.Module) and known.is_large(own)}
+        others = {name: own for name, own in models.items() if not known.trains_a_part_of(own)}
+        return {name: own for name, own in others.items() if self._has_evaluated or not shares_in(own)}
 
     def _own_optimizer(self) -> torch.optim.Optimizer:
         return getattr(self.optimizer, "optimizer", self.optimizer)
@@ -289,15 +298,33 @@ class _Pipelined:
             self._plain.log(*args, **kwargs)
 
     def train(self, *args: object, **kwargs: object) -> Any:
-        result = self._plain.train(*args, **kwargs)
+        with self._stopping.listening():
+            result = self._plain.train(*args, **kwargs)
         self._pipeline_host.barrier()  # rank 0 may still be removing checkpoints
         return result
+
+    def _maybe_log_save_evaluate(
+        self, loss: object, norm: object, model: object, trial: object, *args: object, **kwargs: object
+    ) -> None:
+        """It follows each update."""
+
+        def save() -> str:
+            if not saved:
+                self._save_checkpoint(model, trial)
+                self.callback_handler.on_save(self.args, self.state, self.control)
+            return os.path.join(self._plain._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+
+        saved = self.control.should_save
+        self._plain._maybe_log_save_evaluate(loss, norm, model, trial, *args, **kwargs)
+        self._pipeline_host.note_progress(self.state.global_step, self.state.max_steps)
+        self._stopping.save_if_asked(save)
 
     # Evaluation
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> Any:
         """For these flags the trainer would convert the whole model, and move it. A split one keeps its dtypes."""
         self._pipeline_host.train_directly(self._optimizers_in_training(), self.accelerator.scaler)  # it may resume
+        self._has_evaluated = True
         flags = {name: getattr(self.args, name) for name in _FULL_EVALUATION if not self.is_in_train}
         for name in filter(flags.get, flags) if not self._pipeline_host.serves(self.model) else ():
             self.model.to(_FULL_EVALUATION[name])

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swaprt.model.absent import filler
-from swaprt.support import private, tree
+from swaprt.support import patches, private, tree
 from swaprt.support.metadata import FLAG_SETTERS, METADATA
 from swaprt.support.signatures import Args, Function, Kwargs
 
@@ -138,11 +138,13 @@ def still_pending(tensor: Tensor) -> Pending | None:
 
 @contextlib.contextmanager
 def in_a_loader() -> Iterator[None]:
-    """Meanwhile nobody counts on a view sharing memory with its base."""
+    """Meanwhile nobody counts on a view sharing memory with its base, and parameters of any class can be deferred."""
     global _loaders
     _loaders += 1
+    marking = staticmethod(lambda *args, **kwargs: mark(private.make_subclass(*args, **kwargs)))
     try:
-        yield
+        with patches.attribute("from_pretrained's helpers", Tensor, private.make_subclass.__name__, marking):
+            yield
     finally:
         _loaders -= 1
 
@@ -175,7 +177,7 @@ class Deferred(Tensor):
             if func != _SET_DATA and _is_harmless(func):
                 return func(*args, **kwargs)
             operands = tree.tensors((args, kwargs))
-            waiting = {id(t): pending for t in operands if isinstance(t, Deferred) and (pending := still_pending(t))}
+            waiting = {id(t): pending for t in operands if (pending := still_pending(t))}
             if func == _SET_DATA:
                 return give(*args)
             if func in _ALIASING:

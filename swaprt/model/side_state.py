@@ -82,6 +82,14 @@ class SideState:
             return Ledger(self.tables, self._skipped)
 
 
+def numbers_in(side: Ledger) -> list[float]:
+    """Those that have been added to a side state since its ledger was taken, with the sum of each tensor."""
+    with private.no_torch_function():
+        leaves = [leaf for change in side.update() for _, leaf in objects.reachable(change.value)]
+        real = [leaf for leaf in leaves if isinstance(leaf, int | float) or type(leaf) is Tensor]
+        return [float(leaf.detach().sum() if isinstance(leaf, Tensor) else leaf) for leaf in real]
+
+
 class Copier(Codec):
     """Takes changes to side state from one rank to the others."""
 

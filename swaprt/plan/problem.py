@@ -163,7 +163,9 @@ class Problem:
     update_temp: tuple[float, float] = (0.0, 0.0)  # its temporaries, as multiples of the largest gradient and of all
     swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped
     swap_overlap: float = 0.0  # the share of a copy that compute can hide
+    swap_duplex: bool = False  # copies in and out run at the same time
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
+    parts: int = 1  # of a lone microbatch's rows, which let the ranks overlap
     shapes: str = ""  # of the microbatch that was recorded
     hints: list[str] = field(default_factory=list)  # for any plan to pass on
     divisible: bool = True  # the batch could be cut into more microbatches

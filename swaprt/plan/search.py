@@ -28,11 +28,9 @@ EFFORT = 30_000  # simulated actions for each layout and schedule
 EXHAUSTIVE = 500  # cuts
 CACHED = 4 << 20  # bytes of activations that stay in a processor's cache, and are no burden on any memory
 BATCHING_GAIN = 2  # what running forwards together then saves a microbatch, in the runtime's overheads of a stage
-STAGE_LAYERS, GROUPS = (
-    (2, 4),
-    (4, 8, 16),
-)  # what streaming tries: the layers in a stage, and the microbatches in a group
-MOST_STAGES = 64  # each replays all that come before it
+STAGE_LAYERS = (1, 2, 4)  # that streaming tries in a stage
+GROUPS = (4, 8, 16, 32)  # of microbatches, for which it tries fetching a stage once
+MOST_STAGES = 96  # each replays all that come before it
 MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
 
 
@@ -292,14 +290,15 @@ def _loops(problem: Problem, groups: list[Group], ranks: list[int]) -> Iterator[
         return
     seconds = [sum(c.forward + c.backward for c in problem.calls if c.unit in group.units) for group in groups]
     blocks = sum(own > statistics.median_high(seconds) / 2 for own in seconds)
-    for loops in sorted(
-        {min(blocks // (len(ranks) * layers), MOST_STAGES // len(ranks)) for layers in STAGE_LAYERS} - {0, 1}
-    ):
-        segments = [Segment(rank, problem.ranks[rank].speed) for rank in ranks * loops]
+    for count in sorted({min(-(-blocks // layers), MOST_STAGES) for layers in STAGE_LAYERS}):
+        segments = [Segment(rank, problem.ranks[rank].speed) for rank in (ranks * count)[: max(count, len(ranks))]]
         if sizes := partition(seconds, segments):
             edges = [0, *even_out(seconds, segments, list(itertools.accumulate(sizes))[:-1]), len(groups)]
             spans = zip(segments, itertools.pairwise(edges), strict=True)
-            yield f"{loops} loops", {u: own.rank for own, (a, b) in spans for group in groups[a:b] for u in group.units}
+            yield (
+                f"{len(segments)} stages",
+                {u: own.rank for own, (a, b) in spans for group in groups[a:b] for u in group.units},
+            )
 
 
 def make_plan(problem: Problem) -> Plan:

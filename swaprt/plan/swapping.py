@@ -124,7 +124,8 @@ class _Weights:
         each = sum(_exposed(problem, share * size, share * group * compute) for size, compute in passes)
         trained = sum(self._working[index] for index, weight in self.own.items() if weight.gradient)
         seconds = -(-problem.microbatches // group) * each
-        seconds += 2 * (min(out, self.states) + share * trained) / problem.swap_bandwidth * problem.training
+        one_way = (min(out, self.states) + share * trained) / problem.swap_bandwidth * problem.training
+        seconds += one_way * (2 - problem.swap_overlap * problem.swap_duplex)  # in the optimizer's step
         in_files = int(share * sum(w.size for w in self.own.values() if w.in_file and not w.gradient))
         return Swapping([], True, capacity, self.largest, 0, out, seconds, seconds, idle, out, in_files)
 
@@ -183,19 +184,36 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
 def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) -> tuple[Price, dict[int, Swapping]]:
     """Price `policy` with each rank swapping what it must. Deferred weight gradients would hold activations."""
     policy = replace(policy, whole=True)
-    base = price(unlimited(problem), placement, policy)
+    base = _price_by_groups(unlimited(problem), placement, policy)
     over = [rank for rank, limits in enumerate(problem.ranks) if base.peak[rank] > limits.budget]
     options = {rank: _best_option(problem, placement, base, rank) for rank in over}
     changed = problem
     for option in options.values():
         changed = _lightened(changed, option.modes, option.swapping.window)
-    priced = price(_without_spare_room(changed), placement, policy)
+    priced = _price_by_groups(_without_spare_room(changed), placement, policy)
     modes = {unit: mode for option in options.values() for unit, mode in option.modes.items()}
     priced.policy = replace(priced.policy, recompute=tuple(u for u in modes if Relief.RECOMPUTE in modes[u]), rooms=())
     for rank, option in options.items():
         priced.peak[rank] = option.peak
     swapping = {rank: own.swapping for rank, own in options.items() if own.swapping.swap or own.swapping.paged}
     return _with_paging(problem, priced, swapping), swapping
+
+
+def _price_by_groups(problem: Problem, placement: Placement, policy: Policy) -> Price:
+    """Groups of microbatches follow one another, so one of them is enough to simulate."""
+    if not 0 < policy.group < problem.microbatches or problem.scales or not problem.training:
+        return price(problem, placement, policy)
+    one, groups = (
+        price(replace(problem, microbatches=policy.group), placement, policy),
+        problem.microbatches / policy.group,
+    )
+    timeline = one.timeline
+    one.step += (groups - 1) * timeline.seconds
+    timeline.seconds, timeline.busy = groups * timeline.seconds, {rank: groups * t for rank, t in timeline.busy.items()}
+    timeline.spans = {
+        rank: [(groups * a, groups * b, action) for a, b, action in own] for rank, own in timeline.spans.items()
+    }
+    return one
 
 
 def _with_paging(problem: Problem, priced: Price, swapping: Mapping[int, Swapping]) -> Price:

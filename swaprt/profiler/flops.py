@@ -50,9 +50,11 @@ def _recurrent(args: Args, out: Any) -> int:
     return 2 * math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
 
 
+_QUANTISED = [f"bitsandbytes::{name}" for name in ("gemm_4bit", "gemv_4bit", "int8_linear_matmul", "int8_scaled_mm")]
 _FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"], _product(0)),
     **dict.fromkeys(["addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "addmv_"], _product(1)),
+    **dict.fromkeys(_QUANTISED, lambda a, out: 2 * a[0].numel() * out.shape[-1]),
     "_grouped_mm": _grouped_product,
     "convolution": lambda a, out: _convolution(a[0], a[1], out, a[6]),
     "convolution_backward": lambda a, out: _convolution(a[1], a[2], a[0], a[7]) * sum(a[10][:2]),

@@ -7,6 +7,7 @@ Deployment   a blueprint that has been carried out
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,7 @@ from swaprt.plan import ordering
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
+from swaprt.plan.schedule import Policy
 from swaprt.runtime.program import Program, Recording
 from swaprt.runtime.timetable import Passes, Sizes, Timetable, common_stages, make_timetable
 from swaprt.split.record import Record
@@ -86,6 +88,18 @@ class Deployment:
     def share(self, count: int) -> range:
         """The microbatches of this rank's replica, out of `count`."""
         return self.mesh.share(count, self.mesh.replica(self.rank))
+
+    def timetable_in_parts(self, program: Program, count: int, passes: Passes) -> Timetable:
+        """For the parts of one batch. All of them go forward before any goes backward."""
+        if (key := ("parts", count, passes.value, program.number)) not in self.timetables:
+            policy = Policy("zero-bubble", backlog=len(program.stages), whole=self.plan.policy.whole)
+            halves = [Passes.FORWARD, Passes.BACKWARD] if passes is Passes.BOTH else [passes]
+            made = [make_timetable(program.stages, count, policy, half, 0, self.rank) for half in halves]
+            actions = [action for half in made for action in half.actions]
+            self.timetables[key] = replace(
+                made[-1], actions=actions, expected=sum((h.expected for h in made), Counter())
+            )
+        return self.timetables[key]
 
     def timetable(
         self, programs: Sequence[Program], count: int, passes: Passes, elements: Sequence[int] = ()

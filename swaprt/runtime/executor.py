@@ -44,6 +44,7 @@ from swaprt.runtime.flags import Flags
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.losses import Rules
+from swaprt.runtime.meeting import WHOLE, Meeting
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
 from swaprt.runtime.recomputing import Recomputation
@@ -86,6 +87,9 @@ class Call:
     compiled: bool = False  # its layers may run compiled
     repeatable: bool = False  # if it runs out of memory, it will be planned again
     additions: Additions | None = None  # if there are gradients already
+    divisible: bool = False  # its one microbatch may run in parts
+    meeting: Meeting | None = None  # then the microbatches are parts of the one below
+    whole: Microbatch | None = None
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -148,6 +152,7 @@ class Execution:
         self._random = None if call.stream else randomness.capture(world.device)
         self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
+        self._parts: list[Handover] = []  # that wait to meet the others
         self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
 
     def run(self, sums: Sums | None) -> None:
@@ -238,6 +243,7 @@ class Execution:
                 flight.output_sizes = []
             flight.input_gradients[:] = [None] * len(flight.input_gradients)
         self._outgoing.clear()
+        self._parts.clear()
         self._deferred.clear()
 
     def _message(self, key: Key) -> Message:
@@ -263,14 +269,32 @@ class Execution:
     def _try_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
         try:
             self._run_stage(stage, microbatch, flight, handover)
-        except SplitError as error:
+            if self._parts and len(self._parts) == len(self.call.microbatches):
+                self._meet(stage)
+        except Exception as error:
+            if self.call.meeting is not None and not isinstance(error, LinkError):  # the whole batch may not raise
+                microbatch, error = 0, SplitError(f"In parts, the batch raises {error!r}.")
+            elif not isinstance(error, SplitError):
+                raise
             self._annotate(error)
             self.objection, self._cutoff = (self.first + microbatch, error), microbatch
 
+    def _meet(self, stage: int) -> None:
+        call, flight, parts, self._parts = self.call, Flight(), self._parts, []
+        assert call.meeting is not None
+        flights = [self._flights.get((stage, microbatch), Flight()) for microbatch in range(len(parts))]
+        handover = call.meeting.join(parts, [part.size for part in call.microbatches], flights, self._graphs.anchor)
+        reads = [part.reads for part in parts]
+        del parts
+        self._run_stage(stage, WHOLE, flight, handover)
+        call.meeting.compare(reads, handover.reads)
+        if call.training:
+            self._flights[stage, WHOLE] = flight
+
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
-        call, device, number = self.call, self.world.device, self.numbers[microbatch]
-        program = call.programs[number]
-        record, last = program.record, stage == self._last
+        call, device, number = self.call, self.world.device, self.numbers[max(microbatch, 0)]
+        program, is_part = call.programs[number], call.meeting is not None and microbatch != WHOLE
+        record, last = program.record, stage == self._last and not is_part
         if self._random is None:
             randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
         else:
@@ -278,12 +302,14 @@ class Execution:
         compared = call.stream and not (last and call.training)
         fresh = [generator.get_state() for generator in device.generators] if compared else []
         run = WatchedRun(program, handover, self.anatomy.distinct, number, [] if last else self._named)
+        if is_part:
+            run.stop = len(call.meeting.keys)  # type: ignore[union-attr]
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
         copied = record.writes_batch or self._shares_batch
-        batch = call.microbatches[number].build(self._placer(copied))
+        batch = (call.whole if call.whole and not is_part else call.microbatches[number]).build(self._placer(copied))
         swapping = self.swapper and self.swapper.forward((stage, microbatch), run)
         recompute = program.frugal if call.frugal else program.recompute
         if recompute or self.compiler is not None:
@@ -311,7 +337,9 @@ class Execution:
             self.drew |= record.findings.python_random or not all(map(torch.equal, fresh, states))
         if call.graphs is not None:
             flight.nodes = run.nodes()
-        if run.handover is not None:
+        if run.handover is not None and stage == self._last:
+            self._parts.append(run.handover)
+        elif run.handover is not None:
             self._outgoing[stage, microbatch] = flight.leave(run.handover, fresh), run.handover.tensors
         elif (roots := self.collector.finish(number, result)) is not None:
             if number not in call.counted or call.graphs is not None:
@@ -372,8 +400,13 @@ class Execution:
     def _backward(self, stage: int, microbatch: int) -> None:
         key = stage, microbatch
         flight = self._flights[key] if stage > 0 else self._flights.pop(key)
+        if self.call.meeting is not None and (whole := self._flights.pop((stage, WHOLE), None)) is not None:
+            self.attempt(microbatch, self._run_backward, key, whole, whole.seeds)
+            del whole
         gradients = flight.seeds if stage == self._last else self._message((-1 - stage, microbatch)).tensors
         self.attempt(microbatch, self._run_backward, key, flight, gradients)
+        if self.call.meeting is not None and isinstance(flight.seeds, list):  # a retained graph fills them in again
+            flight.seeds[:] = [None] * len(flight.seeds)
         flight.outputs, flight.seeds, flight.nodes = [], (), []
 
     def _run_backward(self, key: Key, flight: Flight, gradients: Sequence[Tensor | None]) -> None:

@@ -62,6 +62,14 @@ class Flight:
             for index, tensor in zip(needy, entered, strict=True):
                 tensors[index] = tensor
 
+    def hand_on(self, tensors: list[Tensor], anchor: Tensor) -> list[Tensor]:
+        """For a graph of its own on this rank, whose backward pass fills in this one's `seeds`."""
+        self.outputs = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+        self.seeds = seeds = [None] * len(self.outputs)
+        entered = _enter(anchor, lambda: [tensor.detach() for tensor in self.outputs], seeds) if seeds else ()
+        others = dict(zip(map(id, self.outputs), entered, strict=True))
+        return [others.get(id(tensor), tensor) for tensor in tensors]
+
     def leave(self, out: Handover, fresh: list[Tensor]) -> Values:
         """`fresh` has the generators' states at the start of the microbatch, if the next stage can make those too."""
         needy = [index for index, tensor in enumerate(out.tensors) if tensor.requires_grad]

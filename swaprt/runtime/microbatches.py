@@ -53,12 +53,32 @@ class Microbatch:
         """With any padding that has been dropped."""
         return self
 
+    def with_rows(self, rows: slice | list[int]) -> Microbatch:
+        """Only what is as long as the batch is cut."""
+
+        def cut(leaf: Any) -> Any:
+            if not (is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != self.size:
+                return leaf
+            return leaf[rows] if is_array(leaf) or isinstance(rows, slice) else type(leaf)(leaf[row] for row in rows)
+
+        made = {id(leaf): cut(leaf) for leaf in self.leaves}
+        size = len(range(self.size)[rows] if isinstance(rows, slice) else rows)
+        return Microbatch([made[id(leaf)] for leaf in self.leaves], self.structure, size)
+
+    def made_of(self, parts: list[Microbatch]) -> None:
+        """The layers are about to run on these in its place."""
+
     def undoable(self) -> bool:
         """Whether it can be run again."""
         return True
 
     def elements(self) -> int:
         return sum(tensor.numel() for tensor in tree.tensors(self.leaves)) or 1
+
+    def tokens(self) -> int:
+        """The elements of its largest table of integers, padding included."""
+        tables = [leaf for leaf in self.leaves if type(leaf) is Tensor and leaf.dim() == 2]
+        return max([0, *[table.numel() for table in tables if table.dtype in (torch.int64, torch.int32)]])
 
     def signature(self) -> Hashable:
         """What may send the model down another path. Sizes and contents are no part of it."""
@@ -90,6 +110,10 @@ def batch_size(batch: object) -> int:
     if isinstance(batch, Microbatches):
         return sum(microbatch.size for microbatch in split(batch, 0))
     return _size(*flatten_batch(batch))
+
+
+def is_ambiguous(batch: object) -> bool:
+    return len({len(leaf) for leaf in flatten_batch(batch)[0] if is_array(leaf)} - {1}) > 1
 
 
 def _size(leaves: list[Any], structure: tree.Structure) -> int:

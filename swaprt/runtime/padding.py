@@ -6,14 +6,14 @@ import functools
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from swaprt.errors import UsageError
-from swaprt.runtime.microbatches import Microbatch, Microbatches, is_array, split
+from swaprt.runtime.microbatches import Microbatch, Microbatches, split
 from swaprt.support import tree
 
 WORTH_TELLING = 0.1  # of a batch's elements
@@ -26,6 +26,11 @@ class Trim(NamedTuple):
 
 
 TRIMS = Trim(True, 0), Trim(True, 1), Trim(False, 0), Trim(False, 1)  # best first
+UNTRIMMED = Trim(False, 1 << 30)
+
+
+class Tentative(str):
+    """The name of a mask whose padding is dropped only where a check finds that exact, and is otherwise left alone."""
 
 
 @dataclass
@@ -49,7 +54,7 @@ def _is_table(leaf: object) -> bool:
 
 class Padding:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.tentative = name, isinstance(name, Tentative)
         self._apart: set[tuple[str, str]] = set()  # leaves that have had another length than their mask, as targets may
 
     def _masks(self, part: Microbatch) -> dict[int, list[int]]:
@@ -70,7 +75,7 @@ class Padding:
         return found
 
     def require_mask(self, example: object) -> None:
-        if not self._masks(part := split(example, 1)[0]):
+        if not self.tentative and not self._masks(part := split(example, 1)[0]):
             keys = [
                 key
                 for leaf, (_, key) in zip(part.leaves, _names(part.structure), strict=True)
@@ -84,26 +89,19 @@ class Padding:
     def split(self, batch: object, count: int, trim: Trim) -> list[Microbatch]:
         if trim.regroup and count > 1 and not isinstance(batch, Microbatches):
             batch = self._longest_first(split(batch, 1)[0])
-        return [self._trimmed(part, trim.margin) for part in split(batch, count)]
+        return [self.trimmed(part, trim.margin) for part in split(batch, count)]
 
     def _longest_first(self, whole: Microbatch) -> object:
         masks = [mask for index in self._masks(whole) if len(mask := whole.leaves[index]) == whole.size]
         lengths = sum(((mask != 0).sum(1).cpu() for mask in masks), torch.zeros(whole.size, device="cpu"))
         order = lengths.argsort(descending=True, stable=True).tolist()
+        return whole.with_rows(order).build()
 
-        def arranged(leaf: Any) -> object:
-            if type(leaf) in (list, tuple) and len(leaf) == whole.size:
-                return type(leaf)(leaf[row] for row in order)
-            return leaf[order] if is_array(leaf) and len(leaf) == whole.size else leaf
-
-        made = {id(leaf): arranged(leaf) for leaf in whole.leaves}
-        return tree.unflatten([made[id(leaf)] for leaf in whole.leaves], whole.structure)
-
-    def _trimmed(self, part: Microbatch, margin: int) -> Microbatch:
+    def trimmed(self, part: Microbatch, margin: int, left: bool = True) -> Microbatch:
         leaves = list(part.leaves)
         for mask, covered in self._masks(part).items():
             if len(used := np.flatnonzero((part.leaves[mask] != 0).any(0).cpu().numpy())):
-                columns = slice(max(0, used[0] - margin), used[-1] + 1 + margin)
+                columns = slice(max(0, used[0] - margin) * left, used[-1] + 1 + margin)
                 made = {id(part.leaves[index]): part.leaves[index][:, columns].contiguous() for index in covered}
                 leaves = [made.get(id(old), new) for old, new in zip(part.leaves, leaves, strict=True)]
         return Trimmed(leaves, part.structure, part.size, part)

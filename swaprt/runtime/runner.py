@@ -197,10 +197,11 @@ class Runner:
         world, weights, anatomy, plan = self._world, self._weights, self._anatomy, deployment.plan
         programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
         sizes = [call.microbatches[call.numbers[place]].elements() for place in share] if call.uneven else ()
-        timetable, findings = (
-            deployment.timetable(programs, len(share), call.passes, sizes),
-            programs[0].record.findings,
-        )
+        findings = programs[0].record.findings
+        if call.meeting is None:
+            timetable = deployment.timetable(programs, len(share), call.passes, sizes)
+        else:
+            timetable = deployment.timetable_in_parts(programs[0], len(share), call.passes)
         glue = GlueState(anatomy, call.programs, weights.holds, in_parts=world.size > 1)
         execution = Execution(
             world, anatomy, call, share.start, timetable, glue, self.watch, weights.memory.swapper, collector

@@ -49,6 +49,12 @@ class WholeBatch(Microbatch):
         self.arguments.begin_stage(change)
         return self.arguments
 
+    def with_rows(self, rows: slice | list[int]) -> Microbatch:
+        return WholeBatch.of(*super().with_rows(rows).build())
+
+    def made_of(self, parts: list[Microbatch]) -> None:
+        self.arguments.parts = [cast(WholeBatch, part).arguments for part in parts]
+
     def undoable(self) -> bool:
         return self.arguments.undoable()
 

@@ -68,6 +68,7 @@ class Arguments:
         self._given: dict[Tag, Given] = {}
         self._held = tree.tensors(self.root[:CAPTURES])
         self._touched = False
+        self.parts: Sequence[Arguments] = ()  # of the batch's rows, if the layers have run on those
         self.ledgers: dict[int, Ledger] = {}  # of what layers are handed, by id
         self.stand_ins: dict[Tag, tuple[Tensor, int]] = {}  # what this stage has for each input, and its version
         with private.no_torch_function():
@@ -107,7 +108,18 @@ class Arguments:
 
     def find(self, tag: Tag) -> Any:
         """None if this rank does not have it."""
+        if self.parts and tag[0] != GIVEN and tag not in self._things:
+            self._join(tag)
         return self._given[tag].reference() if tag in self._given else self._things.get(tag)
+
+    def _join(self, tag: Tag) -> None:
+        """What layers have cached for each part."""
+        first, *_ = pieces = [part.find(tag) for part in self.parts]
+        if first is None or type(first) is Shadow:
+            return
+        with private.no_torch_function():
+            has_rows = isinstance(first, Tensor) and first.dim() and first.numel()
+            self.name(tag, torch.cat([piece.detach() for piece in pieces]) if has_rows else first)
 
     def is_as_given(self, tensor: Tensor) -> bool:
         given = self._given.get(self.tag_of(tensor) or (0, 0))

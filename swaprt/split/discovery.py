@@ -30,7 +30,7 @@ from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns, no_tensor_swaps
-from swaprt.split import carrying, interception, replay, tape, tiles
+from swaprt.split import carrying, interception, replay, rows, tape, tiles
 from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
 from swaprt.split.probe import Rehearsal, first_difference
@@ -98,6 +98,19 @@ class Discovery:
                 batch = self._fresh_batch(standins)
                 return tiles.find(self.anatomy.model, lambda: self.function(self.anatomy.model, batch))
         return {}
+
+    def rows_apart(self, count: int) -> rows.Rows:
+        """For a batch of `count` equal rows. Where the function raises on those, they count as having met."""
+        with self._experiment(self.anatomy.layers(self.opened)) as (route, standins), private.eager():
+            probe, batch = rows.RowProbe(route, count), self._fresh_batch(standins)
+
+            def function() -> Any:
+                with standins:
+                    return self.function(self.anatomy.model, batch)
+
+            with contextlib.suppress(Exception), standins.unmetered(), rows.Watching(probe):
+                probe(function, last=True)
+        return probe.found()
 
     @contextlib.contextmanager
     def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:

@@ -92,13 +92,16 @@ def widest_in(module: nn.Module, like: Tensor) -> int:
 
 def find(model: nn.Module, run: Callable[[], object]) -> dict[str, int]:
     """The outermost modules that gain by tiles in `run`, on fakes, each with its `widest_in`."""
-    found, seen = dict[str, int](), set[str]()
+    found, seen, trying = dict[str, int](), set[str](), False
 
     def look(name: str, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
-        if name not in seen and not name.startswith(tuple(f"{outer}." for outer in found)):
+        nonlocal trying
+        if not trying and name not in seen and not name.startswith(tuple(f"{outer}." for outer in found)):
             seen.add(name)
             if (x := _only_tensor(args, kwargs)) is not None and not private.forward_hooks(module.modules()):
-                if (width := widest_in(module, x)) > 1.5 * x.shape[-1] and _count(x, width) > 1:
+                trying = True
+                width, trying = widest_in(module, x), False
+                if width > 1.5 * x.shape[-1] and _count(x, width) > 1:
                     found[name] = width
         return call(*args, **kwargs)
 

@@ -34,6 +34,7 @@ TABLE = {
     "torch.nn.utils.parametrize": "setting a weight to itself is no update",
     "triton.KernelInterface.__getitem__": "a launch is a site, and is skipped on fake tensors",
     "lightning grad_norm": "norms are the whole model's",
+    "accelerate's clipping": "a rank that has no gradient must join in the norm too",
     # During one call or recording
     "Parameter.data": "a write through it does not show in the parameter's version",
     "the model's classes": "a descriptor reports who uses an attribute that calls change",
@@ -44,7 +45,16 @@ TABLE = {
     # For the rest of the process
     "torch.distributed collectives": "ranks may close their pipelines on either side of a barrier",
     "TrainingArguments.world_size": "arguments work out batch sizes as they are made, before any trainer exists",
+    "TrainingArguments.parallel_mode": "some arguments would drop the last batch of a job that looks distributed",
     "DataLoaderDispatcher.state": "a trainer's loaders outlive its calls, and each rank must read a stream itself",
+    # Under `swaprt run`
+    "torch.distributed.is_initialized": "each rank must take itself for the only process",
+    "functions that change files": "rank 0 makes each change, while the others wait",
+    "Trainer.__new__": "a trainer of transformers becomes its pipelined subclass",
+    "TrainingArguments.__post_init__": "it would take every GPU, and make the first one the current device",
+    "Accelerator's methods": "a prepared model is split at its first call, and only rank 0 has trackers",
+    "lightning Trainer.__init__": "it gets a `PipelineStrategy`",
+    "uploads to the hub": "only rank 0 makes them",
 }
 
 _holders = Counter[tuple[str, Hashable]]()

@@ -492,6 +492,13 @@ def operator_arguments(operator: Operator) -> list[tuple[str, bool]]:
     return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in operator._schema.arguments]
 
 
+def named_arguments(operator: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """With the defaults of those that were left out."""
+    declared = operator._schema.arguments
+    defaults = {own.name: own.default_value for own in declared if own.has_default_value()}
+    return defaults | dict(zip((own.name for own in declared), args, strict=False)) | kwargs
+
+
 def decompose(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Run an operator that is made of others as those, or return NotImplemented."""
     composite = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -11,7 +11,7 @@ from types import TracebackType
 
 FULL_VARIABLE = "SWAPRT_FULL_TRACEBACKS"
 _PREFIX = "swaprt: "
-_OURS = str(Path(__file__).parent) + os.sep, contextlib.__file__
+_OURS = str(Path(__file__).parents[1]) + os.sep, contextlib.__file__
 _LIBRARIES = *_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _PASSING_ON = "_wrapped_call_impl", "_call_impl", "handle_torch_function"  # torch's
 
@@ -21,10 +21,15 @@ def annotate(error: BaseException, text: str) -> None:
     error.add_note(_PREFIX + text)
 
 
+def is_users(file: str) -> bool:
+    """Whether this source file is neither swaprt's, nor Python's, nor an installed library's."""
+    return not file.startswith(_LIBRARIES)
+
+
 def users_line() -> str:
     """The innermost one that is running, as in a traceback."""
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    file, line = next((entry for entry in frames if not entry[0].startswith(_LIBRARIES)), frames[0])
+    file, line = next((entry for entry in frames if is_users(entry[0])), frames[0])
     return f"{file}, line {line}"
 
 

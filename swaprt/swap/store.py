@@ -3,8 +3,8 @@
     out:  the copy stream waits for the producer, and the source is held until the copy is done
     in:   the target is allocated on the compute stream, the copy stream waits for that, compute waits for the copy
 
-Copies to the pinned pool are all on one stream, so an extent can be reused as soon as it is freed.
-Copies to disk are all on one thread, to the same effect.
+An extent of the pinned pool can be reused as soon as it is freed. Whoever used the last copy from it has made compute
+wait, and the next copy to it waits for compute. Copies to disk are all on one thread, to the same effect.
 """
 
 from __future__ import annotations
@@ -146,6 +146,8 @@ class Store:
         assert ticket.loading is not None
         (target, done), ticket.loading = ticket.loading, None
         if isinstance(done, Future):
+            if ticket.origin is not None and done.exception():  # its file may have been put back since
+                done = self._copy(ticket, target, out=False)
             done.result()
         elif done is not None:
             self.device.compute_after(done)
@@ -159,14 +161,14 @@ class Store:
         if not ticket.pooled:
             return self._thread.submit(self._through_disk, [data], ticket.offset, ready, out)
         start, place = time.time(), self._pool[ticket.offset : ticket.offset + ticket.size]
-        with self.device.copying(ready):
+        with self.device.copying(ready, out):
             place.copy_(data, non_blocking=True) if out else data.copy_(place, non_blocking=True)
             self._note(out, start)
             return self.device.mark()
 
     def _through_disk(self, holder: list[Tensor], offset: int, ready: Mark, out: bool) -> None:
         data, start = holder.pop(), time.time()  # so that the finished task does not keep it alive
-        with private.no_torch_function(), self.device.copying(ready):
+        with private.no_torch_function(), self.device.copying(ready, out):
             staged = data.cpu() if out or data.is_cpu else torch.empty(data.shape, dtype=data.dtype, device="cpu")
             self.disk.transfer(staged, offset, out)
             if staged is not data and not out:

@@ -26,7 +26,7 @@ from swaprt.model.snapshot import Key
 from swaprt.plan.mesh import Mesh
 from swaprt.support import private, tree
 from swaprt.swap.memory import Memory, SwapPlan
-from swaprt.swap.pager import cell_of
+from swaprt.swap.pager import cell_of, on_the_host
 from swaprt.weights import spilling, train_state
 from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry
@@ -247,6 +247,23 @@ class Weights:
             yield
         finally:
             self.spill = outer
+
+    def everything(self) -> dict[State, TrainState]:
+        """Each weight with all that belongs to it, on every rank's host."""
+
+        def read(state: State) -> TrainState:
+            own = self._pack(state)
+            entries = [on_the_host(entry) for entry in own.optimizers]
+            return own._replace(optimizers=entries, scales=self._pieces(state)[1:])
+
+        self.attributes.copy_to(self.attributes.everyone, self.attributes.lasting())
+        states = self.anatomy.states
+        arrived = self.send_to(range(self.world.size), states, lambda state: tuple(read(state)))
+        own = {
+            state: tree.map_tensors(lambda t: t.detach().to("cpu", copy=True), tuple(read(state)))
+            for state in self.local()
+        }
+        return {state: TrainState(*fields) for state, fields in (arrived | own).items()}
 
     def _pieces(self, state: State) -> list[Tensor]:
         return list(map(self.contents, companions.pieces(state)))

@@ -108,7 +108,7 @@ DAMAGE = {
     "is altered: the checksum of": lambda folder: edit(shard(folder), lambda data: data[:-1] + bytes([data[-1] ^ 1])),
     "missing its shard": lambda folder: shard(folder).unlink(),
     "newer than this release": lambda f: edit(
-        f / "manifest.json", lambda d: d.replace(b'"version": 3', b'"version": 4')
+        f / "manifest.json", lambda d: d.replace(b'"version": 4', b'"version": 5')
     ),
     "was altered": lambda f: edit(f / "manifest.json", lambda d: d.replace(b'"step": 1', b'"step": 7')),
     "it is not JSON": lambda folder: edit(folder / "manifest.json", lambda data: data[:100]),

@@ -58,10 +58,10 @@ def test_swapping_with_a_slow_copy_stream(job, length):
     device = job._world.device
     copying = device.copying
 
-    def slowly(after):
-        with copying(after):
+    def slowly(*how):
+        with copying(*how):
             torch.cuda._sleep(DELAY // 50)
-        return copying(after)
+        return copying(*how)
 
     budget = "1.6MiB" if length == 2 else "14MiB"
     with pytest.MonkeyPatch.context() as patch:
@@ -81,8 +81,9 @@ def test_copies_wait_for_their_producers_and_consumers_for_the_copies(tmp_path, 
     store.reserve(pool_bytes, pool_bytes)
 
     def delay():
-        with torch.cuda.stream(device._copies if slow == "copies" else torch.cuda.current_stream()):
-            torch.cuda._sleep(DELAY)
+        for stream in [device._copies, device._outgoing] if slow == "copies" else [torch.cuda.current_stream()]:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(DELAY)
 
     for value in range(1, 4):  # each round reuses the memory and the extent of the last
         data = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")

@@ -322,7 +322,7 @@ def test_mirrors_wait_for_the_device_once_and_not_for_each_weight(job):
     def waits(count):
         with Twins(lambda: Net(count=count), mse, pairs(), adamw) as twins:
             weights = twins.pipe._weights
-            mirrors, journal = Mirrors(weights), Journal(weights, lambda: False)
+            mirrors, journal = Mirrors(weights, 0), Journal(weights, lambda: False)
             twins.train(pairs())
             twins.pipe.step(pairs())
             with mock.patch.object(GPU, "run_until", wraps=GPU.run_until) as waiting:

@@ -147,7 +147,8 @@ def test_frozen_weights_stream_from_their_files_and_a_change_to_one_is_named(job
             with Twins(build, own_loss, batch, adamw, microbatches=8, memory_budget="2.5MiB", schedule="auto") as twins:
                 transfer.reset_mock()
                 twins.train(batch)
-                assert twins.pipe.plan.swaps and sum(call.args[1].numel() for call in transfer.call_args_list) < 1 << 20
+                written = [call.args[1].numel() for call in transfer.call_args_list if call.args[3]]
+                assert twins.pipe.plan.swaps and max(written, default=0) < 32 * 1024 * 4 * 0.5, written
                 files = {path: path.read_bytes() for path in folder.glob("*.safetensors")}
                 for path in files if job.device.type == "cpu" and job.rank == 1 else ():
                     os.truncate(path, 100)

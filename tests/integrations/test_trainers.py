@@ -547,3 +547,117 @@ def test_a_trainer_plans_for_its_longest_batch_and_saves_through_files(job):
     ):
         assert "(2, 51)" in compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings).shapes
     assert mapped.called == job.is_main
+
+
+@on_ranks(3, 2, rig="cpu late gpu", kind=["SFTTrainer", "Trainer", "DPOTrainer", "a step of its own", "Triton"])
+def test_one_batch_an_update_overlaps_the_ranks(job, kind):
+    import trl
+    from test_overlap import always_in_parts
+    from triton_kernels import trl_as_on_a_gpu
+
+    class Stepping(hub().Trainer):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+    def after(trainer):
+        if (pipe := getattr(trainer, "pipeline", None)) is not None:
+            overlap = pipe._parts.calls.overlap
+            assert overlap.used and not overlap._setbacks
+            assert kind not in ("SFTTrainer", "Trainer") or any(own.ragged for own in overlap._checked.values())
+
+    trainer, config, data = Stepping if "own" in kind else hub().Trainer, hub().TrainingArguments, {}
+    if kind == "DPOTrainer":
+        trainer, config, data = trl.DPOTrainer, trl.DPOConfig, {"train_dataset": texts("prompt", "chosen", "rejected")}
+        data["peft_config"] = lora()
+    elif kind in ("SFTTrainer", "Triton"):
+        trainer, config, data = (
+            trl.SFTTrainer,
+            trl.SFTConfig,
+            {"train_dataset": texts("prompt", "completion", count=24)},
+        )
+    data = data | {"processing_class": tokenizer()} if data else {"train_dataset": right_padded(24)}
+    settings = {"gradient_accumulation_steps": 1, "per_device_train_batch_size": 6, "gradient_checkpointing": True}
+    with always_in_parts(), trl_as_on_a_gpu() if kind == "Triton" else contextlib.nullcontext():
+        compare(job, trainer, config, ZOO["llama"][0], seeded(lambda: data), settings | {"max_steps": 2}, after=after)
+
+
+def right_padded(count, length=16):
+    mask = torch.arange(length) < torch.randint(3, length - 4, (count, 1))
+    ids = torch.randint(4, VOCABULARY, (count, length))
+    return rows({"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)})
+
+
+@on_ranks(2, counted=["nowhere", "in the loss", "in a log"])
+def test_padding_is_dropped_only_where_that_changes_nothing(job, counted):
+    from swaprt.runtime.padding import UNTRIMMED
+
+    class Counting(hub().Trainer):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.means = []
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(**inputs)
+            self.means.append(output.logits.detach().square().mean() * (counted == "in a log"))
+            return output.loss + output.logits.square().mean() * (counted == "in the loss")
+
+    def after(trainer):
+        if (pipe := getattr(trainer, "pipeline", None)) is not None:
+            assert (pipe._driver.planner.cutter.trim == UNTRIMMED) == (counted != "nowhere")
+        return trainer.means
+
+    train = right_padded(14)
+    compare(job, Counting, hub().TrainingArguments, ZOO["llama"][0], lambda: {"train_dataset": train}, after=after)
+
+
+@on_ranks(slow=[2], rig="cpu")
+def test_a_reference_that_follows_the_model(job):
+    import trl
+
+    train, teacher = texts("prompt", "chosen", "rejected"), ZOO["llama"][0]()
+    make = seeded(
+        lambda: {"train_dataset": train, "processing_class": tokenizer(), "ref_model": copy.deepcopy(teacher)}
+    )
+    settings = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+    compare(
+        job, trl.DPOTrainer, trl.DPOConfig, ZOO["llama"][0], make, settings, after=lambda t: t.ref_model.state_dict()
+    )
+
+
+@on_ranks(slow=[2], rig="cpu")
+def test_a_trainer_that_never_calls_compute_loss(job):
+    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+    def reward(completions, **_):
+        return [float(sum(map(ord, completion)) % 7) for completion in completions]
+
+    train, teacher = texts("prompt"), ZOO["llama"][0]()
+    make = seeded(
+        lambda: {
+            "train_dataset": train,
+            "processing_class": tokenizer(),
+            "reward_funcs": reward,
+            "ref_model": copy.deepcopy(teacher),
+        }
+    )
+    settings = {"max_new_tokens": 4, "max_length": 32, "max_steps": 2}
+    compare(job, OnlineDPOTrainer, OnlineDPOConfig, ZOO["llama"][0], make, settings)
+
+
+@on_ranks(2, rig="cpu")
+def test_arguments_that_look_at_the_parallel_mode_keep_the_last_batch(job):
+    """sentence-transformers' do."""
+    import dataclasses
+
+    from transformers.training_args import ParallelMode
+
+    from swaprt.integrations.transformers import pipelined
+
+    @dataclasses.dataclass
+    class Arguments(hub().TrainingArguments):
+        def __post_init__(self):
+            super().__post_init__()
+            self.dataloader_drop_last |= self.parallel_mode == ParallelMode.DISTRIBUTED
+
+    pipelined(hub().Trainer)
+    assert not Arguments("unused", use_cpu=True).dataloader_drop_last

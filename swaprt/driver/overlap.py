@@ -1,0 +1,225 @@
+"""Decides whether a call on one whole batch runs in parts, so that the ranks overlap. See `runtime.meeting`.
+
+It does if that should gain time, if `split.rows` finds that the rows stay apart into the last stage, and if a check on
+real values gives the whole batch's results and gradients. Anything unexpected sends the call back to the whole batch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from swaprt.comm.failures import is_out_of_memory
+from swaprt.driver.costs import choose_parts
+from swaprt.driver.cuts import trial_on
+from swaprt.driver.driver import Driver
+from swaprt.driver.trial import without_trace
+from swaprt.driver.trimming import NoChance, rounding_of
+from swaprt.hooks.calls import has_user_hooks
+from swaprt.model.side_state import numbers_in
+from swaprt.runtime.executor import Call
+from swaprt.runtime.meeting import Meeting
+from swaprt.runtime.microbatches import SAMPLED, Microbatch
+from swaprt.runtime.padding import UNTRIMMED
+from swaprt.runtime.program import Program
+from swaprt.runtime.results import Collector, Roots
+from swaprt.runtime.runner import Outcome, Retry, Shortage
+from swaprt.split.rows import Rows, telling_count
+from swaprt.support import private, tree
+from swaprt.support.tracebacks import is_users
+from swaprt.weights import clipping
+from swaprt.weights.store import Weights
+
+SETBACKS = 3  # after so many calls of one recording have had to run whole, all do
+REAL_LOGITS = 1 << 30  # bytes: larger ones stay lazy, and their head runs on the whole batch
+
+
+class Fingerprint(NamedTuple):
+    shapes: list[list[int]]
+    samples: list[list[float]]
+
+
+class _Sampling(Collector):
+    def __init__(self) -> None:
+        self.found = Fingerprint([], [])
+
+    def finish(self, microbatch: int, result: object) -> Roots:
+        tensors = [tensor for tensor in tree.tensors(result) if tensor.layout is torch.strided]
+        for tensor in tensors:
+            flat = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLED | 1]
+            self.found.shapes.append(list(tensor.shape))
+            self.found.samples.append((flat.abs() if flat.is_complex() else flat).double().tolist())
+        roots = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+        return Roots(roots, [root.detach() / root.numel() for root in roots])
+
+
+class Overlap:
+    """Every rank calls each method, but for `objects`."""
+
+    def __init__(self, driver: Driver, weights: Weights) -> None:
+        self._driver, self._weights, self._world = driver, weights, weights.world
+        self._counts: dict[Hashable, int] = {}
+        self._rows: dict[int, Rows] = {}  # by the recording's number
+        self._checked: dict[Hashable, Meeting | None] = {}
+        self._setbacks = Counter[int]()
+        self.used = False  # by the latest call
+
+    def objects(self, whole: Microbatch) -> bool:
+        """Whether this rank knows of something that would notice the parts."""
+        if whole.size < 2 or self._world.size < 2 or not all(map(_can_be_cut, whole.leaves)):
+            return True
+        anatomy = self._weights.anatomy
+        if not all(map(_is_stateless, private.forward_hooks(anatomy.modules))):
+            return True
+        with private.no_torch_function():
+            if any(map(any, private.gradient_flags([tensor for _, tensor in anatomy.weights])[1:])):
+                return True
+        return any(map(private.backward_hook_tables, anatomy.modules)) or any(map(has_user_hooks, anatomy.modules))
+
+    def run(self, call: Call, attempt: Callable[[Call], Outcome], start_over: Callable[[], bool]) -> Outcome | None:
+        """None if the `call` is left to run whole."""
+        number = call.programs[0].number
+        while self._setbacks[number] < SETBACKS and (found := self._in_parts(call)) is not None:
+            key, parted = found
+            try:
+                return attempt(parted)
+            except Retry:
+                self._setbacks[number] += 1
+                del self._checked[key]  # this batch gets a check of its own
+            except Shortage as shortage:
+                self._setbacks[number] = SETBACKS
+                if not start_over():
+                    raise shortage.error from None
+        call.microbatches[0].made_of([])
+        return None
+
+    def _in_parts(self, call: Call) -> tuple[Hashable, Call] | None:
+        program, whole = call.programs[0], call.microbatches[0]
+        if call.frugal or (count := self._count(program, whole)) < 2 or not (sites := self._sites(call)):
+            return None
+        edges = [whole.size * part // count for part in range(count + 1)]
+        cutter = self._driver.planner.cutter
+
+        def cut(ragged: bool) -> list[Microbatch]:
+            parts = [whole.with_rows(slice(*span)) for span in itertools.pairwise(edges)]
+            if ragged and cutter.padding is not None:
+                return [cutter.padding.trimmed(part, cutter.trim.margin, left=False) for part in parts]
+            return parts
+
+        traits = None
+        if call.stream and cutter.padding is not None and cutter.trim != UNTRIMMED:
+            if sum(part.elements() for part in cut(True)) < sum(part.elements() for part in cut(False)):
+                traits = cutter.padding.traits([whole]), cutter.trim
+
+        def parted(meeting: Meeting) -> Call:
+            whole.made_of(parts := cut(meeting.ragged))
+            return replace(
+                call, microbatches=parts, programs=[program] * count, meeting=meeting, whole=whole, repeatable=True
+            )
+
+        if (key := (program.number, sites[0], traits)) not in self._checked:
+            rows, ways = self._rows[program.number], [(sites[0], True)] * (traits is not None)
+            ways += [(site, False) for site in sites]
+            meetings = (Meeting(rows.keys[:site], rows.axes, ragged) for site, ragged in ways)
+            self._checked[key] = self._first_exact(call, map(parted, meetings))
+        return None if (meeting := self._checked[key]) is None else (key, parted(meeting))
+
+    def _count(self, program: Program, whole: Microbatch) -> int:
+        driver, record = self._driver, program.record
+        if driver.plan.swaps or driver.plan.replicas > 1 or driver.planner.settings.deterministic:
+            return 1
+        if record.findings.changed or record.findings.written or record.findings.python_random or record.writes_batch:
+            return 1
+        ranks = len({stage.rank for stage in program.stages})
+        if (key := (program.number, ranks, whole.size, whole.elements())) not in self._counts:
+            growth = whole.elements() / program.footprint.elements
+            self._counts[key] = choose_parts(record, whole.size, growth, ranks, driver.planner.costs.hardware.nominal)
+        return self._counts[key]
+
+    def _sites(self, call: Call) -> list[int]:
+        """Where the parts may meet, best first. Only the last stage has them all."""
+        program, whole = call.programs[0], call.microbatches[0]
+        record, rows = program.record, self._rows_of(call)
+        same = sum(
+            1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(rows.keys, record.keys, strict=False))
+        )
+        latest = min(same, same if call.stream else rows.drawn)  # only the whole batch draws as one process does
+        visits = record.visits[len(record.visits) - len(program.units[-1]) :]
+        last = self._driver.plan.ranks[program.stages[-1].rank]
+        if 4 * rows.widest * whole.size > min(4 * REAL_LOGITS, last.budget - last.peak_bytes):
+            heads = [visit.site for visit in visits if not set(record.uses[visit.unit]).isdisjoint(record.heads)]
+            latest = min([latest, *heads])
+        sites = [visit.site for visit in visits if visit.site <= latest and not visit.no_cut][-1:]
+        later = range(latest, visits[-1].site, -1)
+        unfolded = (s for s in later if not any(n >> 20 < s <= record.last_use.get(n, s) for n in rows.folded))
+        return [*itertools.islice(itertools.chain(unfolded, later), 1), *sites]
+
+    def _rows_of(self, call: Call) -> Rows:
+        program, whole, anatomy = call.programs[0], call.microbatches[0], self._weights.anatomy
+
+        def probe() -> Rows:
+            tensors = [*tree.tensors(whole.leaves), *(state.tensor for state in anatomy.states)]
+            count = telling_count(length for tensor in tensors for length in tensor.shape)
+            trial = trial_on(self._weights, call.function, call.side, whole.with_rows([0] * count))
+            trial.opened, trial.findings = set(program.record.opened), program.record.findings
+            trial.random |= set(program.record.random)
+            return trial.rows_apart(count)
+
+        if program.number not in self._rows:
+            self._rows[program.number] = self._world.from_main("following the rows", Rows, probe)
+        return self._rows[program.number]
+
+    def _first_exact(self, call: Call, candidates: Iterator[Call]) -> Meeting | None:
+        tolerance = 5 * rounding_of(call, self._weights)
+        if (expected := self._fingerprint(call)) is None:
+            return None
+        for parted in candidates:
+            if (found := self._fingerprint(parted)) is not None and _alike(expected, found, tolerance):
+                assert parted.meeting is not None
+                parted.meeting.checking = False
+                return parted.meeting
+        return None
+
+    def _fingerprint(self, call: Call) -> Fingerprint | None:
+        driver, weights, sampling = self._driver, self._weights, _Sampling()
+        with without_trace(driver.runner, weights, driver.deployment, call, hooks=False):
+            ledger = call.side.ledger()
+            try:
+                with NoChance():
+                    driver.runner.run(driver.deployment, replace(call, graphs=None, repeatable=False), sampling)
+            except Exception as error:
+                if isinstance(error, Retry) or is_out_of_memory(error):
+                    return None
+                raise
+            numbers = numbers_in(ledger) + ([float(clipping.whole_norm(weights, 2.0))] if call.training else [])
+        own = Fingerprint(sampling.found.shapes, sampling.found.samples + [[number] for number in numbers])
+        last = call.programs[0].stages[-1].rank
+        return self._world.exchange("comparing parts with the whole", Fingerprint, own)[last]
+
+
+def _can_be_cut(leaf: object) -> bool:
+    if isinstance(leaf, Tensor):
+        return type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.requires_grad
+    return all(map(tree.is_plain, tree.flatten(leaf)[0]))
+
+
+def _is_stateless(hook: object) -> bool:
+    """Libraries set such hooks, to make an embedding's output need gradients for one."""
+    return type(hook) is types.FunctionType and not hook.__closure__ and not is_users(hook.__code__.co_filename)
+
+
+def _alike(one: Fingerprint, other: Fingerprint, tolerance: float) -> bool:
+    def close(expected: list[float], found: list[float]) -> bool:
+        pairs = [(a, b) for a, b in zip(expected, found, strict=True) if math.isfinite(a) or repr(a) != repr(b)]
+        return math.hypot(*(a - b for a, b in pairs)) <= tolerance * math.hypot(*(a for a, _ in pairs)) < math.inf
+
+    same_form = one.shapes == other.shapes and len(one.samples) == len(other.samples)
+    return same_form and all(map(close, one.samples, other.samples))

@@ -1,0 +1,263 @@
+"""`swaprt run` gives a script for one process that process's output, weights and files, also across a resume."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from jobs import TESTS, Running, environment, swaprt, wait_until
+from safetensors.torch import load_file
+from test_trainers import sentence, tokenizer
+from torch.testing import assert_close
+from zoo import GROUPED, hub
+
+SCRIPTS = TESTS / "scripts" / "unchanged"
+TRAINING = "--use_cpu true --bf16 false --max_steps 4 --save_steps 2 --logging_steps 1 --learning_rate 3e-3 --adam_epsilon 1e-3"
+TRAINING = [*TRAINING.split(), "--per_device_train_batch_size", "4", "--disable_tqdm", "true"]
+CLOCKS = re.compile(r"'[\w/]*(runtime|per_second|_time)': [^,}]*")
+NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
+SMALL_BUDGET = "--memory-budget", "3MiB"  # so that the other models count as large
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    torch.manual_seed(0)
+    config = hub().LlamaConfig(**GROUPED | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3})
+    hub().LlamaForCausalLM(config).save_pretrained(folder / "model")
+    tokenizer().save_pretrained(folder / "model")
+    for name, keys in {
+        "text": ["prompt", "completion"],
+        "pairs": ["prompt", "chosen", "rejected"],
+        "prompts": ["prompt"],
+    }.items():
+        (folder / name).mkdir()
+        rows = [json.dumps({key: sentence() for key in keys}) for _ in range(30)]
+        (folder / name / "train.jsonl").write_text("\n".join(rows))
+    (folder / "rewards.py").write_text(
+        "def odd(completions, **_):\n    return [float(sum(map(ord, c)) % 7) for c in completions]\n"
+    )
+    return folder
+
+
+def ended(done):
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done
+
+
+def printed(done, output):
+    """Its lines without their numbers, and those."""
+    text = CLOCKS.sub("", done.stdout.replace(str(output), "OUTPUT"))
+    return [(NUMBER.sub("#", line), [float(n) for n in NUMBER.findall(line)]) for line in text.splitlines()]
+
+
+def assert_same_lines(found, expected):
+    assert [line for line, _ in found] == [line for line, _ in expected]
+    assert [numbers for _, numbers in found] == [pytest.approx(numbers, rel=3e-3, abs=1e-5) for _, numbers in expected]
+
+
+def contents(folder):
+    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+    weights = {name: load_file(folder / name) for name in names if name.endswith(".safetensors")}
+    lines = {name: len((folder / name).read_text().splitlines()) for name in names if name.endswith((".txt", ".csv"))}
+    return names, lines, weights
+
+
+def compare(folder, sources, command, flags=(), resumed=True, tolerance=1e-3):
+    """`command(output, checkpoint)` has what follows `python`. Returns what swaprt said."""
+
+    def run(name, resume=()):
+        arguments = ["run", "--nproc", 2, *flags, *command(folder / name, [str(folder / own) for own in resume])]
+        return ended(swaprt(folder, *arguments, cwd=sources))
+
+    arguments = [sys.executable, *map(str, command(folder / "plain", []))]
+    plain = subprocess.run(arguments, env=environment(folder), capture_output=True, text=True, timeout=200, cwd=sources)
+    ended(plain)
+    split = run("split")
+    assert "swaprt: splitting" in split.stderr and "no model was split" not in split.stderr
+    assert_same_lines(printed(split, folder / "split"), printed(plain, folder / "plain"))
+    (*found, weights), (*expected, plain_weights) = contents(folder / "split"), contents(folder / "plain")
+    assert found == expected and weights
+    assert_close(weights, plain_weights, rtol=tolerance, atol=tolerance / 10)
+    if resumed:
+        run("resumed", ["split/checkpoint-2"])
+        later = contents(folder / "resumed")[2]
+        assert_close(later, {name: plain_weights[name] for name in later}, rtol=tolerance, atol=tolerance / 10)
+        assert any("/" not in name for name in later)
+    return split.stderr
+
+
+def resuming(checkpoint):
+    return [word for own in checkpoint for word in ("--resume_from_checkpoint", own)]
+
+
+@pytest.mark.parametrize("resumed", [False, pytest.param(True, marks=slow)])
+def test_a_loop_with_accelerate(tmp_path, sources, resumed):
+    def command(output, checkpoint):
+        return [SCRIPTS / "clm_no_trainer.py", sources / "model", sources / "text", output, *checkpoint]
+
+    said = compare(tmp_path, sources, command, SMALL_BUDGET, resumed)
+    assert said.count("splitting LlamaForCausalLM") == 2 and said.count("updates:   0%") == 1
+
+
+@slow
+@pytest.mark.parametrize("lora", ["false", "true"])
+def test_a_script_with_a_trainer(tmp_path, sources, lora):
+    def command(output, checkpoint):
+        given = ["--model", sources / "model", "--data", sources / "text", "--lora", lora, "--output_dir", output]
+        return [SCRIPTS / "clm.py", *given, *TRAINING, "--gradient_accumulation_steps", "2", *resuming(checkpoint)]
+
+    compare(tmp_path, sources, command)
+
+
+WAYS = {
+    "full": [],
+    "lora": ["--use_peft", "--lora_dropout", "0", "--lora_r", "4", "--lora_target_modules", "q_proj", "v_proj"],
+}
+WAYS["4 bits"] = [*WAYS["lora"], "--load_in_4bit"]
+KINDS = {
+    "sft": ["--dataset_name", "text"],
+    "dpo": ["--dataset_name", "pairs"],
+    "grpo": [
+        "--dataset_name",
+        "prompts",
+        "--reward_funcs",
+        "rewards.odd",
+        "--num_generations",
+        "2",
+        "--max_completion_length",
+        "4",
+        "--beta",
+        "0.1",
+    ],
+}
+
+
+@slow
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_trls_own_scripts(tmp_path, sources, kind, way):
+    def command(output, checkpoint):
+        given = ["--model_name_or_path", sources / "model", "--dtype", "float32", "--output_dir", output, *TRAINING]
+        synced = ["--sync_ref_model", "--ref_model_sync_steps", "3"] * (kind == "dpo" and way == "full")
+        return ["-m", f"trl.scripts.{kind}", *given, *KINDS[kind], *WAYS[way], *synced, *resuming(checkpoint)]
+
+    said = compare(tmp_path, sources, command, SMALL_BUDGET * (way == "full"), tolerance=0.1 if "bits" in way else 1e-3)
+    assert ("LlamaForCausalLM and LlamaForCausalLM" in said) == (kind == "dpo" and way == "full")
+
+
+@slow
+def test_lora_on_a_diffusion_model(tmp_path, sources):
+    import diffusers
+
+    torch.manual_seed(0)
+    small = {"block_out_channels": (8, 16), "norm_num_groups": 4, "layers_per_block": 1}
+    blocks = {
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    }
+    coders = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    words = hub().CLIPTextConfig(
+        vocab_size=9000, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+    )
+    diffusers.StableDiffusionPipeline(
+        unet=diffusers.UNet2DConditionModel(
+            **small, **blocks, sample_size=4, cross_attention_dim=16, attention_head_dim=2
+        ),
+        vae=diffusers.AutoencoderKL(**small, **coders),
+        text_encoder=hub().CLIPTextModel(words),
+        scheduler=diffusers.DDPMScheduler(steps_offset=1, clip_sample=False),
+        **dict.fromkeys(["tokenizer", "safety_checker", "feature_extractor"]),
+        requires_safety_checker=False,
+    ).save_pretrained(tmp_path / "source")
+
+    def command(output, checkpoint):
+        return [SCRIPTS / "diffusion_lora.py", tmp_path / "source", output, *checkpoint]
+
+    said = compare(tmp_path, sources, command, SMALL_BUDGET)
+    assert "splitting CLIPTextModel" in said and "splitting UNet2DConditionModel" in said
+
+
+@slow
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_lightning(tmp_path, sources, package):
+    compare(tmp_path, sources, lambda output, checkpoint: [SCRIPTS / "lightning_fit.py", package, output, *checkpoint])
+
+
+@slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("kind", ["transformers", "lightning"])
+def test_a_trainer_shows_its_progress_and_saves_when_it_is_stopped(tmp_path, sources, kind, number):
+    def status():
+        found = json.loads(swaprt(tmp_path, "status", "--json").stdout)
+        return found if found["seconds_left"] and all(rank["peak_bytes"] for rank in found["ranks"]) else None
+
+    output = tmp_path / "output"
+    command = [SCRIPTS / "lightning_fit.py", "lightning.pytorch", output]
+    if kind == "transformers":
+        command = [
+            "-m",
+            "trl.scripts.sft",
+            "--model_name_or_path",
+            sources / "model",
+            "--dataset_name",
+            sources / "text",
+        ]
+        command += ["--output_dir", output, *TRAINING, "--max_steps", 10**6, "--save_steps", 10**6]
+    with Running(
+        tmp_path, "--nproc", 2, "--grace", 0.1, *command, env={"ENDLESS": "", "PYTHONUNBUFFERED": "1"}, verb="run"
+    ) as job:
+        job.wait_for("'loss'", 3)
+        found = wait_until(status)
+        assert 0 < found["steps_left"] < 2 * 10**6 and (found["tokens_per_second"] > 0) == (kind == "transformers")
+        assert all(0 < rank["planned_peak_bytes"] < rank["budget_bytes"] for rank in found["ranks"])
+        assert "steps left" in swaprt(tmp_path, "status").stdout
+        job.launcher.send_signal(number)
+        assert job.end(60) == 128 + number
+        saved = re.search(r"with a checkpoint in (.*)\.\n", job.output())[1]
+    if kind == "lightning":
+        assert torch.load(saved, weights_only=True)["optimizer_states"][0]["state"]
+    else:
+        assert len(load_file(f"{saved}/model.safetensors")) == len(load_file(sources / "model" / "model.safetensors"))
+        assert torch.load(f"{saved}/optimizer.pt", weights_only=True)["state"]
+
+
+@slow
+def test_a_plan_for_trls_script_needs_only_the_configuration(tmp_path, sources):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    hub().LlamaConfig(**sizes, vocab_size=128256, architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "8b")
+    tokenizer().save_pretrained(tmp_path / "8b")
+    command = ["-m", "trl.scripts.sft", "--model_name_or_path", tmp_path / "8b", "--dataset_name", sources / "text"]
+    command += ["--output_dir", tmp_path / "output", *TRAINING, "--dtype", "bfloat16", *WAYS["lora"]]
+    plan = json.loads(ended(swaprt(tmp_path, "plan", "--nproc", 2, "--memory", "24GiB", "--json", *command)).stdout)
+    assert 15e9 < sum(rank["resident_bytes"] for rank in plan["ranks"]) < 18e9
+
+
+@pytest.mark.parametrize("verb", [pytest.param("launch", marks=slow), "run"])
+def test_files_are_changed_once_and_it_is_said_that_nothing_was_split(tmp_path, verb):
+    script = """
+import os, pathlib, shutil, tempfile, torch
+if {run}:
+    assert not torch.distributed.is_initialized() and "RANK" not in os.environ
+    os.mkdir("made")
+    try:
+        os.mkdir("made")
+    except FileExistsError:
+        print("it is there")
+    for line in range(3):
+        with open("made/log", "a") as file:
+            print(line, file=file)
+    assert pathlib.Path("made/log").read_text() == "0\\n1\\n2\\n"
+    torch.save(torch.ones(2), "made/tensor")
+    assert shutil.move("made", "moved") == "moved" and torch.load("moved/tensor").sum() == 2
+    with tempfile.TemporaryDirectory() as own:
+        pathlib.Path(own, "note").write_text("mine")
+        assert os.listdir(own) == ["note"]
+"""
+    (tmp_path / "script.py").write_text(script.format(run=verb == "run"))
+    done = ended(swaprt(tmp_path, verb, "--nproc", 2, "script.py", cwd=tmp_path))
+    assert done.stdout == "it is there\n" * (verb == "run") and done.stderr.count("no model was split") == 1

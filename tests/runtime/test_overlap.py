@@ -1,0 +1,183 @@
+"""One whole batch goes through the ranks in parts where its rows stay apart, and gives the whole batch's results."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import WIDTH, Block
+from ranks import on_ranks
+from torch import nn
+from twins import Twins, adamw
+from zoo import ZOO, text
+
+from swaprt.driver import overlap, planner
+
+
+@contextlib.contextmanager
+def always_in_parts():
+    """Small models would gain nothing."""
+    with contextlib.ExitStack() as stack:
+        for module in (overlap, planner):
+            stack.enter_context(mock.patch.object(module, "choose_parts", lambda _, rows, *__: min(rows, 3)))
+        yield
+
+
+def used(twins):
+    return twins.pipe._parts.calls.overlap.used
+
+
+class _Normalising(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+def _capped(x):
+    """At most four rows get through, and the first batches have no more."""
+    return x * ((x[:, :1] > 50).cumsum(0) <= 4)
+
+
+# What happens to the inputs, between the layers, and after them. Then whether the layers can run in parts.
+MIXING = {
+    "nothing": ({}, True),
+    "a contrastive loss": ({"after": lambda y: F.cross_entropy(y @ y.T, torch.arange(len(y), device=y.device))}, True),
+    "a mean over rows": ({"between": lambda x: x - x.mean(0)}, False),
+    "a shift by a row": ({"between": lambda x: torch.cat([x[1:], x[:1]])}, False),
+    "a capacity": ({"between": _capped}, False),
+    "a softmax over rows": ({"between": lambda x: x + 0 * x.softmax(0)}, False),
+    "scaled inputs": ({"before": lambda x: x / x.abs().max().clamp(min=10)}, False),
+    "a gradient's norm": ({"between": _Normalising.apply}, False),
+    "dropout": ({"between": lambda x: F.dropout(x, 0.5)}, False),
+    "dropout at the end": ({"after": lambda y: F.dropout(y, 0.5).square().mean()}, True),
+    "rows on the second axis": ({"after": lambda y: y.T.contiguous().tanh()}, True),
+    "a branch on the batch": ({"before": lambda x: x / 100 if (x > 50).any() else x}, False),
+}
+
+
+class Mixer(nn.Module):
+    def __init__(self, before=None, between=None, after=None):
+        super().__init__()
+        self.blocks, self.steps = nn.ModuleList(Block() for _ in range(4)), (before, between, after)
+
+    def forward(self, x):
+        before, between, after = (step or (lambda x: x) for step in self.steps)
+        x = between(self.blocks[0](before(x)))
+        for block in self.blocks[1:]:
+            x = block(x)
+        return after(x)
+
+
+def direct(build, example, **options):
+    return Twins(build, None, example, adamw, microbatches="auto", schedule="auto", **options)
+
+
+@on_ranks(3, 2, rig="cpu strict late gpu", way=list(MIXING))
+def test_the_result_is_the_whole_batchs_wherever_rows_meet(job, way):
+    def script(model):
+        (result := model(batch)).square().sum().backward()
+        return result
+
+    steps, divisible = MIXING[way]
+    with always_in_parts(), direct(lambda: Mixer(**steps), torch.randn(6, WIDTH)) as twins:
+        for rows, large in ((6, 0), (5, 0), (7, 1), (7, 6)):
+            batch = torch.randn(rows, WIDTH, device=job.device)
+            batch[:large] += 100
+            twins.both(script)
+            twins.update()
+            assert used(twins) == (divisible or ("branch" in way and not large)), (rows, large)
+
+
+@on_ranks(3, 2, rig="cpu strict late gpu", name=["llama", "bert", "t5", "lora", "vit", "unet"])
+def test_stock_models(job, name):
+    def script(model):
+        (loss := loss_fn(model, moved(batch, job.device))).backward()
+        with torch.no_grad():
+            return loss, loss_fn(model, moved(batch, job.device))
+
+    build, loss_fn, batches = ZOO[name]
+    with always_in_parts(), Twins(build, loss_fn, batches(), adamw, 1e-3, schedule="auto") as twins:
+        for _ in range(3):
+            batch = batches()
+            twins.both(script)
+            assert used(twins)
+            twins.update()
+        twins.train(batches())
+
+
+def moved(batch, device):
+    from swaprt.support import tree
+
+    return tree.map_tensors(lambda tensor: tensor.to(device), batch)
+
+
+@on_ranks(3, 2, placement=["straight", "a V", "an opened block"])
+def test_a_cache_two_backward_passes_and_a_move(job, placement):
+    def script(model):
+        output = model(**batch, use_cache=True)
+        output.loss.backward(retain_graph=True)
+        output.logits.square().mean().backward()
+        with torch.no_grad():
+            cache = model(batch["input_ids"], use_cache=True).past_key_values
+            divided.append(used(twins))
+            return output.loss, model(batch["input_ids"][:, :1], past_key_values=cache).logits
+
+    pins = {"a V": {"": 0, "model.layers.1": 1}, "an opened block": {"": 1, "model.layers.0.self_attn": 0}}
+    pins["an opened block"] |= {"model.embed_tokens": 0, "model.layers.0.input_layernorm": 0}
+    divided = []
+    with always_in_parts(), direct(ZOO["llama"][0], text(), placement=pins.get(placement)) as twins:
+        for _ in range(2):
+            batch = text(5, 7)
+            twins.both(script)
+            twins.update()
+            twins.pipe.reassign({"model.layers.1.mlp": job.world_size - 1})
+    assert divided[0]
+
+
+@on_ranks(2, hook=["forward", "gradient", "on one rank"])
+def test_a_hook_sees_the_whole_batch_once(job, hook):
+    seen = []
+    with always_in_parts(), direct(Mixer, torch.randn(6, WIDTH)) as twins:
+        block = twins.model.blocks[0]
+        if hook == "gradient":
+            next(block.parameters()).register_hook(lambda gradient: seen.append(6))
+        elif hook == "forward" or job.is_main:
+            block.register_forward_hook(lambda _, args, __: seen.append(len(args[0])))
+        twins.model(torch.randn(6, WIDTH)).sum().backward()
+        seen.clear()  # of the recording
+        twins.model(torch.randn(6, WIDTH)).sum().backward()
+        assert not used(twins) and (seen == [6] or not job.is_main)
+
+
+@on_ranks(2)
+def test_an_error_of_the_scripts_is_raised_as_it_is(job):
+    def after(y):
+        if len(y) == 5:
+            raise KeyError("five")
+        return y.sum()
+
+    with always_in_parts(), direct(lambda: Mixer(after=after), torch.randn(6, WIDTH)) as twins:
+        batch = torch.randn(6, WIDTH)
+        twins.both(lambda model: model(batch).backward())
+        with pytest.raises(Exception, match="five"):
+            twins.model(batch[:5])
+        twins.both(lambda model: model(batch).backward())
+        assert used(twins)
+
+
+@on_ranks(2)
+def test_arguments_without_a_common_batch_axis_stay_whole(job):
+    class Positioned(Mixer):
+        def forward(self, x, positions):
+            return super().forward(x + positions.sum(0))
+
+    inputs = {"x": torch.randn(6, WIDTH), "positions": torch.randn(11, WIDTH)}
+    with always_in_parts(), direct(Positioned, inputs) as twins:
+        twins.close(twins.pipe(**inputs), twins.plain(**inputs).detach(), "the output")
+        twins.both(lambda model: model(**inputs).square().mean().backward())
+        assert used(twins)
