@@ -109,8 +109,8 @@ class Files:
                 return False
             if name.partition(".")[0] in sys.stdlib_module_names and (asked or "importlib" not in name):
                 continue
-            ours = name.startswith("swaprt")
-            asked |= name == "__main__" or (not ours and "importlib" not in name and is_users(frame.f_code.co_filename))
+            ours = (frame.f_globals.get("__package__") or "").startswith("swaprt")
+            asked |= not ours and "importlib" not in name and (name == "__main__" or is_users(frame.f_code.co_filename))
             if (ours and not first) or not (asked or _SAVERS.match(name)):
                 return False
             first = True

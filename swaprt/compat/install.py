@@ -130,12 +130,10 @@ class Compatibility(Handle):
         calls = self._split.calls
         if calls.open_calls.open and not calls.overlap.used and not self._advised and self._world.rank == 0:
             self._advised = True
-            print(
-                "swaprt: this call of the model runs one rank at a time. With a loss function, pipe.step(batch) would "
-                "overlap the ranks.",
-                file=sys.stderr,
-                flush=True,
-            )
+            remedy = "With a loss function, pipe.step(batch) would overlap the ranks."
+            if self._split.give_up is not None:  # the script has no pipeline
+                remedy = "The ranks overlap on a batch of several rows that do not meet in the layers, without dropout."
+            print(f"swaprt: this call of the model runs one rank at a time. {remedy}", file=sys.stderr, flush=True)
         return result
 
     _call_eagerly = private.never_compiled(_call)

@@ -156,7 +156,9 @@ class Planner:
 
     def _parts(self, workload: Workload) -> int:
         """Into which a trainer's only batch should be cut. Whether its rows stay apart shows at the first step."""
-        if workload.microbatches > 1 or self.settings.deterministic or not isinstance(self.function, DeclaresSideState):
+        if not isinstance(self.function, DeclaresSideState):
+            return 0
+        if workload.microbatches > 1 or self.settings.deterministic:
             return 1
         rows, rates = self.cutter.largest(workload.example, 1).size, self.costs.hardware.nominal
         return choose_parts(workload.record, rows, 1.0, workload.mesh.stages, rates)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from swaprt.errors import PlacementError, UsageError
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.side_state import DeclaresSideState
 from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
@@ -52,7 +53,8 @@ class Settings:
     @property
     def training(self) -> bool:
         """Whether plans allow for gradients."""
-        return self.loss_fn is not None or bool(self.optimizers)
+        only_shows_layers = isinstance(self.loss_fn, DeclaresSideState) and not self.loss_fn.trains
+        return (self.loss_fn is not None and not only_shows_layers) or bool(self.optimizers)
 
     @property
     def planned_schedule(self) -> str:

@@ -66,7 +66,7 @@ class Probe(DeclaresSideState):
     """
 
     def __init__(self, work: Work, declared: DeclaresSideState | None = None, trains: bool = False) -> None:
-        self._work, self._declared, self._trains = work, declared, trains
+        self._work, self._declared, self.trains = work, declared, trains
 
     def owners(self) -> list[object]:
         return self._declared.owners() if self._declared else []
@@ -76,7 +76,7 @@ class Probe(DeclaresSideState):
 
     def __call__(self, model: nn.Module, inputs: object) -> Tensor:
         outputs = []
-        with torch.set_grad_enabled(self._trains and torch.is_grad_enabled()), _one_token(model):
+        with torch.set_grad_enabled(self.trains and torch.is_grad_enabled()), _one_token(model):
             with contextlib.suppress(_Enough):
                 outputs = [tensor for tensor in tree.tensors(self._work(inputs)) if tensor.requires_grad]
         losses = [tensor for tensor in outputs if not tensor.dim()] or outputs

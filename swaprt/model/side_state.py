@@ -30,7 +30,9 @@ DEPTH = 6
 
 
 class DeclaresSideState:
-    """A function that names its side state itself."""
+    """A function that names its side state itself, as a trainer's does."""
+
+    trains = True
 
     def owners(self) -> list[object]:
         raise NotImplementedError

@@ -139,7 +139,7 @@ def _host_note(problem: Problem, swapping: Mapping[int, Swapping]) -> list[str]:
 
 
 def _hints(problem: Problem) -> list[str]:
-    if problem.divisible or not problem.training or problem.microbatches * problem.parts >= len(problem.ranks):
+    if problem.divisible or not problem.training or problem.parts or problem.microbatches >= len(problem.ranks):
         return problem.hints
     return [
         *problem.hints,

@@ -181,8 +181,8 @@ class _Pricer:
         changing = [max(timeline.peak.get(rank, 0), self._temp[rank]) for rank in self._ranks]
         peak = [self._resident[rank] + problem.everywhere + changing[rank] for rank in self._ranks]
         lacking = max(0, *(changing[rank] - self._rooms[rank] for rank in self._ranks))
-        busiest = max(timeline.busy.values(), default=0.0)
-        seconds = (timeline.seconds + (problem.parts - 1) * busiest) / problem.parts + self._once
+        busiest, parts = max(timeline.busy.values(), default=0.0), problem.parts or 1
+        seconds = (timeline.seconds + (parts - 1) * busiest) / parts + self._once
         return Price(policy, stages, timeline, seconds, self._update, self._resident, self._temp, peak, lacking)
 
     def loosest(self, limit: str, policy: Policy, high: int) -> Price:

@@ -551,6 +551,7 @@ def test_a_trainer_plans_for_its_longest_batch_and_saves_through_files(job):
 
 @on_ranks(3, 2, rig="cpu late gpu", kind=["SFTTrainer", "Trainer", "DPOTrainer", "a step of its own", "Triton"])
 def test_one_batch_an_update_overlaps_the_ranks(job, kind):
+    """DPO's rows meet in pairs before its reference pass begins."""
     import trl
     from test_overlap import always_in_parts
     from triton_kernels import trl_as_on_a_gpu
@@ -562,7 +563,7 @@ def test_one_batch_an_update_overlaps_the_ranks(job, kind):
     def after(trainer):
         if (pipe := getattr(trainer, "pipeline", None)) is not None:
             overlap = pipe._parts.calls.overlap
-            assert overlap.used and not overlap._setbacks
+            assert overlap.used == (kind != "DPOTrainer") and not overlap._setbacks
             assert kind not in ("SFTTrainer", "Trainer") or any(own.ragged for own in overlap._checked.values())
 
     trainer, config, data = Stepping if "own" in kind else hub().Trainer, hub().TrainingArguments, {}

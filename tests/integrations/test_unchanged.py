@@ -15,8 +15,19 @@ from torch.testing import assert_close
 from zoo import GROUPED, hub
 
 SCRIPTS = TESTS / "scripts" / "unchanged"
-TRAINING = "--use_cpu true --bf16 false --max_steps 4 --save_steps 2 --logging_steps 1 --learning_rate 3e-3 --adam_epsilon 1e-3"
-TRAINING = [*TRAINING.split(), "--per_device_train_batch_size", "4", "--disable_tqdm", "true"]
+TRAINING = [
+    *("--use_cpu", "true", "--bf16", "false", "--max_steps", "4", "--save_steps", "2", "--logging_steps", "1"),
+    *(
+        "--learning_rate",
+        "3e-3",
+        "--adam_epsilon",
+        "1e-3",
+        "--per_device_train_batch_size",
+        "4",
+        "--disable_tqdm",
+        "true",
+    ),
+]
 CLOCKS = re.compile(r"'[\w/]*(runtime|per_second|_time)': [^,}]*")
 NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
 SMALL_BUDGET = "--memory-budget", "3MiB"  # so that the other models count as large
@@ -56,7 +67,7 @@ def printed(done, output):
 
 
 def assert_same_lines(found, expected):
-    assert [line for line, _ in found] == [line for line, _ in expected]
+    assert [line for line, _ in found] == [line for line, _ in expected], (found, expected)
     assert [numbers for _, numbers in found] == [pytest.approx(numbers, rel=3e-3, abs=1e-5) for _, numbers in expected]
 
 
