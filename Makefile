@@ -21,7 +21,7 @@ test: lint
 	$(BIN)/pytest
 
 test-all: lint
-	$(BIN)/pytest -m ''
+	$(BIN)/python tests/suite.py all $(PARTS)
 
 # These need no network, and install nothing outside build/.
 test-gpu: carried

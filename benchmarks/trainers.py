@@ -1,4 +1,4 @@
-"""Pipelined trainers beside a hand-written `pipe.step` loop, and beside the same trainers in one process.
+"""A plain loop and pipelined trainers on two ranks, beside the same in one process and a `pipe.step` loop.
 
 python benchmarks/trainers.py
 """
@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from common import launch, llama, print_table, quiet_pipeline, ratio, summary, time_step
+from common import launch, llama, print_table, quiet_pipeline, speed, summary, take_turns, time_step, with_update
 
 import swaprt
 from swaprt.integrations.transformers import pipelined
 
-ACCUMULATED, LENGTH, WARM_UP, ROUNDS = 8, 128, 2, 12
+ROWS, LENGTH, WARM_UP, ROUNDS = 8, 128, 4, 16
 
 
 class Turns(transformers.TrainerCallback):
@@ -38,9 +38,9 @@ class Turns(transformers.TrainerCallback):
         self.start = time.perf_counter()
 
 
-def make(kind, config, steps, **more):
-    ids = torch.randint(8192, (ACCUMULATED * steps, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
-    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ACCUMULATED, "max_steps": steps}
+def make(kind, config, steps, rows, **more):
+    ids = torch.randint(8192, (ROWS * steps, LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
+    settings = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": ROWS // rows, "max_steps": steps}
     settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     data = datasets.Dataset.from_dict({"input_ids": ids, "labels": ids})
     if config is trl.SFTConfig:
@@ -61,7 +61,7 @@ def trl_loss(model):
 
 
 def by_hand(stack, make_loss):
-    model, ids = llama(), torch.randint(8192, (ACCUMULATED, 1, LENGTH))
+    model, ids = llama(), torch.randint(8192, (ROWS, 1, LENGTH))
     optimizer, batch = torch.optim.AdamW(model.parameters(), 5e-5, fused=True), swaprt.Microbatches(list(ids))
     pipe = stack.enter_context(quiet_pipeline(model, make_loss(model), example=batch, optimizer=optimizer))
 
@@ -74,18 +74,18 @@ def by_hand(stack, make_loss):
     return step
 
 
-def in_one_process(job, kind, config):
+def in_one_process(job, kind, config, rows):
     """Rank 0 runs the plain trainer's own `training_step` and update, while the other rank rests."""
     launched = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
     plain = {key: value for key, value in os.environ.items() if key not in launched}
     with mock.patch.dict(os.environ, plain, clear=True), mock.patch.object(dist, "is_initialized", lambda: False):
-        trainer = make(kind, config, 1)
+        trainer = make(kind, config, 1, rows)
     optimizer, batches = trainer.create_optimizer(), list(trainer.get_train_dataloader())
-    trainer.current_gradient_accumulation_steps = ACCUMULATED
+    trainer.current_gradient_accumulation_steps = ROWS // rows
 
     def step():
         for batch in batches:
-            trainer.training_step(trainer.model, dict(batch), torch.tensor(ACCUMULATED * (LENGTH - 1)))
+            trainer.training_step(trainer.model, dict(batch), torch.tensor(ROWS * (LENGTH - 1)))
         torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -93,23 +93,42 @@ def in_one_process(job, kind, config):
     return step if job.is_main else lambda: None
 
 
-def compare(job, kind, config):
+def compare(job, kind, config, rows):
+    """A batch has so many `rows`, and an update has eight."""
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(io.StringIO()):
-        others = {"by hand": by_hand(stack, own_loss), "one process": in_one_process(job, kind, config)}
-        if config is trl.SFTConfig:
-            others["by hand, with TRL's loss"] = by_hand(stack, trl_loss)
+        others = {"one process": in_one_process(job, kind, config, rows)}
+        if rows == 1:
+            others["by hand"] = by_hand(stack, trl_loss if config is trl.SFTConfig else own_loss)
         turns = Turns(others)
-        trainer = make(pipelined(kind), config, WARM_UP + ROUNDS)
+        trainer = make(pipelined(kind), config, WARM_UP + ROUNDS, rows)
         trainer.add_callback(turns)
         trainer.train()
         trainer.pipeline.close()
     times = {name: seconds[WARM_UP:] for name, seconds in turns.times.items()}
-    rows = [[name, summary(own), f"{ratio(own, times['trainer']):.2f}×"] for name, own in times.items()]
-    print_table([kind.__name__, "update", "against the pipelined trainer"], rows)
+    table = [[name, summary(own), speed(own, times["trainer"])] for name, own in times.items()]
+    print_table([f"{kind.__name__}, batches of {rows}", "update", "the pipelined trainer's speed"], table)
+
+
+def plain_loop(job):
+    """`model(**batch).loss.backward()`, with and without a `Pipeline` that the loop never uses."""
+
+    def stepping(split):
+        model, ids = llama(), torch.randint(8192, (ROWS, LENGTH))
+        optimizer, batch = torch.optim.AdamW(model.parameters(), 5e-5, fused=True), {"input_ids": ids, "labels": ids}
+        if split:
+            stack.enter_context(quiet_pipeline(model, example=batch, optimizer=optimizer))
+        return with_update(lambda: model(**batch).loss.backward() if split or job.is_main else None, optimizer)
+
+    with contextlib.ExitStack() as stack:
+        times = take_turns({"split": stepping(True), "one process": stepping(False)}, ROUNDS, WARM_UP)
+    table = [[name, summary(own), speed(own, times["split"])] for name, own in times.items()]
+    print_table(["A plain loop", "update", "the split model's speed"], table)
 
 
 if __name__ == "__main__":
     job = launch(2, *sys.argv[1:])
     datasets.disable_progress_bars()
-    compare(job, transformers.Trainer, transformers.TrainingArguments)
-    compare(job, trl.SFTTrainer, trl.SFTConfig)
+    plain_loop(job)
+    for rows in (ROWS, 1):
+        compare(job, transformers.Trainer, transformers.TrainingArguments, rows)
+        compare(job, trl.SFTTrainer, trl.SFTConfig, rows)

@@ -1,6 +1,11 @@
 import pytest
 import torch
 from ranks import RIGS, Launches, is_sampled, rig_of
+from suite import part_of
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", help="Only the tests of this part of `make test-all`.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +25,9 @@ def pytest_runtest_logreport(report):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("part"):
+        items[:] = [item for item in items if part_of(item.nodeid) == part]
     items.sort(key=lambda item: [None, *RIGS].index(rig_of(item)))
     for item in items:
         if rig_of(item) not in (None, "gpu") and not is_sampled(item):

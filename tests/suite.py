@@ -5,6 +5,7 @@ python tests/suite.py gpu|all [PART ...]
 The results go to build/test-gpu.json or build/test-all.json as each part ends.
 """
 
+import re
 import sys
 import tempfile
 import xml.etree.ElementTree as ElementTree
@@ -22,6 +23,39 @@ GPU = {  # most important first, with a limit in seconds
     "device": (["device/test_gpu.py"], 200),
     "examples": (["test_examples.py"], 150),
 }
+
+ALL_SECONDS = 900
+ALL = {  # a test is in the first part whose pattern is found in its id, and otherwise in "rest"
+    **{f"scripts-{n}": rf"whole_scripts.*-({'|'.join(map(str, range(n, n + 150, 50)))})\]" for n in (0, 150, 300)},
+    "scripts": "test_whole_scripts",
+    **{f"programs-{n}": rf"test_programs.*many.*-{n}\]" for n in (0, 350)},
+    "programs": "test_programs",
+    **{f"architectures-{n}": rf"test_architectures.*test_all.*-{n}\]" for n in range(4)},
+    "waits-swap": r"test_every_wait.*\[swap",
+    "waits-weights": r"test_every_wait.*\[weights",
+    "waits": "test_every_wait",
+    **{f"kills-{n}": rf"two_hundred_kills.*[{digits}]\]" for n, digits in enumerate(["0-2", "3-5", "6-9"])},
+    "redundancy": "test_redundancy",
+    "launcher": "tests/launcher|tests/control",
+    "trl": "test_trls_own_scripts",
+    "unchanged": "test_unchanged",
+    "late": r"\[late",
+    "trainers": "tests/integrations",
+    "examples": "test_examples|test_recipes|tests/formats",
+    "files": "tests/checkpoint",
+    "habits": "tests/compat",
+    "planning": "tests/driver|tests/plan",
+    "models": "tests/model|test_models|tests/split",
+    "runtime": "tests/runtime",
+}
+
+
+def part_of(test_id):
+    return next((name for name, pattern in ALL.items() if re.search(pattern, test_id)), "rest")
+
+
+def all_parts():
+    return {name: ([""], ["-m", "", f"--part={name}"], ALL_SECONDS) for name in [*ALL, "rest"]}
 
 
 def others(named):
@@ -45,7 +79,7 @@ def add_tests(row, report):
 
 
 def main(suite, *chosen):
-    known = gpu_parts()
+    known = gpu_parts() if suite == "gpu" else all_parts()
     if unknown := set(chosen) - known.keys():
         sys.exit(f"There is no part {min(unknown)!r}. Choose from: {' '.join(known)}")
     with tempfile.TemporaryDirectory() as folder:

@@ -54,11 +54,12 @@ def test_awkward_ones(job, name):
     assert matches(name)
 
 
-@on_ranks(slow=[2], rig="cpu")
-def test_all(job):
+@on_ranks(slow=[2], rig="cpu", quarter=range(4))
+def test_all(job, quarter):
+    names = sorted(architectures.names())[quarter::4]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("swaprt.driver.calibration.ROUNDS", 1)
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # some configurations name a pretrained part
-        outcomes = {name: worst_of(job, lambda name=name: matches(name)) for name in architectures.names()}
+        outcomes = {name: worst_of(job, lambda name=name: matches(name)) for name in names}
     assert not {name: fault for name, (_, fault) in outcomes.items() if fault}
-    assert sum(matched for matched, _ in outcomes.values()) >= 270
+    assert sum(matched for matched, _ in outcomes.values()) >= 68

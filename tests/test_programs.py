@@ -55,8 +55,16 @@ def test_a_few(job):
     assert sum(not verdict(job, seed) for seed in range(6)) >= 4
 
 
-@on_ranks(slow=[2, 3, 4], rig="cpu")
-def test_a_thousand(job):
-    seeds = {2: range(700), 3: range(700, 850), 4: range(850, 1000)}[job.world_size]
+def sweep(job, seeds):
     refused = [seed for seed in seeds if verdict(job, seed)]
     assert len(refused) <= len(seeds) / 10, refused
+
+
+@on_ranks(slow=[2], rig="cpu", first=[0, 350])
+def test_many(job, first):
+    sweep(job, range(first, first + 350))
+
+
+@on_ranks(slow=[3, 4], rig="cpu")
+def test_on_more_ranks(job):
+    sweep(job, {3: range(700, 850), 4: range(850, 1000)}[job.world_size])

@@ -117,7 +117,7 @@ class Survival:
         except Exception as error:
             if not self._stop.is_set():
                 what = f"rank {self._world.rank} can no longer hear of lost workers, so it ends"
-                print(f"swaprt: {what}. {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+                print(f"swaprt: {what}. {type(error).__name__}: {error}", file=sys.__stderr__, flush=True)
                 os._exit(1)
 
     def _hear_of(self, new: Sequence[Departure], store: dist.Store) -> None:

@@ -294,5 +294,5 @@ def _notes(heard: list[Statement], kind: TypeForm[T]) -> list[T]:
 
 
 def _abort(diagnosis: str) -> None:
-    print(f"swaprt: {diagnosis}", file=sys.stderr, flush=True)
+    print(f"swaprt: {diagnosis}", file=sys.__stderr__, flush=True)
     os._exit(1)

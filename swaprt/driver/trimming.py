@@ -50,7 +50,7 @@ class NoChance(TorchFunctionMode):
 
     def __torch_function__(self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS:
+        if func in _DROPOUTS and kwargs.get("p") != 0 and kwargs.get("training") is not False:
             return args[0].clone()
         if (place := _ATTENTIONS.get(func)) is not None and len(args) > place:
             args = *args[:place], 0.0, *args[place + 1 :]

@@ -38,7 +38,7 @@ def _patch(stack: contextlib.ExitStack, owner: object, name: str, around: Functi
         stack.callback(patches.method(_PATCH, owner, around, name))
 
 
-def _tensors_in(files: Sequence[str]) -> dict[str, Tensor]:
+def tensors_in(files: Sequence[str]) -> dict[str, Tensor]:
     reader = TensorFiles()
     listed = {key: stored for file in files for key, stored in list_tensors(Path(file), reader).items()}
     return {key: deferral.defer(stored.read, stored.shape, stored.dtype) for key, stored in listed.items()}
@@ -74,7 +74,7 @@ def _in_transformers(stack: contextlib.ExitStack, module: ModuleType) -> None:
                 config.hf_quantizer.pre_quantized = False
             tensors = {k: t for k, t in model.state_dict().items() if k not in model.all_tied_weights_keys}
             given = {k: _zeros(t, config.dtype) for k, t in tensors.items()}
-        return original(model, _tensors_in(files) if given is None else given, files, config, *more, **options)
+        return original(model, tensors_in(files) if given is None else given, files, config, *more, **options)
 
     def no_files(original: Function, *args: object, **options: object) -> object:
         return ([], {"dtype": torch.float32}) if without_files else original(*args, **options)
@@ -94,7 +94,7 @@ def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
 def _in_diffusers(stack: contextlib.ExitStack, module: ModuleType) -> None:
     def read(original: Function, file: object, *args: object, **options: object) -> object:
         lazily = not isinstance(file, dict) and not str(file).endswith(".gguf")
-        return _tensors_in([str(file)]) if lazily else original(file, *args, **options)
+        return tensors_in([str(file)]) if lazily else original(file, *args, **options)
 
     _patch(stack, module.ModelMixin, "from_pretrained", _load)
     _patch(stack, module, "_caching_allocator_warmup", _nothing)

@@ -4,6 +4,7 @@ A deferred tensor has its shape, dtype and device, and one element of storage. T
 says how to compute the values. So aliases, such as `.data`, share it as they would share memory.
 
     a cast, a copy, a change of device      another deferred tensor
+    `copy_` from another deferred tensor    it is now computed as that one is
     any operation of a library's loader     another deferred tensor, so fusing and quantising wait too
     any other operation                     runs on values that are read for it, and kept if it writes to them
 """
@@ -183,6 +184,11 @@ class Deferred(Tensor):
             if func in _ALIASING:
                 return mark(func(*args, **kwargs))
             trains = torch.is_grad_enabled() and any(t.requires_grad for t in operands if id(t) in waiting)
+            if func is Tensor.copy_ and not trains and len(waiting) == 2 and args[0].shape == args[1].shape:
+                source, dtype = waiting[id(args[1])].result, args[0].dtype
+                step = Step(lambda: source.compute().to(dtype), plain=source.step.plain)
+                waiting[id(args[0])].result = Result(step)
+                return args[0]
             if (
                 waiting
                 and not trains

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -15,19 +16,10 @@ from torch.testing import assert_close
 from zoo import GROUPED, hub
 
 SCRIPTS = TESTS / "scripts" / "unchanged"
-TRAINING = [
-    *("--use_cpu", "true", "--bf16", "false", "--max_steps", "4", "--save_steps", "2", "--logging_steps", "1"),
-    *(
-        "--learning_rate",
-        "3e-3",
-        "--adam_epsilon",
-        "1e-3",
-        "--per_device_train_batch_size",
-        "4",
-        "--disable_tqdm",
-        "true",
-    ),
-]
+TRAINING = shlex.split(
+    "--use_cpu true --bf16 false --max_steps 4 --save_steps 2 --logging_steps 1 --learning_rate 3e-3 "
+    "--adam_epsilon 1e-3 --per_device_train_batch_size 4 --disable_tqdm true"
+)
 CLOCKS = re.compile(r"'[\w/]*(runtime|per_second|_time)': [^,}]*")
 NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
 SMALL_BUDGET = "--memory-budget", "3MiB"  # so that the other models count as large
@@ -38,9 +30,12 @@ slow = pytest.mark.slow
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
     torch.manual_seed(0)
-    config = hub().LlamaConfig(**GROUPED | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3})
-    hub().LlamaForCausalLM(config).save_pretrained(folder / "model")
-    tokenizer().save_pretrained(folder / "model")
+    for name, width, inner in (("model", 64, 128), ("wide", 128, 2048)):
+        config = hub().LlamaConfig(
+            **GROUPED | {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 3}
+        )
+        hub().LlamaForCausalLM(config).save_pretrained(folder / name)
+        tokenizer().save_pretrained(folder / name)
     for name, keys in {
         "text": ["prompt", "completion"],
         "pairs": ["prompt", "chosen", "rejected"],
@@ -116,6 +111,18 @@ def test_a_loop_with_accelerate(tmp_path, sources, resumed):
 
 
 @slow
+def test_a_loop_with_accelerate_resumes_with_its_master_weights(tmp_path, sources):
+    hub().AutoModelForCausalLM.from_pretrained(sources / "model").bfloat16().save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    command = ["run", "--nproc", 2, "--master-weights", SCRIPTS / "clm_no_trainer.py", tmp_path / "model"]
+    ended(swaprt(tmp_path, *command, sources / "text", tmp_path / "whole"))
+    ended(swaprt(tmp_path, *command, sources / "text", tmp_path / "resumed", tmp_path / "whole" / "checkpoint-2"))
+    whole, resumed = (torch.load(tmp_path / name / "checkpoint-4" / "optimizer.bin") for name in ("whole", "resumed"))
+    assert all(state["master"].dtype is torch.float32 for state in resumed["state"].values())
+    assert_close(resumed["state"], whole["state"], rtol=1e-6, atol=1e-8)
+
+
+@slow
 @pytest.mark.parametrize("lora", ["false", "true"])
 def test_a_script_with_a_trainer(tmp_path, sources, lora):
     def command(output, checkpoint):
@@ -133,19 +140,9 @@ WAYS["4 bits"] = [*WAYS["lora"], "--load_in_4bit"]
 KINDS = {
     "sft": ["--dataset_name", "text"],
     "dpo": ["--dataset_name", "pairs"],
-    "grpo": [
-        "--dataset_name",
-        "prompts",
-        "--reward_funcs",
-        "rewards.odd",
-        "--num_generations",
-        "2",
-        "--max_completion_length",
-        "4",
-        "--beta",
-        "0.1",
-    ],
+    "grpo": ["--dataset_name", "prompts", "--reward_funcs", "rewards.odd", "--num_generations", "2", "--beta", "0.1"],
 }
+KINDS["grpo"] += ["--max_completion_length", "4"]
 
 
 @slow
@@ -153,12 +150,22 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_trls_own_scripts(tmp_path, sources, kind, way):
     def command(output, checkpoint):
-        given = ["--model_name_or_path", sources / "model", "--dtype", "float32", "--output_dir", output, *TRAINING]
-        synced = ["--sync_ref_model", "--ref_model_sync_steps", "3"] * (kind == "dpo" and way == "full")
+        given = [
+            "--model_name_or_path",
+            sources / ("wide" if beside else "model"),
+            "--dtype",
+            "float32",
+            "--output_dir",
+            output,
+            *TRAINING,
+        ]
+        synced = ["--sync_ref_model", "--ref_model_sync_steps", "3"] * beside
         return ["-m", f"trl.scripts.{kind}", *given, *KINDS[kind], *WAYS[way], *synced, *resuming(checkpoint)]
 
-    said = compare(tmp_path, sources, command, SMALL_BUDGET * (way == "full"), tolerance=0.1 if "bits" in way else 1e-3)
-    assert ("LlamaForCausalLM and LlamaForCausalLM" in said) == (kind == "dpo" and way == "full")
+    beside = kind == "dpo" and way == "full"  # its reference is large enough to be split
+    flags = ["--memory-budget", "80MiB"] * beside
+    said = compare(tmp_path, sources, command, flags, tolerance=0.1 if "bits" in way else 1e-3)
+    assert ("LlamaForCausalLM and LlamaForCausalLM" in said) == beside
 
 
 @slow

@@ -105,7 +105,7 @@ def test_stock_models(job, name):
         for _ in range(3):
             batch = batches()
             twins.both(script)
-            assert used(twins)
+            assert used(twins) == (name != "vit")  # whose first call writes to its configuration
             twins.update()
         twins.train(batches())
 
