@@ -34,6 +34,9 @@ def parts(gpus):
         yield Part(free, launched(1, "large", trained, "free"), 90), None
         yield Part(f"8B {trained}, swaprt in 24 GiB", launched(1, "large", trained, "budget"), 150), free
         yield Part(f"8B {trained}, FSDP2 with CPU offload", launched(1, "large", trained, "offload"), 150), free
+    yield Part("8B QLoRA, deferred", launched(1, "deferred", "4 bits"), 120), None
+    yield (Part("8B lora, from its files", launched(1, "deferred", "files"), 150), "8B lora, swaprt with no budget")
+    yield Part("8B lora, one long row in 24 GiB", launched(1, "long"), 150), None
     if gpus > 1:
         ddp = f"1B on {gpus} devices, DDP"
         yield Part(ddp, launched(gpus, "race", "ddp"), 90), None

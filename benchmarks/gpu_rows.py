@@ -32,6 +32,7 @@ SMALL = (512, 64, 128, 4, 2, 2) if TOY else (128256, 2048, 8192, 16, 32, 8)  # L
 LARGE = (512, 128, 384, 4, 2, 2) if TOY else (128256, 4096, 14336, 32, 32, 8)  # Llama 3 8B
 LENGTH, ROWS = (32, 3) if TOY else (2048, 8)
 BUDGETS = {"lora": "2.6MiB", "full": "4MiB"} if TOY else dict.fromkeys(["lora", "full"], "24GiB")
+STREAMED, LONG_ROW, LONG_BUDGET = ("1.5MiB", 2048, "12MiB") if TOY else ("8GiB", 32768, "24GiB")
 WARM, TIMED = 2, 2
 
 
@@ -185,16 +186,43 @@ def sft(way):
     on_main(share_waiting_for_the_host=waiting_share(watch.seen.events(), watch.seconds))
 
 
-def large(trained, way):
+def with_adapters(model):
     import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
+
+
+def deferred(way):
+    """The base is read from its files: once to be quantised, or again in each step."""
+    import transformers
+
+    swaprt.init()
+    baseline, quantised = allocated(own_device()), way == "4 bits"
+    config = (
+        transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16) if quantised else None
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        llama(LARGE).save_pretrained(folder)
+        with swaprt.deferred():
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config).train()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        budget = None if quantised else STREAMED
+        pipelined(with_adapters(model), tokens(ROWS), baseline, microbatches=ROWS, memory_budget=budget)
+
+
+def long():
+    swaprt.init()
+    baseline, model, ids = allocated(own_device()), with_adapters(llama(LARGE)), tokens(LONG_ROW // LENGTH)
+    pipelined(model, ids.view(1, -1), baseline, memory_budget=LONG_BUDGET)
+
+
+def large(trained, way):
     from torch.distributed.fsdp import CPUOffloadPolicy
 
     swaprt.init()
     baseline, model, ids = allocated(own_device()), llama(LARGE), tokens(ROWS)
     if trained == "lora":
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False
-        )
+        model = with_adapters(model)
     if way == "offload":
         sharded(model, ids, baseline, offload_policy=CPUOffloadPolicy(pin_memory=not TOY))
     else:
@@ -256,4 +284,4 @@ def link():
 
 
 if __name__ == "__main__":
-    {"sft": sft, "large": large, "race": race, "link": link}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (sft, large, deferred, long, race, link)}[sys.argv[1]](*sys.argv[2:])

@@ -12,12 +12,15 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import torch
-from common import Workload, quiet_pipeline, with_update
+from common import Workload, llama, quiet_pipeline, with_update
 from torch.utils.checkpoint import checkpoint
+
+import swaprt
 
 
 class Deep(Workload):
@@ -57,12 +60,28 @@ def contender(workload, how, budget):
     )
 
 
+def adapting(folder, budget):
+    """LoRA on a base that stays in its files, on 4 × 64 tokens."""
+    import peft
+    import transformers
+
+    with swaprt.deferred():
+        base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model, ids = peft.get_peft_model(base, peft.LoraConfig(r=8)).train(), torch.randint(8192, (4, 64))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    options = {"example": ids, "optimizer": optimizer, "memory_budget": budget}
+    pipe = quiet_pipeline(model, lambda model, ids: model(ids, labels=ids).loss, **options)
+    return pipe, with_update(lambda: pipe.step(ids), optimizer)
+
+
 def serve(name, how, budget):
     """Takes a step for each line of input, so that the contenders can take turns."""
     workload = HEAVY if name == "heavy" else LARGE
-    contender(WARM_UP, how, 2 * MIB)[1]()  # loads the libraries, which are no part of the growth
-    before = status_bytes("VmRSS")
-    pipe, step = contender(workload, how, int(budget) or None)
+    contender(WARM_UP, "swaprt" if name == "lora" else how, 2 * MIB)[1]()  # the libraries are no part of the growth
+    if name == "lora":
+        import peft  # noqa: F401
+    before, budget = status_bytes("VmRSS"), int(budget) or None
+    pipe, step = adapting(how, budget) if name == "lora" else contender(workload, how, budget)
     before = status_bytes("VmRSS") if workload is HEAVY else before
     if workload is HEAVY:
         Path("/proc/self/clear_refs").write_text("5")
@@ -94,7 +113,7 @@ def compare(name, contenders, rounds):
         _, growth, own = steps[-1]
         counts = f"{own[0] / MIB:.0f} MiB | {own[1] / MIB:.0f} MiB | {own[2][0]}" if own else " | | "
         print(
-            f"| {label} | {seconds[label]:.2f} s ({seconds[label] / seconds['plain']:.2f}×) | "
+            f"| {label} | {seconds[label]:.2f} s ({seconds[label] / next(iter(seconds.values())):.2f}×) | "
             f"{growth / MIB:.0f} MiB | {counts} |"
         )
     print(flush=True)
@@ -103,11 +122,13 @@ def compare(name, contenders, rounds):
 def main():
     budgets = {f"swaprt, {size} MiB": ("swaprt", size * MIB) for size in (260, 130)}
     compare("heavy", {"plain": ("plain", 0), "checkpointing every layer": ("checkpoint", 0), **budgets}, 5)
-    with torch.device("meta"):
-        quarter = sum(
-            parameter.nbytes for parameter in LARGE.model().parameters()
-        )  # of weights, gradients and Adam's two
+    with torch.device("meta"):  # a quarter of weights, gradients and Adam's two
+        quarter = sum(parameter.nbytes for parameter in LARGE.model().parameters())
     compare("large", {"plain": ("plain", 0), f"swaprt, {quarter / MIB:.0f} MiB": ("swaprt", quarter)}, 5)
+    with tempfile.TemporaryDirectory() as folder:
+        llama(width=960, layers=16).save_pretrained(folder)
+        quarter = Path(folder, "model.safetensors").stat().st_size // 4
+        compare("lora", {"swaprt, no budget": (folder, 0), f"swaprt, {quarter / MIB:.0f} MiB": (folder, quarter)}, 7)
 
 
 if __name__ == "__main__":

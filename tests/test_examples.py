@@ -57,6 +57,13 @@ def test_a_plain_process_answers_with_the_adapter_that_sft_trained(tmp_path):
 
 
 @pytest.mark.slow
+def test_qlora_learns(tmp_path):
+    words = launch(CPU, ROOT / "examples/qlora.py", tmp_path, "--steps", 3, "--length", 32).split()
+    assert float(words[-1]) < float(words[-3])
+    assert all(tensor.any() for tensor in load_file(tmp_path / "adapter_model.safetensors").values())
+
+
+@pytest.mark.slow
 def test_the_lightning_module_learns(tmp_path):
     words = launch(CPU, ROOT / "examples/lightning_module.py", tmp_path, "--steps", 2).split()
     assert float(words[-1]) < float(words[-3])
