@@ -110,6 +110,15 @@ def test_format_3_still_opens(job):
             assert pipe.evaluate(extra["batch"]).item() == pytest.approx(extra["averaged"], rel=1e-5)
 
 
+@on_ranks(1, 2)
+def test_format_4_still_opens(job):
+    model = sample_model()
+    with swaprt.Pipeline(model, next_token, example=tokens(), optimizer=adamw(model), microbatches=2) as pipe:
+        extra = pipe.load(TESTS / "data/checkpoint-4")
+        assert pipe.evaluate(extra["batch"]).item() == pytest.approx(extra["loss"], rel=1e-5)
+        assert extra["sparse"].layout is torch.sparse_csr and extra["sparse"].values().tolist() == [0.0, 2.0]
+
+
 def sample_model():
     model = Lm(2, width=4)
     model.embed.requires_grad_(False).weight.copy_(torch.arange(1024).view(256, 4) % 7 / 8)

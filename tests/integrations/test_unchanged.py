@@ -56,8 +56,9 @@ def ended(done):
 
 
 def printed(done, output):
-    """Its lines without their numbers, and those."""
+    """Its lines without their numbers, and those. A log's entries may come in another order."""
     text = CLOCKS.sub("", done.stdout.replace(str(output), "OUTPUT"))
+    text = re.sub(r"(?<=\{).*(?=\})", lambda log: ", ".join(sorted(log[0].split(", "))), text)
     return [(NUMBER.sub("#", line), [float(n) for n in NUMBER.findall(line)]) for line in text.splitlines()]
 
 
