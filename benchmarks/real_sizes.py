@@ -7,11 +7,13 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+DENSE_32B = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "num_attention_heads": 40}
 LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8}
 QWEN_MOE = {
     "model_type": "qwen3_moe",
@@ -29,18 +31,32 @@ class Row:
     ranks: int
     batch: int
     length: int
-    bubble: float  # at most
-    padded: bool = True  # and checkpointed
-    flops: str = "600T"
+    bubble: float = 1.0  # at most
+    padded: bool = False
+    checkpointed: bool = True
+    flags: str = "--flops 600T"
+    trained: str = "all"  # or "masters", "lora" or "qlora"
 
 
+SMALL_CARDS = "--memory 24GiB --flops 150T --memory-bandwidth 1TB --bandwidth 10GB"
 ROWS = {
-    "8b-512": Row(LLAMA_3 | LLAMA_8B, 4, 64, 512, 0.12, padded=False),
-    "8b-8k": Row(LLAMA_3 | LLAMA_8B, 4, 16, 8192, 0.15),
-    "8b-32k": Row(LLAMA_3 | LLAMA_8B, 8, 16, 32768, 0.35),
-    "70b": Row(LLAMA_3 | LLAMA_70B, 16, 64, 4096, 0.20),
-    "moe": Row(QWEN_MOE, 8, 32, 4096, 0.20),
-    "7b": Row({"model_type": "llama"}, 4, 32, 512, 0.20, padded=False, flops="700T"),
+    "8b-512": Row(LLAMA_3 | LLAMA_8B, 4, 64, 512, 0.12, checkpointed=False),
+    "8b-8k": Row(LLAMA_3 | LLAMA_8B, 4, 16, 8192, 0.15, padded=True),
+    "8b-32k": Row(LLAMA_3 | LLAMA_8B, 8, 16, 32768, 0.35, padded=True),
+    "70b": Row(LLAMA_3 | LLAMA_70B, 16, 64, 4096, 0.20, padded=True),
+    "moe": Row(QWEN_MOE, 8, 32, 4096, 0.20, padded=True),
+    "7b": Row({"model_type": "llama"}, 4, 32, 512, 0.20, checkpointed=False, flags="--flops 700T"),
+}
+ROWS |= {
+    f"24gb-{name}": Row(LLAMA_3 | sizes, *shape, flags=SMALL_CARDS, trained=trained)
+    for name, (sizes, *shape, trained) in {
+        "8b-lora": (LLAMA_8B, 2, 16, 2048, "lora"),
+        "8b": (LLAMA_8B, 4, 64, 2048, "masters"),
+        "32b": (DENSE_32B | {"vocab_size": 151936}, 8, 256, 2048, "masters"),
+        "70b-lora": (LLAMA_70B, 4, 64, 2048, "lora"),
+        "70b-qlora": (LLAMA_70B, 2, 16, 2048, "qlora"),
+        "8b-64k": (LLAMA_8B, 4, 16, 65536, "lora"),
+    }.items()
 }
 
 
@@ -50,23 +66,34 @@ def script(row, microbatches):
 
     import swaprt
 
-    config = transformers.AutoConfig.for_model(**row.config, max_position_embeddings=row.length)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    config, loading = transformers.AutoConfig.for_model(**row.config, max_position_embeddings=row.length), {}
+    config.save_pretrained((folder := tempfile.TemporaryDirectory()).name)  # a plan needs no weights
+    if row.trained == "qlora":
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.bfloat16
+        )
+    with swaprt.deferred():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder.name, dtype=torch.bfloat16, **loading).train()
     ids = torch.randint(config.vocab_size, (row.batch, row.length))
     batch = {"input_ids": ids, "labels": ids}
-    if row.padded:
+    if row.checkpointed:
         model.gradient_checkpointing_enable()
+    if row.padded:
         batch["attention_mask"] = (torch.arange(row.length) < row.length - 5).long().repeat(row.batch, 1)
-    optimizer = torch.optim.AdamW(model.parameters())
-    options = {"example": batch, "optimizer": optimizer, "microbatches": microbatches}
-    swaprt.Pipeline(model, lambda model, batch: model(**batch).loss, **options)
+    if "lora" in row.trained:
+        import peft
+
+        adapters = peft.LoraConfig(r=16, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
+    options = {"optimizer": optimizer, "microbatches": microbatches, "master_weights": row.trained == "masters"}
+    swaprt.Pipeline(model, lambda model, batch: model(**batch).loss, example=batch, **options)
 
 
 def plan(name, microbatches="auto"):
     """The plan as `--json` gives it, the seconds that it took, and the peak of host memory."""
     row, start = ROWS[name], time.perf_counter()
-    flags = "--nproc", str(row.ranks), "--flops", row.flops, "--json"
+    flags = "--nproc", str(row.ranks), *row.flags.split(), "--json"
     command = [sys.executable, "-m", "swaprt_launcher", "plan", *flags, __file__, "--script", name, str(microbatches)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
@@ -75,14 +102,15 @@ def plan(name, microbatches="auto"):
 
 
 def main(names):
-    print("| Row | Ranks used | Schedule | Microbatches | Step | Bubble | Planning | Host memory |")
-    print("| --- " * 8 + "|")
+    print("| Row | Ranks used | Schedule | Microbatches | Step | Tokens/s | Bubble | Swapped | Planning | Its memory |")
+    print("| --- " * 10 + "|")
     for name in names or ROWS:
         made, seconds, memory = plan(name)
-        used = len(set(made["placement"].values()))
+        used, tokens = len(set(made["placement"].values())), ROWS[name].batch * ROWS[name].length
         print(
             f"| {name} | {used} | {made['schedule']} | {made['microbatches']} | {made['step_seconds']:.2f} s "
-            f"| {made['bubble']:.1%} | {seconds:.0f} s | {memory / 2**30:.1f} GiB |",
+            f"| {tokens / made['step_seconds']:,.0f} | {made['bubble']:.1%} | {made['host_bytes'] / 2**30:.0f} GiB "
+            f"| {seconds:.0f} s | {memory / 2**30:.1f} GiB |",
             flush=True,
         )
 

@@ -46,9 +46,9 @@ def convert(
     return module
 
 
-def wrap(module: nn.Module, name: str, around: Function) -> Handle:
-    """Send one module's method to `around(method, *args, **kwargs)`."""
-    slots, method = vars(module), getattr(module, name)
+def wrap(owner: object, name: str, around: Function) -> Handle:
+    """Send one object's method to `around(method, *args, **kwargs)`."""
+    slots, method = vars(owner), getattr(owner, name)
     previous = slots.get(name, ABSENT)
     slots[name] = functools.update_wrapper(functools.partial(around, method), method)
     return Handle(lambda: slots.pop(name, None) if previous is ABSENT else slots.update({name: previous}))

@@ -115,8 +115,8 @@ class _Prepared:
         for optimizer in filter(self._unrounded.__contains__, optimizers):
             settings = list(map(dict, optimizer.param_groups))
             optimizer.load_state_dict(self._unrounded.pop(optimizer))
-            for group, own in zip(optimizer.param_groups, settings, strict=True):
-                group.update(own)
+            for group, current in zip(optimizer.param_groups, settings, strict=True):
+                group.update(current)
         return True
 
 

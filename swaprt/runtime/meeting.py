@@ -11,7 +11,7 @@ batch's, whatever the loss does with its rows.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,8 +78,8 @@ class Meeting:
     def _entry(self, site: int, entries: Sequence[TapeEntry]) -> TapeEntry:
         key, structure, _, writes = entries[0]
         described: list[Any] = []
-        leaves: Sequence[Any]
-        for position, leaves in enumerate(itertools.zip_longest(*(entry[2] for entry in entries), fillvalue=(None,))):
+        columns: Iterable[Sequence[Any]] = itertools.zip_longest(*(entry[2] for entry in entries), fillvalue=(None,))
+        for position, leaves in enumerate(columns):
             if all(leaf[0] == NEW for leaf in leaves):
                 shape = self._shape(value_number(site, position), [leaf[1] for leaf in leaves])
                 leaves = tuple((NEW, shape, *leaf[2:]) for leaf in leaves)

@@ -219,7 +219,7 @@ def real_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["8b-32k", *(pytest.param(n, marks=pytest.mark.slow) for n in ("8b-512", "8b-8k", "70b", "moe"))]
+    "name", ["8b-512", *(pytest.param(n, marks=pytest.mark.slow) for n in ("8b-32k", "8b-8k", "70b", "moe"))]
 )
 def test_real_models_are_planned_on_the_meta_device(real_sizes, name):
     row, (plan, _, memory) = real_sizes.ROWS[name], real_sizes.plan(name)
