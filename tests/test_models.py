@@ -46,6 +46,7 @@ def test_router_loss_above_frozen_layers(job):
         twins.at_every_cut(text)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu", checkpointed=[False, True], schedule=["1f1b", "zero-bubble"])
 def test_lora_on_fused_experts(job, checkpointed, schedule):
     """PEFT parametrizes their weights anew in each call."""

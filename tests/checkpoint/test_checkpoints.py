@@ -27,7 +27,8 @@ from swaprt.model.absent import is_away
 from swaprt.weights.source import Source
 
 
-@pytest.mark.parametrize("counts", [(2,), pytest.param((4, 1), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("counts", [(2,), (4, 1)], ids=str)
 def test_resuming_on_other_ranks_is_bit_identical(tmp_path, counts):
     def losses(nproc, *args):
         command = [*SWAPRT, "launch", "--nproc", str(nproc), TESTS / "scripts/resume.py", tmp_path / "saved", *args]
@@ -221,6 +222,7 @@ def bytes_held(model):
     return sum(p.nbytes for p in model.parameters() if not is_away(p))
 
 
+@pytest.mark.slow
 @on_ranks(2, name=["llama", "gpt2"])
 def test_weights_are_read_by_the_rank_that_needs_them(job, name):
     auto, read, original = hub().AutoModelForCausalLM, [], Source.read

@@ -121,6 +121,7 @@ def test_lora_on_the_meta_device_and_its_exports(job, name):
             assert_close(again(**batch).logits, logits)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu", way=["untying", "untying with a saved head", "a saved head", "untying from a bin file"])
 def test_a_tied_head_that_the_file_has_once(job, way):
     import accelerate
@@ -153,6 +154,7 @@ def test_a_tied_head_that_the_file_has_once(job, way):
         assert_close(trained(model, weights=weights), trained(adapted(base)))
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu", name=["t5", "gpt2"], way=["meta", "untying", "cpu"])
 def test_a_head_of_its_own_under_a_configuration_that_ties_it(job, name, way):
     import accelerate
@@ -235,6 +237,7 @@ def test_a_file_with_a_base_model_only(job):
             assert 0.015 < model.state_dict()["lm_head.weight"].std() < 0.025
 
 
+@pytest.mark.slow
 @on_ranks(3, 2)
 def test_one_part_is_exported_as_a_model_of_its_own(job):
     def loss_fn(both, batch):

@@ -61,6 +61,7 @@ def matches(name, class_name, folder):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), [("marian", "MarianMTModel"), ("musicflamingo", "MusicFlamingoForConditionalGeneration")]
 )

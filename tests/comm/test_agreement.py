@@ -20,6 +20,7 @@ def noisy_loss(model, batch):
     return next_token(model, batch | {"ids": ids}) * (1 + 0.01 * torch.randn(()))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_dropout_is_bit_identical_under_every_placement(job):
     def losses(placement, **options):

@@ -97,6 +97,7 @@ def test_checkpointed_blocks(job, reentrant):
         twins.both(trained(loss_fn, batches()))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_parts_of_the_model(job):
     build, loss_fn, batches = ZOO["t5"]

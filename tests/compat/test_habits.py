@@ -126,6 +126,7 @@ def test_conversions_and_own_weights(job):
         assert str(swaprt.profile(twins.model, x)).split()[:40] == str(swaprt.profile(twins.plain, x)).split()[:40]
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu strict late gpu", budget=[SWAPPING + (1 << 20), None])
 def test_a_moving_average_moves_swaps_and_resumes(job, budget):
     def train():

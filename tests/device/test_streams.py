@@ -247,6 +247,7 @@ def test_a_sum_among_some_of_the_ranks(job):
         twins.train(tokens(), tokens())
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="late gpu")
 def test_gradients_that_come_after_their_sum_began(job):
     def glue(net, x):

@@ -36,6 +36,7 @@ def test_a_plan_from_a_wrong_trial_is_mended_within_five_steps(job):
         assert blocks_on(twins.pipe, 0) == 4
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_a_slow_rank_sheds_layers_while_both_swap(job):
     def build():

@@ -49,6 +49,7 @@ def test_what_fits_is_kept_unless_the_script_is_to_decide(job, reentrant, recomp
         assert block_runs(twins, tokens()) == (1 if recompute == "auto" else 2)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu late", schedule=["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"])
 def test_a_tight_budget_recomputes_only_some_layers(job, schedule):
     batch, options = tokens(12, 512), {"schedule": schedule, "swap_dir": False, "memory_budget": "24MiB"}
@@ -82,6 +83,7 @@ def test_a_region_that_changes_state_still_runs_twice(job, reentrant):
         twins.check_state_dict()
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_dropout_draws_the_same_when_it_is_recomputed(job):
     batch, options = tokens(8, 512), {"microbatches": 2, "swap_dir": False}

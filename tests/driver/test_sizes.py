@@ -115,6 +115,7 @@ def test_a_large_tensor_that_differs_between_runs_is_still_caught(job):
         swaprt.Pipeline(WithLargeGlue(make), mse, example=pairs())
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu", attention=["sdpa", "eager"])
 def test_a_model_is_recorded_alike_whether_its_mask_is_real_or_a_recipe(job, attention):
     def record(small):
@@ -218,9 +219,8 @@ def real_sizes(monkeypatch):
     return importlib.import_module("real_sizes")
 
 
-@pytest.mark.parametrize(
-    "name", ["8b-512", *(pytest.param(n, marks=pytest.mark.slow) for n in ("8b-32k", "8b-8k", "70b", "moe"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["8b-512", "8b-32k", "8b-8k", "70b", "moe"])
 def test_real_models_are_planned_on_the_meta_device(real_sizes, name):
     row, (plan, _, memory) = real_sizes.ROWS[name], real_sizes.plan(name)
     assert set(plan["placement"].values()) == set(range(row.ranks)) and plan["bubble"] <= row.bubble

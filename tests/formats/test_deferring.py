@@ -138,6 +138,7 @@ def test_experts_that_are_fused_as_they_load_and_diffusers(tmp_path):
         assert_close({key: value + 0 for key, value in model.state_dict().items()}, dict(loader().state_dict()))
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu late gpu")
 def test_frozen_weights_stream_from_their_files_and_a_change_to_one_is_named(job):
     with shared_folder(job) as root:
@@ -161,6 +162,7 @@ def test_frozen_weights_stream_from_their_files_and_a_change_to_one_is_named(job
                 twins.train(batch)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_a_pipeline_that_is_refused_leaves_the_model_deferred_and_bad_files_are_named(job):
     with shared_folder(job) as root:

@@ -16,6 +16,7 @@ if os.environ.get("RANK") == "1":
 """
 
 
+@pytest.mark.slow
 def test_a_sound_machine(tmp_path):
     done = swaprt(tmp_path, "doctor", "--nproc", 3, "--json")
     report = json.loads(done.stdout)

@@ -138,6 +138,7 @@ def test_twenty_kills_end_with_the_weights_of_an_undisturbed_run(tmp_path, monke
         connect()
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_named(tmp_path):
     script = tmp_path / "late.py"
     script.write_text(

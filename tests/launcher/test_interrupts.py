@@ -16,9 +16,8 @@ from swaprt.checkpoint.format import read_manifest
 SCRIPT = TESTS / "scripts/interrupted.py"
 
 
-@pytest.mark.parametrize(
-    "mode", ["slow", *(pytest.param(m, marks=pytest.mark.slow) for m in ["asleep", *["busy"] * 7])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["slow", "asleep", *["busy"] * 7])
 def test_one_ctrl_c_lets_the_script_save(tmp_path, mode):
     with Running(tmp_path, "--nproc", 2, "--grace", 1, SCRIPT, tmp_path / "saved", mode) as job:
         job.wait_for("training", 2)

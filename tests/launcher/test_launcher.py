@@ -29,6 +29,7 @@ def losses(output):
     return [float(line.split()[-1]) for line in output.splitlines() if " loss " in line]
 
 
+@pytest.mark.slow
 def test_the_culprits_traceback_comes_last_and_two_jobs_do_not_collide(tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
@@ -89,7 +90,8 @@ def test_a_killed_worker_is_named(tmp_path):
         assert "rank 1 was killed by SIGKILL" in job.output().splitlines()[-1]
 
 
-@pytest.mark.parametrize("how", ["stopped", pytest.param("stuck", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["stopped", "stuck"])
 def test_a_rank_that_holds_the_job_up_is_named(tmp_path, how):
     with Running(tmp_path, "--nproc", 2, "--timeout", 12, ENDLESS, tmp_path) as job:
         job.wait_for("training", 2)
@@ -122,6 +124,7 @@ def test_bad_commands_get_one_line(tmp_path, args, reason):
     assert done.returncode and done.stderr.count("\n") == 1 and reason in done.stderr
 
 
+@pytest.mark.slow
 def test_more_ranks_than_the_model_can_be_cut_into(tmp_path):
     code = "import swaprt, torch; swaprt.Pipeline(torch.nn.Sequential(torch.nn.Linear(2, 2)), example=torch.ones(2, 2))"
     (tmp_path / "small.py").write_text(code)
@@ -137,6 +140,7 @@ def test_more_processes_than_gpus():
     assert (options.processes(gpus=4), options.processes(gpus=0)) == (4, 1)
 
 
+@pytest.mark.slow
 def test_plan_for_devices_described_by_flags(tmp_path):
     text = swaprt(tmp_path, "plan", "--nproc", 4, MINIMAL).stdout
     assert all(part in text for part in ("bubble", "peak", "rank 3   |", "(chosen)")) and " loss " not in text

@@ -150,6 +150,7 @@ def test_state_that_cannot_travel_stays(job):
         twins.train(pairs())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_views_stay_views_and_what_is_not_read_yet_is_kept(job):
     with shared_folder(job) as folder:
