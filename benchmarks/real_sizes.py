@@ -31,7 +31,7 @@ class Row:
     ranks: int
     batch: int
     length: int
-    bubble: float = 1.0  # at most
+    seconds: float = float("inf")  # that a test allows the predicted step
     padded: bool = False
     checkpointed: bool = True
     flags: str = "--flops 600T"
@@ -40,12 +40,12 @@ class Row:
 
 SMALL_CARDS = "--memory 24GiB --flops 150T --memory-bandwidth 1TB --bandwidth 10GB"
 ROWS = {
-    "8b-512": Row(LLAMA_3 | LLAMA_8B, 4, 64, 512, 0.12, checkpointed=False),
-    "8b-8k": Row(LLAMA_3 | LLAMA_8B, 4, 16, 8192, 0.15, padded=True),
-    "8b-32k": Row(LLAMA_3 | LLAMA_8B, 8, 16, 32768, 0.35, padded=True),
-    "70b": Row(LLAMA_3 | LLAMA_70B, 16, 64, 4096, 0.20, padded=True),
-    "moe": Row(QWEN_MOE, 8, 32, 4096, 0.20, padded=True),
-    "7b": Row({"model_type": "llama"}, 4, 32, 512, 0.20, checkpointed=False, flags="--flops 700T"),
+    "8b-512": Row(LLAMA_3 | LLAMA_8B, 4, 64, 512, 1.25, checkpointed=False),
+    "8b-8k": Row(LLAMA_3 | LLAMA_8B, 4, 16, 8192, 6.3, padded=True),
+    "8b-32k": Row(LLAMA_3 | LLAMA_8B, 8, 16, 32768, 25.0, padded=True),
+    "70b": Row(LLAMA_3 | LLAMA_70B, 16, 64, 4096, 25.8, padded=True),
+    "moe": Row(QWEN_MOE, 8, 32, 4096, 3.45, padded=True),
+    "7b": Row({"model_type": "llama"}, 4, 32, 512, checkpointed=False, flags="--flops 700T"),
 }
 ROWS |= {
     f"24gb-{name}": Row(LLAMA_3 | sizes, *shape, flags=SMALL_CARDS, trained=trained)

@@ -60,6 +60,8 @@ def checksum(tensor: Tensor) -> object:
             return recipe and (recipe.digest, View(tensor).geometry)
         if tensor.is_meta or tensor.layout is not torch.strided:
             return None
+        if tensor.dtype is torch.bool:  # a sum would first copy a whole attention mask into eight times its bytes
+            return repr(float(tensor.count_nonzero()))
         return repr(tensor.detach().sum(dtype=torch.complex128 if tensor.is_complex() else torch.float64).item())
 
 

@@ -223,8 +223,16 @@ def real_sizes(monkeypatch):
 @pytest.mark.parametrize("name", ["8b-512", "8b-32k", "8b-8k", "70b", "moe"])
 def test_real_models_are_planned_on_the_meta_device(real_sizes, name):
     row, (plan, _, memory) = real_sizes.ROWS[name], real_sizes.plan(name)
-    assert set(plan["placement"].values()) == set(range(row.ranks)) and plan["bubble"] <= row.bubble
+    assert set(plan["placement"].values()) == set(range(row.ranks)) and plan["step_seconds"] <= row.seconds
     assert memory < 2 << 30 and all(rank["peak_bytes"] <= rank["budget"] < 71 << 30 for rank in plan["ranks"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "speed"), [("24gb-8b-lora", 4800), ("24gb-8b", 6770), ("24gb-70b-qlora", 390)])
+def test_large_jobs_fit_small_cards(real_sizes, name, speed):
+    row, (plan, _, memory) = real_sizes.ROWS[name], real_sizes.plan(name)
+    assert row.batch * row.length / plan["step_seconds"] >= speed
+    assert memory < 2 << 30 and all(rank["peak_bytes"] <= rank["budget"] < 24 << 30 for rank in plan["ranks"])
 
 
 @pytest.mark.slow
