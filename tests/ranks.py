@@ -92,7 +92,8 @@ def rig_of(item):
 def is_sampled(item):
     test, params = item.function, item.callspec.params
     first = params["rig"] == (test.rigs or ["cpu"])[0] and params["nproc"] in test.counts[-1:]
-    return first and test.choices.index(params["choice"]) % 8 == 0
+    launched = params["rig"] == "cpu" or (params["rig"], params["nproc"]) == ("late", 2)  # each launch imports anew
+    return first and launched and test.choices.index(params["choice"]) % 8 == 0
 
 
 class Launches:

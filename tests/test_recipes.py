@@ -52,6 +52,7 @@ def test_token_exact_accumulation(job):
         assert_close(model.state_dict(), expected)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_metrics(job):
     import torchmetrics
@@ -68,6 +69,7 @@ def test_metrics(job):
         assert_close(torch.cat([result["guesses"] for result in names["results"]]), guesses)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_distillation(job):
     teacher, model, batches = llama(), llama(), [text(4, 9), text(4, 9)]

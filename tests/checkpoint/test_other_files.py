@@ -225,6 +225,7 @@ def test_a_file_that_would_run_code_or_is_cut_short(job):
                 swaprt.Pipeline(Net(), mse, example=pairs(), weights=folder / file)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_file_with_a_base_model_only(job):
     whole = ZOO["llama"][0]()

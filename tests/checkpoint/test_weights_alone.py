@@ -40,6 +40,7 @@ def test_the_weights_alone(job, budget):
             assert_close(model.state_dict(), expected, check_device=False, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_frozen_weights_are_left_out_and_checked(job):
     def build():

@@ -71,6 +71,7 @@ def test_checkpointed_dropout_is_recomputed_alike(job):
         assert_close(gradients(reentrant), gradients(None), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @on_ranks(2, 3)
 def test_an_unseeded_loader_stays_in_step(job):
     loader = DataLoader(TensorDataset(*pairs(22)), batch_size=6, shuffle=True)

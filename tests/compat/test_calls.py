@@ -73,6 +73,7 @@ def test_several_open_calls_with_tied_weights(job, placement, schedule):
             twins.train(tokens())
 
 
+@pytest.mark.slow
 @on_ranks(
     2, name=["llama", "t5", "mixtral_router", "resnet", "clip", "llava_mixed", "lora_dpo", "unet", "gpt2", "mamba"]
 )
@@ -251,6 +252,7 @@ def test_a_trainable_module_in_front(job, how):
         assert_close(model.state_dict(), plain.state_dict(), check_device=False)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_gan_of_two_pipelines(job):
     def train(generator, critic):

@@ -64,6 +64,7 @@ def test_every_way_between_steps_and_moves(job, name):
                 twins.pipe.reassign(placements[len(placements) // (2 + number)])
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="late gpu", way=["static", "beams", "sampling"])
 def test_on_a_device(job, way):
     build, loss_fn, batches = ZOO["llama"]
@@ -71,6 +72,7 @@ def test_on_a_device(job, way):
         twins.both(generation(prompts(job.device), disable_compile=True, **WAYS[way]))
 
 
+@pytest.mark.slow
 @on_ranks(2, way=["greedy", "static", "beams"], cut=["self_attn", "self_attn.v_proj"], head=[0, 1])
 def test_cuts_inside_a_block(job, way, cut, head):
     build, loss_fn, batches = ZOO["gemma2"]
@@ -80,6 +82,7 @@ def test_cuts_inside_a_block(job, way, cut, head):
         twins.both(generation(prompts(), **WAYS[way]))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_no_cache_travels_and_no_token_is_recorded(job):
     with Twins(*stock("LlamaForCausalLM", **GROUPED | {"num_hidden_layers": 4})[:2], text()) as twins:
@@ -100,6 +103,7 @@ def test_no_cache_travels_and_no_token_is_recorded(job):
         twins.both(generation(inputs))
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_a_cache_that_is_kept_on_the_model(job):
     def script(model):
@@ -118,6 +122,7 @@ def test_a_cache_that_is_kept_on_the_model(job):
         twins.both(script)
 
 
+@pytest.mark.slow
 @on_ranks(2, mode=["no_grad", "inference_mode", "enable_grad"])
 def test_a_loop_of_the_scripts_own(job, mode):
     def script(model):

@@ -83,6 +83,7 @@ def test_save_pretrained_writes_one_processs_files(job, name):
         twins.train(batches())
 
 
+@pytest.mark.slow
 @on_ranks(3, caller=[0, 1])
 def test_a_habit_on_one_rank_raises_while_the_others_wait(job, caller):
     build, loss_fn, batches = ZOO["llama"]

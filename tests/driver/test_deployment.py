@@ -198,6 +198,7 @@ def move(client):
     return client.reassign({"blocks.3": 1})
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_trace_that_is_too_large_blocks_no_later_order(job):
     with Twins(Net, mse, pairs(), placement={"": 0, "last": 1}) as twins, tempfile.TemporaryDirectory() as folder:

@@ -41,6 +41,7 @@ def scale_bytes(model):
         return sum(scale.untyped_storage().nbytes() for scale in scales)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu gpu", bits=list(BITS), swaps=[True, False])
 def test_a_quantised_base(job, bits, swaps):
     import peft

@@ -138,6 +138,7 @@ def test_the_trainer(job, way):
     assert plan.microbatches == (1 if way == "smoothing" else 3)
 
 
+@pytest.mark.slow
 @on_ranks(2, slow=[4], rig="cpu", kind=["Trainer", "Seq2SeqTrainer", "SFTTrainer"])
 def test_the_number_of_replicas_is_picked(job, kind):
     """TRL's trainers keep metrics in lists of their own, which replicas could not share."""
@@ -163,6 +164,7 @@ def test_the_number_of_replicas_is_picked(job, kind):
     assert plan.replicas == (1 if kind == "SFTTrainer" else job.world_size)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_a_streamed_dataset(job):
     import datasets
@@ -195,6 +197,7 @@ def test_a_full_evaluation_in_16_bits(job, trains):
             assert model.dtype == (torch.float32 if trains else torch.bfloat16)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_versions_in_which_only_the_writer_goes_on_to_save(job):
     def save_model(trainer, output_dir=None, _internal_call=False):

@@ -4,6 +4,7 @@ import collections
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from ranks import on_ranks
 from zoo import DECODER, hub
@@ -53,6 +54,7 @@ def test_calls_for_a_microbatch(job):
     assert min(found)[0] <= 1200, min(found)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_calls_for_a_generated_token(job):
     def generate(count):

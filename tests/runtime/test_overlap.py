@@ -116,6 +116,7 @@ def moved(batch, device):
     return tree.map_tensors(lambda tensor: tensor.to(device), batch)
 
 
+@pytest.mark.slow
 @on_ranks(3, 2, placement=["straight", "a V", "an opened block"])
 def test_a_cache_two_backward_passes_and_a_move(job, placement):
     def script(model):

@@ -86,6 +86,7 @@ def test_hook_on_a_tied_weight_is_refused(job):
         swaprt.Pipeline(net, mse, example=pairs(), placement={"first": 0, "last": 1})
 
 
+@pytest.mark.slow
 @on_ranks(2, how=["wrapped", "in_place"])
 def test_compiled_blocks(job, how):
     def build():

@@ -41,6 +41,7 @@ def slow_copies():
     return patch
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu late gpu")
 def test_weights_are_fetched_once_for_a_group(job):
     patch, fetched, get = slow_copies(), [], Store.get

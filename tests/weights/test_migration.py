@@ -133,6 +133,7 @@ def test_standby_weights_are_not_copied(job):
         assert twins.pipe.reassign({"blocks.3": 0}).bytes == sum(p.nbytes for p in twins.plain.blocks[3].parameters())
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu", rebalance=[True, False])
 def test_a_job_with_a_slow_rank_heals_itself(job, rebalance):
     class Pause(torch.autograd.Function):
