@@ -32,7 +32,7 @@ SMALL = (512, 64, 128, 4, 2, 2) if TOY else (128256, 2048, 8192, 16, 32, 8)  # L
 LARGE = (512, 128, 384, 4, 2, 2) if TOY else (128256, 4096, 14336, 32, 32, 8)  # Llama 3 8B
 LENGTH, ROWS = (32, 3) if TOY else (2048, 8)
 BUDGETS = {"lora": "2.6MiB", "full": "4MiB"} if TOY else dict.fromkeys(["lora", "full"], "24GiB")
-STREAMED, LONG_ROW, LONG_BUDGET = ("1.5MiB", 2048, "12MiB") if TOY else ("8GiB", 32768, "24GiB")
+STREAMED, LONG_ROW, LONG_BUDGET = ("1.5MiB", 2048, "17MiB") if TOY else ("8GiB", 32768, "24GiB")
 WARM, TIMED = 2, 2
 
 
