@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from late_streams import GPU, DeviceFault, Stream
 from torch import Tensor
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -223,6 +224,7 @@ def install():
     Tensor.device = property(lambda t: DEVICE if block_of(t) else RAW.device.__get__(t))
     Tensor.is_cpu = property(lambda t: not block_of(t) and RAW.is_cpu.__get__(t))
     Tensor.to, Tensor.cpu, Tensor.numpy = _to, lambda t: t.to("cpu"), _numpy
+    _device_constructors()  # it is cached, and `with torch.device(...)` must know the real `torch.tensor`
     torch.tensor = _tensor
     Tensor.tolist = lambda t: RAW.tolist(t.cpu())
     Tensor.record_stream = lambda t, _: setattr(block_of(t), "recorded", True)
