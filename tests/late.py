@@ -133,7 +133,8 @@ class Late(TorchDispatchMode):
             kwargs["device"] = torch.device("cpu")
         in_backward = not tensors and torch._C._current_autograd_node() is not None  # C++ knows only of the CPU
         reshapes = operator.is_view or torch.Tag.inplace_view in operator.tags or operator is aten._unsafe_view.default
-        if reshapes or not (on_device or target == DEVICE or in_backward) or operator.namespace != "aten":
+        computes = operator.namespace in ("aten", "bitsandbytes")
+        if reshapes or not (on_device or target == DEVICE or in_backward) or not computes:
             return operator(*args, **kwargs)
         if target == torch.device("meta"):
             return operator(*args, **kwargs)
@@ -142,7 +143,7 @@ class Late(TorchDispatchMode):
             return args[0]
         to_host = target == HOST or (operator._schema.is_mutable and not on_device_first(args, kwargs))
         draws_by_input = operator in (aten.multinomial.default, aten.bernoulli.default, aten.poisson.default)
-        at_once = to_host or draws_by_input or any(t.is_sparse for t in tensors)
+        at_once = to_host or draws_by_input or operator.namespace != "aten" or any(t.is_sparse for t in tensors)
         results = None if at_once else forecast(operator, args, kwargs)
         if results is None:
             finish_stream()
@@ -276,10 +277,13 @@ def install():
         GPU.patience = 0.003 if torch.distributed.get_world_size() > 1 else GPU.patience  # a peer may need this rank
         return DEVICE
 
-    def record(discovery, record=Discovery.record):
-        discovery.device = torch.device("cpu")
-        with suspended():
-            return record(discovery)
+    def on_fakes(method):
+        def run(discovery, *args):
+            discovery.device = torch.device("cpu")
+            with suspended():
+                return method(discovery, *args)
+
+        return run
 
     def study(optimizer, _, for_gpu, study=optimizers.study):
         with suspended():
@@ -300,6 +304,8 @@ def install():
     )
     device.torch = SimpleNamespace(**vars(torch) | {"cuda": GPU})
     world.open_device, transport.Wire, job._start_group = device.CudaDevice, LateWire, start_group
-    Discovery.record, optimizers.study = record, study
+    for name in ("record", "fails", "token_wise", "rows_apart"):
+        setattr(Discovery, name, on_fakes(getattr(Discovery, name)))
+    optimizers.study = study
     GPU.on_thread = lambda: Late().__enter__()
     GPU.on_thread()

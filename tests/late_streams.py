@@ -113,6 +113,8 @@ class Gpu:
     def memory_allocated(self, _):
         return 0
 
+    max_memory_allocated = memory_allocated
+
     def get_device_properties(self, _):
         return SimpleNamespace(uuid="late")
 

@@ -157,8 +157,8 @@ def _name(func: Function) -> str:
 
 def _is_harmless(func: Function) -> bool:
     name = _name(func)
-    private_one = name.startswith("_") and not name.startswith(("__", "_foreach", "_fused"))
-    return func in METADATA or func in FLAG_SETTERS or name in _HARMLESS or name.endswith("_like") or private_one
+    public_one = func in METADATA or func in FLAG_SETTERS or name in _HARMLESS or name.endswith("_like")
+    return public_one or private.reads_no_values(name, is_attribute=name != getattr(func, "__name__", ""))
 
 
 def _writes(func: Function, kwargs: Kwargs) -> bool:

@@ -146,6 +146,12 @@ def has_own_memory(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def reads_no_values(name: str, is_attribute: bool) -> bool:
+    """Of a private function on tensors. Many do compute, such as `_weight_norm` and `_grouped_mm`."""
+    asks = name.startswith(("_is_", "_has_")) or name in ("_typed_storage", "_use_count", "_make_subclass")
+    return asks or (is_attribute and name.startswith("_") and not name.startswith("__"))
+
+
 def clear_storage(tensor: Tensor) -> None:
     tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
 

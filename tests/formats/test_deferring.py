@@ -118,6 +118,20 @@ def test_a_model_that_is_never_split_works_as_it_is(tmp_path):
     assert not model.lm_head.weight.any() and type(twin.lm_head.weight) is torch.nn.Parameter
 
 
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda weight: torch._weight_norm(weight, torch.ones(16, 1), 0),
+        lambda weight: torch._grouped_mm(torch.ones(1, 4, 16), weight[None]),
+        lambda weight: torch._addmm_activation(torch.ones(16), torch.ones(4, 16), weight),
+        lambda weight: torch._foreach_norm([weight]),
+    ],
+)
+def test_private_functions_get_the_values_too(compute):
+    values = torch.randn(16, 16)
+    assert_close(compute(deferral.defer(values.clone, values.shape, values.dtype)), compute(values))
+
+
 @pytest.mark.slow
 def test_experts_that_are_fused_as_they_load_and_diffusers(tmp_path):
     import diffusers
