@@ -440,7 +440,8 @@ def test_dropped_outputs_free_their_graphs(job):
     model, made = Lm(), []
     for block in model.blocks:
         block.up.register_forward_hook(lambda _, __, out: made.append(weakref.ref(out.untyped_storage())))
-    with swaprt.Pipeline(model, example=tokens()["ids"]) as pipe:
+    halves = {"": 0, "blocks.[23]": 1, "head": 1}  # so that each rank has hooks that run
+    with swaprt.Pipeline(model, example=tokens()["ids"], placement=halves, rebalance=False) as pipe:
         ids, sizes = tokens(8, 32)["ids"], []
         calls = model, lambda ids: pipe.forward(ids, lambda model, ids: model(ids))
         gc.disable()
