@@ -165,9 +165,10 @@ def test_frozen_weights_stream_from_their_files_and_a_change_to_one_is_named(job
                 written = [call.args[1].numel() for call in transfer.call_args_list if call.args[3]]
                 assert twins.pipe.plan.swaps and max(written, default=0) < 32 * 1024 * 4 * 0.5, written
                 files = {path: path.read_bytes() for path in folder.glob("*.safetensors")}
-                for path in files if job.device.type == "cpu" and job.rank == 1 else ():
+                from_files = job.device == torch.device("cpu")  # a GPU has them in its pool on the host
+                for path in files if from_files and job.rank == 1 else ():
                     os.truncate(path, 100)
-                if job.device.type == "cpu":
+                if from_files:
                     with pytest.raises(CheckpointError, match=r"\.safetensors has been changed or truncated"):
                         twins.pipe.evaluate(batch)
                 for path, contents in files.items():

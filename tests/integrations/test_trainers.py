@@ -477,13 +477,10 @@ def test_a_trainer_with_a_scaler(job, way):
         states = [entry for entry in trainer.optimizer.optimizer.state.values() if entry]
         if (pipe := getattr(trainer, "pipeline", None)) is not None:
             assert way != "sharded" or len(states) < len(list(pipe.named_parameters()))
-            assert way != "streamed" or any(type(entry["exp_avg"]) is Proxy for entry in states) or not paged(pipe)
+            assert way != "streamed" or job.any(any(type(entry["exp_avg"]) is Proxy for entry in states))
             assert way != "streamed" or any(rank.swapping and rank.swapping.paged for rank in pipe.plan.ranks)
             assert way != "masters" or all(entry["master"].dtype is torch.float32 for entry in states)
         return trainer.accelerator.scaler.get_scale()
-
-    def paged(pipe):
-        return (swapping := pipe.plan.ranks[job.rank].swapping) is not None and swapping.paged
 
     train, settings = uneven(14), {"max_steps": 5, "logging_steps": 5}
     if way != "masters":
