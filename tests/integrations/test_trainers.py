@@ -460,7 +460,7 @@ def test_sft_with_trls_triton_head(job, way):
         assert launches is None or launches.called
 
 
-SCALED = {"sharded": {"replicas": 2}, "streamed": {"memory_budget": 330_000}, "masters": {"master_weights": True}}
+SCALED = {"sharded": {"replicas": 2}, "streamed": {"memory_budget": 240_000}, "masters": {"master_weights": True}}
 
 
 @on_ranks(2, rig="cpu gpu", way=list(SCALED))
