@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# What a GPU machine with torch, transformers, accelerate, PEFT and pandas may still lack.
+# What a GPU machine with torch, NumPy and pandas may lack, or have in another version.
 # The second list comes without its dependencies.
-CARRIED := click msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools
-TRAINING := datasets dill multiprocess trl
+CARRIED := click msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools transformers
+TRAINING := accelerate bitsandbytes datasets diffusers dill multiprocess peft trl
 WHEELS := --quiet --dest wheels --constraint constraints.txt --only-binary=:all: --python-version 3.12 \
-	--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+	--platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64
 ON_A_GPU := PYTHONPATH=$(CURDIR)/build/gpu HF_HUB_OFFLINE=1 $(PYTHON)
 
 # Setup compiles only the modules that get imported, which saves over a minute if Python may keep the result.
@@ -31,13 +31,15 @@ bench-gpu: carried
 	$(ON_A_GPU) benchmarks/gpu.py
 
 carried:
-	$(PYTHON) -m pip install --quiet --no-index --no-deps $(if $(wildcard wheels/*.whl),--find-links wheels,--no-build-isolation) \
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile $(if $(wildcard wheels/*.whl),--find-links wheels,--no-build-isolation) \
 		--upgrade --target build/gpu . $(wildcard wheels/*.whl)
+	$(PYTHON) -m compileall -qq -j 0 build/gpu
 
 wheels: setup
 	rm -rf wheels
 	$(BIN)/pip download $(WHEELS) $(CARRIED)
 	$(BIN)/pip download $(WHEELS) --no-deps $(TRAINING)
+	rm wheels/numpy-*
 
 lint: setup
 	$(BIN)/ruff check .
