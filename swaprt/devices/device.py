@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from swaprt.devices import host
+from swaprt.support import private
 
 HEADROOM = 0.1  # of free memory, left for fragmentation, library workspaces and the user's own tensors
 LINK_BYTES = 384 << 20  # what an NCCL communicator may take on a GPU, outside torch's allocator
@@ -98,6 +100,10 @@ class Device:
     def host_buffer(self, size: int) -> Tensor:
         """Bytes on the host that the device can copy to and from without stalling."""
         return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def large_host_buffer(self, size: int) -> Tensor:
+        """The same for one that lasts. It takes exactly so many bytes, and gives them back when it is dropped."""
+        return self.host_buffer(size)
 
     def identity(self) -> str:
         """Equal for the ranks of a host that take their memory from the same device."""
@@ -192,6 +198,20 @@ class CudaDevice(Device):
 
     def host_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def large_host_buffer(self, size: int) -> Tensor:
+        # torch's own allocator would round the size up to a power of two, and keep the memory for ever.
+        view, runtime = memoryview(pages := host.huge_pages(size)), torch.cuda.cudart()
+        with private.no_torch_function(), private.no_dispatch_modes():
+            buffer = torch.frombuffer(view, dtype=torch.uint8)
+        torch.cuda.check_error(runtime.cudaHostRegister(address := buffer.data_ptr(), size, 0))
+
+        def unpin(_: object) -> None:
+            self.synchronize()
+            runtime.cudaHostUnregister(address)
+
+        weakref.finalize(view, unpin, pages).atexit = False
+        return buffer
 
     def identity(self) -> str:
         return str(torch.cuda.get_device_properties(self.torch).uuid)

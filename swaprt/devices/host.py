@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import mmap
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 OWN_GROUPS, GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _MMAP_THRESHOLD = -3
+_STRIPE = 64 << 20
 
 # By controller (none in version 2): the file with the limit, and the entries of memory.stat that cannot be reclaimed.
 _CGROUP_FILES = {
@@ -39,6 +43,18 @@ def _room_in_cgroups() -> Iterator[int]:
                 limit = int((folder / limit_file).read_text())
                 usage = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
                 yield limit - sum(int(usage.get(key, 0)) for key in counted)
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Zeros that are in memory already. A forked process, such as a data loader's, gets no copy of them."""
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_DONTFORK)
+    with contextlib.suppress(OSError):  # a kernel without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        threads.map(lambda at: ctypes.memset(start + at, 0, min(_STRIPE, size - at)), range(0, size, _STRIPE))
+    return pages
 
 
 def keep_no_freed_memory() -> None:

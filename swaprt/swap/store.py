@@ -22,9 +22,9 @@ from torch import Tensor
 from swaprt.devices.device import Device, Mark
 from swaprt.errors import SwapError
 from swaprt.support import private
-from swaprt.swap.tiers import Disk, Extents
+from swaprt.swap.tiers import Disk, Pool
 
-PROBE = 2 << 20  # bytes with which bandwidth is measured
+PROBES = 2 << 20, 128 << 20  # the fewest and the most bytes with which bandwidth is measured
 
 Geometry = tuple[Any, ...]  # dtype, offset, shape and strides
 Events = list[tuple[str, float, float]]  # for a trace: name, start and end
@@ -67,16 +67,14 @@ class Store:
         self.freed: deque[tuple[bool, int, int]] = deque()
         self.events: Events | None = None  # set it to a list to trace
         self.held = self.most_held = self.leaving_bytes = 0
-        self._pool, self._pool_extents = torch.empty(0, dtype=torch.uint8, device="cpu"), Extents(0)
+        self.pool = Pool(device.large_host_buffer)
         self._thread = ThreadPoolExecutor(1, "swaprt-swap", initializer=device.enter_thread)
         self._leaving: deque[tuple[Ticket, Copy]] = deque()
 
     def reserve(self, wanted: int, allowed: int) -> None:
-        """Grow the pool, unless it holds something. Its size is a power of two, since torch pins no other."""
-        size = min(1 << (max(wanted, 2 * PROBE) - 1).bit_length(), 1 << allowed.bit_length() >> 1)
-        self.collect()
-        if size > len(self._pool) and self._pool_extents.free() == len(self._pool):
-            self._pool, self._pool_extents = self.device.host_buffer(size), Extents(size)
+        """Pinning is slow, so do it now and at once. The pool grows later too, if it must."""
+        self.pool.allowed = allowed
+        self.pool.grow(wanted - self.pool.size)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -88,7 +86,7 @@ class Store:
         """The bytes that are swapped out."""
         while self.freed:
             pooled, offset, size = self.freed.popleft()
-            (self._pool_extents if pooled else self.disk.extents).give(offset, size)
+            (self.pool if pooled else self.disk).extents.give(offset, size)
             self.held -= size
         return self.held
 
@@ -96,7 +94,7 @@ class Store:
         """`source` is flat bytes, and must not change until the ticket is used or dropped."""
         self.drain(self.window - source.numel())
         self.collect()
-        offset = self._pool_extents.take(source.numel())
+        offset = self.pool.take(source.numel())
         if offset is None and origin is not None:  # its own file is as good as the swap file
             ticket = Ticket(self, source, False, 0)
             ticket.origin, ticket.source = origin, None
@@ -160,7 +158,7 @@ class Store:
             return self._thread.submit(self._from_origin, [data], ticket.origin, ready)
         if not ticket.pooled:
             return self._thread.submit(self._through_disk, [data], ticket.offset, ready, out)
-        start, place = time.time(), self._pool[ticket.offset : ticket.offset + ticket.size]
+        start, place = time.time(), self.pool.place(ticket.offset, ticket.size)
         with self.device.copying(ready, out):
             place.copy_(data, non_blocking=True) if out else data.copy_(place, non_blocking=True)
             self._note(out, start)
@@ -186,8 +184,9 @@ class Store:
             self.events.append(("swap out" if out else "swap in", start, time.time()))
 
     def bandwidth(self) -> float:
-        """Bytes a second, by a short round trip."""
-        data, times = torch.ones(PROBE, dtype=torch.uint8, device=self.device.torch), []
+        """Bytes a second, by a round trip. A small one would time a GPU's host, and not its copies."""
+        size = min(max(self.window // 2, PROBES[0]), PROBES[1])
+        data, times = torch.ones(size, dtype=torch.uint8, device=self.device.torch), []
         for _ in range(3):
             start = time.perf_counter()
             ticket = self.put(data)

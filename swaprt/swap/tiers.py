@@ -7,6 +7,7 @@ import ctypes
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from torch import Tensor
 from swaprt.errors import SwapError
 
 PAGE = 4096
+BLOCK = 1 << 50
 
 
 class Extents:
@@ -31,9 +33,6 @@ class Extents:
                 return start
         return None
 
-    def free(self) -> int:
-        return sum(end - start for start, end in self._free)
-
     def give(self, start: int, size: int) -> None:
         end = start + -(-size // PAGE) * PAGE
         first = last = bisect.bisect(self._free, (start, end))
@@ -42,6 +41,32 @@ class Extents:
         if first and self._free[first - 1][1] == start:
             start, first = self._free[first - 1][0], first - 1
         self._free[first:last] = [(start, end)]
+
+
+class Pool:
+    """Pinned memory, in blocks that are added as they are needed. Their offsets lie `BLOCK` apart."""
+
+    def __init__(self, allocate: Callable[[int], Tensor]) -> None:
+        self.extents, self.size, self.allowed = Extents(0), 0, 0
+        self._allocate = allocate
+        self._blocks: list[Tensor] = []
+
+    def grow(self, size: int) -> None:
+        """By so many bytes, or as many as are allowed."""
+        if (size := min(size + -size % PAGE, (self.allowed - self.size) // PAGE * PAGE)) > 0:
+            self._blocks.append(self._allocate(size))
+            self.extents.give(len(self._blocks) * BLOCK, size)
+            self.size += size
+
+    def take(self, size: int) -> int | None:
+        if (offset := self.extents.take(size)) is None and self.size + size <= self.allowed:
+            self.grow(max(size, self.size // 8))
+            return self.extents.take(size)
+        return offset
+
+    def place(self, offset: int, size: int) -> Tensor:
+        number, start = divmod(offset, BLOCK)
+        return self._blocks[number - 1][start : start + size]
 
 
 def _in_memory(folder: Path) -> bool:

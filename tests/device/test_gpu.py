@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from jobs import TESTS
@@ -98,6 +99,15 @@ def test_copies_wait_for_their_producers_and_consumers_for_the_copies(tmp_path, 
         assert (store.get(ticket) == value).all()
         del ticket
     store.close()
+
+
+def test_a_large_host_buffer_is_pinned_and_takes_its_own_size_until_it_is_dropped():
+    device, process, size = open_device(torch.device("cuda", 0)), psutil.Process(), 600 << 20
+    device.large_host_buffer(1 << 20)
+    before, buffer = process.memory_info().rss, device.large_host_buffer(size)
+    assert buffer.is_pinned() and process.memory_info().rss - before == pytest.approx(size, rel=0.05)
+    del buffer
+    assert process.memory_info().rss - before < size // 20
 
 
 @on_ranks(2, rig="gpu")

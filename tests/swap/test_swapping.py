@@ -268,19 +268,17 @@ def test_unscaling_fetches_one_gradient_at_a_time(job):
         twins.update()
 
 
-def test_the_pool_covers_what_is_swapped_and_grows_while_it_is_empty(tmp_path):
+def test_the_pool_grows_as_far_as_it_is_allowed(tmp_path):
     def pooled(mebibytes):
-        return store.put(torch.zeros(mebibytes << 20, dtype=torch.uint8))
+        return store.put(torch.full([mebibytes << 20], mebibytes, dtype=torch.uint8))
 
     store = Store(Device(torch.device("cpu")), tmp_path, window=0)
     store.reserve(5 << 20, allowed=31 << 20)
-    ticket = pooled(7)
-    store.reserve(1 << 30, allowed=31 << 20)
-    assert ticket.pooled and not pooled(9).pooled
+    assert store.pool.size == 5 << 20
+    tickets = [pooled(mebibytes) for mebibytes in (4, 7, 20, 1, 19)]
+    assert [ticket.pooled for ticket in tickets] == [True, True, False, True, True] and store.pool.size == 31 << 20
     store.drain()
-    del ticket
-    store.reserve(1 << 30, allowed=31 << 20)
-    assert not pooled(17).pooled and pooled(16).pooled
+    assert [store.get(ticket).unique().tolist() for ticket in tickets] == [[4], [7], [20], [1], [19]]
     store.close()
 
 
