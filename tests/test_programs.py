@@ -30,7 +30,7 @@ def train(program):
 
 
 def verdict(job, seed):
-    """Nothing if the numbers agree, or the refusal. Anything else raises."""
+    """The refusal, if there is one, and the fault, unless the numbers agree."""
 
     def attempt():
         torch.manual_seed(seed)
@@ -46,18 +46,18 @@ def verdict(job, seed):
 
     program = Program(seed, job.world_size)
     refusal, fault = worst_of(job, attempt)
-    assert not fault, f"seed {seed}: {program}\n{fault}"
-    return refusal
+    return refusal, fault and f"seed {seed}: {program}\n{fault}"
+
+
+def sweep(job, seeds, refusable=0.1):
+    verdicts = {seed: verdict(job, seed) for seed in seeds}
+    assert not (faults := [fault for _, fault in verdicts.values() if fault]), "\n".join(faults)
+    assert len(refused := [seed for seed in seeds if verdicts[seed][0]]) <= len(seeds) * refusable, refused
 
 
 @on_ranks(2, slow=[3], rig="cpu")
 def test_a_few(job):
-    assert sum(not verdict(job, seed) for seed in range(6)) >= 4
-
-
-def sweep(job, seeds):
-    refused = [seed for seed in seeds if verdict(job, seed)]
-    assert len(refused) <= len(seeds) / 10, refused
+    sweep(job, range(6), 1 / 3)
 
 
 @on_ranks(slow=[2], rig="cpu", first=[0, 350])

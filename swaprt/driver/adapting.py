@@ -39,6 +39,10 @@ class Owner(Protocol):
     def give_up_replicas(self, why: str) -> bool: ...
 
 
+class UncheckedPath(Exception):
+    """On all ranks: regrouped rows have taken a path on which that may matter. The call has left no trace."""
+
+
 class Adapter:
     """Every rank calls each method."""
 
@@ -128,6 +132,8 @@ class Adapter:
                 if first.failure.message not in str(refusal):
                     refusal.args = (f"{first.failure.message} {refusal}",)
                 raise
+            if call.regrouped and start_over():
+                raise UncheckedPath
             carrying = call.programs[first.microbatch].record.carrying
             ahead = replicated and max(call.counted, default=0) > first.microbatch
             if (ahead and (carrying.counters or carrying.common or carrying.unreplicable)) or (

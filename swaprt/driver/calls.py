@@ -16,6 +16,7 @@ from swaprt.checkpoint.format import Position
 from swaprt.comm import survival
 from swaprt.comm.survival import Changes, survives, surviving
 from swaprt.driver import cuts, opening
+from swaprt.driver.adapting import UncheckedPath
 from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
 from swaprt.driver.open_calls import OpenCalls
@@ -64,6 +65,7 @@ class Request:
     whole: WholeBatch | None = None  # the batch, if the script calls the model itself
     captures: Sequence[object] = ()
     trims: bool = False  # its result is a loss, to which padding should make no difference
+    may_regroup: bool = True
 
 
 def _kinds(request: Request, parts: list[Microbatch]) -> list[Microbatch]:
@@ -117,7 +119,7 @@ class Calls:
 
     def _loss(self, request: Request) -> Any:
         settings, world, batch, training = self._settings, self._world, request.batch, request.training
-        with self._open(request) as (call, shares):
+        with self._open(request) as (call, shares), contextlib.suppress(UncheckedPath):
             if settings.averages_rows and not self.warned and microbatches.has_uneven_labels(batch, call.microbatches):
                 self.warned = True
                 microbatches.warn_of_uneven_labels()
@@ -130,6 +132,7 @@ class Calls:
             if training:
                 self._telemetry.note_loss(result if isinstance(result, Tensor) else result["loss"])
             return result
+        return self._loss(replace(request, may_regroup=False))
 
     @UsersFramesOnly()
     @survives("pipe.check()", Changes.GRADIENTS)
@@ -251,6 +254,7 @@ class Calls:
             len(request.captures),
             len(side.tables),
             self._keeps_order(request, parts),
+            self._trimming is not None and training and bool(self._weights.by_gradient()[1]),  # it could not start over
             not self._is_one_batch(request, parts) or self.overlap.objects(parts[0]),
             0 if training or request.whole else randomness.draw_seed(),
         )
@@ -289,7 +293,8 @@ class Calls:
             if request.training and (count := cutter.finest(request.batch, len(parts))) < len(parts):
                 parts = microbatches.split(request.batch, count)
         if request.trims and self._trimming is not None:
-            cutter.trim = self._trimming.way(self._call(request, parts, side, openings), request.batch)
+            may_regroup = request.may_regroup and not any(own.ungrouped for own in openings)
+            cutter.trim = self._trimming.way(self._call(request, parts, side, openings), request.batch, may_regroup)
             with torch.set_grad_enabled(request.training):
                 parts = cutter.split(request.batch, len(parts))
         planned = self._is_planned(request.function, request.training) and not request.backward_later
@@ -319,6 +324,8 @@ class Calls:
         call.compiled = request.whole is None or request.training  # a generation's shapes change with each token
         call.divisible = not any(own.undivided for own in openings)
         sizes, mesh = [part.elements() for part in call.microbatches], self._driver.blueprint.mesh
+        if request.trims and self._trimming is not None and not isinstance(request.batch, Microbatches):
+            call.regrouped = self._driver.planner.cutter.trim.regroup and len(sizes) > 1
         call.uneven = request.trims and ordering.are_uneven(sizes)
         if call.uneven and call.any_order and not any(own.ordered for own in openings):
             counts = [len(mesh.share(len(sizes), replica)) for replica in range(mesh.replicas)]

@@ -119,6 +119,7 @@ class Costs:
             training=training,
             replicas=replicas,
             deterministic=settings.deterministic,
+            defers=not record.overwrites,
             mirrored=bool(settings.redundancy) and len(self.ranks) > 1,
             near=self.hardware.near,
             far=self.hardware.far,

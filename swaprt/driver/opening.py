@@ -18,6 +18,7 @@ class Opening(NamedTuple):
     captures: int  # containers that the script's hooks fill
     meters: int  # tables in the function's `SideState`
     ordered: bool  # its microbatches must run in their own order
+    ungrouped: bool  # its rows must stay in their microbatches
     undivided: bool  # its one microbatch must not run in parts
     seed: int  # from the script's random state, for a call without gradients
 

@@ -71,21 +71,21 @@ class Trimming:
         self._driver, self._weights, self._padding = driver, weights, padding
         self._known: dict[Hashable, Trim] = {}
 
-    def way(self, call: Call, batch: object) -> Trim:
+    def way(self, call: Call, batch: object, may_regroup: bool = True) -> Trim:
         """`call` has the batch's microbatches with their padding."""
         padding, parts = self._padding, call.microbatches
+        trims = [trim for trim in TRIMS if (may_regroup and call.any_order) or not trim.regroup]
         if padding.tentative and all(padding.trimmed(part, 0).elements() == part.elements() for part in parts):
-            return TRIMS[0]  # which drops nothing
-        key = self._padding.traits(call.microbatches), *(program.number for program in dict.fromkeys(call.programs))
+            return trims[0]  # which drops nothing
+        key = padding.traits(parts), trims[0], *(program.number for program in dict.fromkeys(call.programs))
         if key not in self._known:
-            self._known[key] = self._find(call, batch)
+            self._known[key] = self._find(call, batch, trims)
         return self._known[key]
 
-    def _find(self, call: Call, batch: object) -> Trim:
-        in_order = bool(call.side.tables) or "cat" in call.rules.values()
-        cuts = {t: self._padding.split(batch, len(call.microbatches), t) for t in TRIMS if not (t.regroup and in_order)}
+    def _find(self, call: Call, batch: object, trims: Sequence[Trim]) -> Trim:
+        cuts = {trim: self._padding.split(batch, len(call.microbatches), trim) for trim in trims}
         fits = max(map(Microbatch.elements, call.microbatches)) <= ROOM * self._driver.blueprint.elements
-        call = replace(call, training=call.training and fits)
+        call = replace(call, training=call.training and fits, guarded=True)
         tolerance = rounding_of(call, self._weights)
         expected, problem = self._measure(call, call.microbatches), ""
         for trim, parts in cuts.items():

@@ -171,6 +171,7 @@ class Problem:
     divisible: bool = True  # the batch could be cut into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times
     mirrored: bool = False  # each rank's state is kept on another one's host too
+    defers: bool = True  # weight gradients may be computed late
     measured: bool = False  # times come from a clock, not from counts
 
     def link(self, one: int, other: int) -> Link:
@@ -203,7 +204,7 @@ class Problem:
                     times.units[name], (call.forward, call.backward, call.deferrable), totals[name], strict=True
                 )
                 f, b, w = (whole * (part / total if total else 1 / members[name]) for whole, part, total in parts)
-                call = replace(call, forward=f, backward=b, deferrable=min(w, b))
+                call = replace(call, forward=f, backward=b, deferrable=min(w, b) * self.defers)
             calls.append(call)
         ranks = [replace(rank, speed=speed) for rank, speed in zip(self.ranks, times.speeds, strict=True)]
         return replace(self, calls=calls, ranks=ranks, measured=True)

@@ -138,7 +138,9 @@ class Meter(private.TorchDispatchMode):
             if self._forward:
                 self.on_write(tensor)
             elif not self._is_weight(tensor):
-                self.overwrites |= not self.block(tensor).fresh or self.block(tensor).saved_by < len(self.parts)
+                block = self.block(tensor)  # a head makes its weight's gradient in forward, and scales it in backward
+                is_gradient = tuple(tensor.shape) in self._matrices[self._part] and not block.factor
+                self.overwrites |= not block.fresh or (block.saved_by < len(self.parts) and not is_gradient)
         result = self.standins.run(operator, args, kwargs, self._forward)
         self.random_operators += torch.Tag.nondeterministic_seeded in operator.tags
         outputs = tree.tensors(result)

@@ -82,6 +82,8 @@ class Call:
     side: SideState = field(default_factory=SideState)
     step: int = 0  # for messages
     order: Sequence[int] = ()  # in which the microbatches run, unless it is their own
+    regrouped: bool = False  # their rows have been sorted by length
+    guarded: bool = False  # even a lone rank must be able to take back what no recording has foreseen
     uneven: bool = False  # the schedule follows their sizes
     frugal: bool = False  # it recomputes all that the script has checkpointed
     compiled: bool = False  # its layers may run compiled

@@ -216,7 +216,8 @@ class Runner:
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
         heads = {weight: execution.heads.linear for program in programs for weight in program.heads}
         strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
-        strict |= bool(call.order) or any(own.record.regions or own.recompute or own.heads for own in programs)
+        strict |= bool(call.order) or call.regrouped or call.guarded
+        strict |= any(own.record.regions or own.recompute or own.heads for own in programs)
         at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
             patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)

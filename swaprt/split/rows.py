@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from swaprt.split.record import NEVER
 from swaprt.split.replay import Run
 from swaprt.split.route import Route
-from swaprt.split.tape import Handover
+from swaprt.split.tape import Handover, value_number
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Kwargs
 
@@ -71,14 +71,20 @@ class RowProbe(Run):
     def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
         if self._hooks != RemovableHandle.next_id:  # a hook on a gradient would see a part of it
             self._meet()
+        for position, leaf in enumerate(tree.flatten(result)[0]):
+            if isinstance(leaf, Tensor):  # `.float()` may return its operand here, and a new tensor for lazy logits
+                self._note_rows(leaf, value_number(self.count, position))
         return super()._note(key, result, args, kwargs, operands, before)
 
     def _new(self, tensor: Tensor, number: int) -> Any:
-        if axes := self.axes_of(tensor):
+        self._note_rows(tensor, number)
+        return super()._new(tensor, number)
+
+    def _note_rows(self, tensor: Tensor, number: int) -> None:
+        if number not in self.rows.axes and (axes := self.axes_of(tensor)):
             self.rows.axes[number] = axes[0]
             self.rows.folded += [number] * (tensor.shape[axes[0]] != self._row_count)
             self.rows.widest = max(self.rows.widest, tensor.numel() * tensor.itemsize // self._row_count)
-        return super()._new(tensor, number)
 
     def see(self, operator: private.Operator, args: Args, kwargs: Kwargs, results: list[Tensor]) -> None:
         named = private.named_arguments(operator, args, kwargs)

@@ -66,7 +66,9 @@ def trains_like_one_process(build, loss_fn, make=batch, **options):
         with Twins(build, loss_fn, make(), microbatches=2, schedule="auto", **options) as twins:
             twins.train(make(), make())
             twins.close(twins.pipe.evaluate(last := make()), twins.plain_loss(last), "the loss without gradients")
-            return bool(twins.pipe._driver.blueprint.record.heads)
+            record = twins.pipe._driver.blueprint.record
+            assert not record.overwrites  # or no weight's gradient could be deferred
+            return bool(record.heads)
     finally:
         patch.undo()
 

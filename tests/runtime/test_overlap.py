@@ -6,13 +6,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import WIDTH, Block
+from nets import WIDTH, Block, Lm
 from ranks import on_ranks
 from torch import nn
 from twins import Twins, adamw
 from zoo import ZOO, text
 
+import swaprt
 from swaprt.driver import overlap, planner
+from swaprt.model.side_state import DeclaresSideState
 
 
 @contextlib.contextmanager
@@ -182,3 +184,22 @@ def test_arguments_without_a_common_batch_axis_stay_whole(job):
         twins.close(twins.pipe(**inputs), twins.plain(**inputs).detach(), "the output")
         twins.both(lambda model: model(**inputs).square().mean().backward())
         assert used(twins)
+
+
+@on_ranks(2, rig="cpu")
+def test_a_large_head_runs_in_parts_although_only_the_loss_is_wanted(job):
+    class Summed(DeclaresSideState):
+        def owners(self):
+            return []
+
+        def __call__(self, model, batch):
+            logits = model(batch["ids"]).float()
+            return F.cross_entropy(logits.view(-1, 4096), batch["ids"].view(-1), reduction="sum") / 100
+
+    def batch():
+        return swaprt.Microbatches([{"ids": torch.randint(4096, (6, 8))}])
+
+    with always_in_parts(), Twins(lambda: Lm(vocabulary=4096), Summed(), batch(), microbatches=1) as twins:
+        twins.train(batch(), batch())
+        (meeting,) = twins.pipe._parts.calls.overlap._checked.values()
+        assert twins.pipe._driver.blueprint.record.heads and meeting.keys[-1] == "float"

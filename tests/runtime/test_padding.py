@@ -54,6 +54,32 @@ def test_the_numbers_are_those_of_the_padded_batch(job, side, microbatches, repl
         assert microbatches != 4 or min(WIDTHS) <= 7
 
 
+@on_ranks(1, 2, rig="cpu", accumulating=[False, True], matters=["to the loss", "to a buffer"])
+def test_rows_are_regrouped_only_until_the_model_begins_to_care(job, accumulating, matters):
+    class Late(nn.Linear):
+        def forward(self, x):
+            if begun:
+                self.mean.lerp_(x.detach().mean(0), 0.5)
+            return super().forward(x - self.mean if matters == "to the loss" else x)
+
+    def build():
+        model = nn.Sequential(nn.Linear(1, 4), Late(4, 4), nn.Linear(4, 1))
+        model[1].mean = nn.Buffer(torch.zeros(4))
+        return model
+
+    def loss_fn(model, batch):
+        return model(batch["attention_mask"].sum(1, keepdim=True) / 9).square().mean()
+
+    begun = False
+    with Twins(build, loss_fn, padded(), microbatches=2, padding="attention_mask") as twins:
+        twins.train(padded())
+        assert twins.pipe._driver.planner.cutter.trim.regroup
+        twins.backward(padded(), 0.5) if accumulating else None
+        begun = True
+        twins.train(padded(), padded())
+        twins.check_state_dict()
+
+
 @on_ranks(2, rig="cpu")
 def test_without_loss_weight_rows_stay_in_their_microbatches(job):
     with (
