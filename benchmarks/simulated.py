@@ -95,7 +95,7 @@ def fsdp_seconds(problem, budget, gpus, bandwidth):
     if room < row:
         return None
     passes = -(-ROWS_A_GPU // int(room // row))
-    compute = ROWS_A_GPU * sum(call.forward * (1 + call.recomputable) + call.backward for call in calls)
+    compute = ROWS_A_GPU * sum(call.forward + call.again * call.recomputable + call.backward for call in calls)
     traffic = sum(weight.size * (2 + bool(weight.gradient)) for weight in weights) * (gpus - 1) / gpus / bandwidth
     return max(compute, passes * traffic) + sum(weight.gradient for weight in weights) * problem.update_seconds / gpus
 

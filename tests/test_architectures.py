@@ -61,5 +61,5 @@ def test_all(job, quarter):
         patch.setattr("swaprt.driver.calibration.ROUNDS", 1)
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # some configurations name a pretrained part
         outcomes = {name: worst_of(job, lambda name=name: matches(name)) for name in names}
-    assert not {name: fault for name, (_, fault) in outcomes.items() if fault}
+    assert not (faults := [f"{name}: {fault}" for name, (_, fault) in outcomes.items() if fault]), "\n".join(faults)
     assert sum(matched for matched, _ in outcomes.values()) >= 68

@@ -150,11 +150,12 @@ class Costs:
         least = weight_grads.least_elements(rates.overlapped)
         deferred = [(flops, size) for elements, flops, size in work.products if elements >= least]
         held = sum(size for _, size in deferred)
-        backward = rates.seconds(work.backward)
+        forward, backward = rates.seconds(work.forward), rates.seconds(work.backward)
+        skipped = 0.0 if self.settings.compile else rates.seconds(work.tail)  # compiled code saves all at its end
         share = work.backward.resized(sum(flops for flops, _ in deferred) / (work.backward.flops or 1))
         return VisitCost(
             visit.unit,
-            forward=rates.seconds(work.forward),
+            forward=forward,
             backward=backward,
             deferrable=min(backward, rates.seconds(Load(share.flops, held, len(deferred), share.by_dtype))),
             replay=visit.replayed * REPLAY_OPERATORS * operator,
@@ -166,6 +167,7 @@ class Costs:
             incoming=visit.incoming,
             incoming_saved=visit.incoming_saved,
             no_cut=visit.no_cut,
+            repeated=1 - skipped / forward if skipped < forward else 1.0,
             counts=(work.forward.flops, work.backward.flops, work.forward.operators // 8),
         )
 

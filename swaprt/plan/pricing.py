@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -47,7 +48,7 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
             deferrable=sum(call.deferrable for call in calls) / speed,
             latency=problem.link(stages[-1].rank, rank).seconds(entry.incoming) if index else 0.0,
             held=sum(call.held for call in calls),
-            recompute=sum(call.forward for call in calls if call.revived) / speed,
+            recompute=sum(call.again for call in calls if call.revived) / speed,
             revived=sum(call.revived for call in calls),
             alone=any(call.alone for call in calls),
         )
@@ -168,6 +169,10 @@ class _Pricer:
         self._rooms = tuple(problem.ranks[r].budget - self._resident[r] - problem.everywhere for r in self._ranks)
         self._made: dict[tuple[str, ...], list[Stage]] = {}
 
+    def is_hopeless(self) -> bool:
+        """Whether the weights alone are too much for some rank."""
+        return min(self._rooms) < 0
+
     def _stages(self, recompute: tuple[str, ...]) -> list[Stage]:
         if recompute not in self._made:
             self._made[recompute] = make_stages(recomputing.recomputed(self._problem, recompute), self._placement)
@@ -237,15 +242,18 @@ def _first(choices: Mapping[int, Sequence[str]], counts: Mapping[int, int]) -> t
 
 def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
     """Price `policy`, with less in flight or with layers recomputed if that is what it takes to fit."""
-    pricer = _Pricer(problem, placement)
+    pricer, choices = _Pricer(problem, placement), functools.partial(recomputing.candidates, problem, placement)
+    if pricer.is_hopeless() and problem.training:  # only what it lacks matters
+        everything = tuple(unit for units in choices().values() for unit in units)
+        return pricer.run(replace(policy, window=1, backlog=1, recompute=everything))
     best = pricer.run(policy := replace(policy, recompute=()))
     if best.lacking and problem.training:
         if policy.split:  # a pending weight gradient may hold far more than a forward pass saves
             best = pricer.loosest("backlog", policy, min(len(best.stages), policy.backlog))
-        options, choices = [pricer.narrowed(best)], recomputing.candidates(problem, placement)
-        if best.lacking and choices:
+        options = [pricer.narrowed(best)]
+        if best.lacking and (own := choices()):
             starts = [best, pricer.run(replace(policy, whole=True))] if policy.split else [best]
-            options += [pricer.recomputing(start, choices) for start in starts]
+            options += [pricer.recomputing(start, own) for start in starts]
             options.append(pricer.narrowed(options[-1]))
         best = min(options, key=lambda option: option.cost)
     best.simulations = pricer.simulations

@@ -37,6 +37,7 @@ class Work:
 
     forward: Load = field(default_factory=Load)
     backward: Load = field(default_factory=Load)
+    tail: Load = field(default_factory=Load)  # of forward: what follows the last save, and so is never recomputed
     saved: int = 0
     forward_temp: int = 0
     backward_temp: int = 0
@@ -121,10 +122,16 @@ class VisitCost:
     incoming_saved: int = 0  # the part of that which an earlier call's `saved` includes
     no_cut: str = ""  # why there may be no such cut
     recomputable: bool = False
+    repeated: float = 1.0  # the share of forward that a recomputation runs
     revived: int = 0  # if it is recomputed: what it then saves
     stateful: bool = False  # microbatches must pass all calls of its unit in order
     alone: bool = False  # its backward must come before the next microbatch's forward
     counts: tuple[float, ...] = ()  # calls that agree in these should take equally long
+
+    @property
+    def again(self) -> float:
+        """The seconds of a recomputation."""
+        return self.forward * self.repeated
 
 
 Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward

@@ -23,7 +23,7 @@ def recomputed(problem: Problem, units: Collection[str]) -> Problem:
         inputs = min(call.incoming, call.saved)
         return replace(
             call,
-            backward=call.backward + call.forward,
+            backward=call.backward + call.again,
             saved=inputs,
             revived=max(1, call.saved - inputs),
             forward_temp=call.forward_temp + call.saved - inputs,
@@ -42,7 +42,7 @@ def candidates(problem: Problem, placement: Mapping[str, int]) -> dict[int, list
     for call in problem.calls:
         if call.recomputable and call.incoming < WORTHWHILE * call.saved:
             gains[call.unit] += call.saved - call.incoming
-            seconds[call.unit] += call.forward
+            seconds[call.unit] += call.again
     found = defaultdict(list)
     for unit in sorted(gains, key=lambda unit: float(f"{seconds[unit] / gains[unit]:.0e}")):
         found[placement[unit]].append(unit)

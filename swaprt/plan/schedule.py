@@ -12,6 +12,7 @@ order. This is what keeps NCCL, which has no tags and blocks until matched, free
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -105,18 +106,26 @@ def _breadth_first(
     training: bool,
     forwarded: bool,
 ) -> list[tuple[float, float, Action]]:
-    """Each group of microbatches goes forward through all stages, and back. So fetched weights serve a whole group."""
+    """Each group of microbatches goes forward through all stages, and back. So fetched weights serve a whole group.
+
+    The last stage turns each microbatch round at once, so that the others need not wait for all of its forward passes.
+    """
     free, ends, ordered = dict.fromkeys((stage.rank for stage in stages), 0.0), dict[Action, float](), []
-    passes = [(FORWARD, s, -1) for s in range(len(stages)) if not forwarded]
-    passes += [(BACKWARD, s, 1) for s in reversed(range(len(stages))) if training]
-    for first in range(0, len(scales), group):
-        for kind, s, step in passes:
-            for k in range(first, min(first + group, len(scales))):
-                given = ends.get((kind, s + step, k))
-                start = max(free[stages[s].rank], 0.0 if given is None else given + stages[max(s, s + step)].latency)
-                free[stages[s].rank] = ends[kind, s, k] = start + lengths[s][kind] * scales[k]
-                ordered.append((start, ends[kind, s, k], (kind, s, k)))
+    forward = [(FORWARD, s, -1) for s in range(len(stages)) if not forwarded]
+    backward = [(BACKWARD, s, 1) for s in reversed(range(len(stages))) if training]
+    passes = [*([one] for one in forward[:-1]), forward[-1:] + backward[:1], *([one] for one in backward[1:])]
+    for first, together in itertools.product(range(0, len(scales), group), passes):
+        for k, (kind, s, step) in itertools.product(range(first, min(first + group, len(scales))), together):
+            given = ends.get((kind, s + step, k))
+            start = max(free[stages[s].rank], 0.0 if given is None else given + stages[max(s, s + step)].latency)
+            free[stages[s].rank] = ends[kind, s, k] = start + lengths[s][kind] * scales[k]
+            ordered.append((start, ends[kind, s, k], (kind, s, k)))
     return sorted(ordered)
+
+
+def group_seconds(stages: Sequence[Stage], group: int, training: bool) -> float:
+    lengths = [(stage.forward, stage.backward) for stage in stages]
+    return max(end for _, end, _ in _breadth_first(stages, [1.0] * group, lengths, group, training, False))
 
 
 def _order_compute(

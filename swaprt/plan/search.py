@@ -20,7 +20,7 @@ from swaprt.plan.partition import Segment, even_out, partition
 from swaprt.plan.plan import Plan, describe, span
 from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem, VisitCost
-from swaprt.plan.schedule import Policy, preset
+from swaprt.plan.schedule import Policy, Stage, group_seconds, preset
 from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited, with_state_swapped, without_state
 from swaprt.support.sizes import format_bytes, format_seconds
 
@@ -30,6 +30,7 @@ CACHED = 4 << 20  # bytes of activations that stay in a processor's cache, and a
 BATCHING_GAIN = 2  # what running forwards together then saves a microbatch, in the runtime's overheads of a stage
 STAGE_LAYERS = (1, 2, 4)  # that streaming tries in a stage
 GROUPS = (4, 8, 16, 32)  # of microbatches, for which it tries fetching a stage once
+SMOOTHING_ROUNDS = 3
 MOST_STAGES = 96  # each replays all that come before it
 MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
 
@@ -184,7 +185,7 @@ def _tune(problem: Problem, candidate: Candidate) -> Candidate:
     """Try the schedule's other settings on a placement."""
     start = replace(candidate.price.policy, window=Policy.window, backlog=Policy.backlog, whole=False, recompute=())
     plain = len(candidate.price.stages) <= len(problem.ranks) and problem.schedule in ("gpipe", "1f1b")
-    if plain or not problem.training or len(candidate.price.stages) == 1:
+    if plain or candidate.price.lacking or not problem.training or len(candidate.price.stages) == 1:
         return candidate
     names = dict.fromkeys([start.name, *(policy.name for policy in _presets(problem))])
     options = [
@@ -294,11 +295,40 @@ def _loops(problem: Problem, groups: list[Group], ranks: list[int]) -> Iterator[
         segments = [Segment(rank, problem.ranks[rank].speed) for rank in (ranks * count)[: max(count, len(ranks))]]
         if sizes := partition(seconds, segments):
             edges = [0, *even_out(seconds, segments, list(itertools.accumulate(sizes))[:-1]), len(groups)]
-            spans = zip(segments, itertools.pairwise(edges), strict=True)
+            spans = zip(segments, itertools.pairwise(_smoothed(problem, groups, segments, edges)), strict=True)
             yield (
                 f"{len(segments)} stages",
                 {u: own.rank for own, (a, b) in spans for group in groups[a:b] for u in group.units},
             )
+
+
+def _smoothed(problem: Problem, groups: list[Group], segments: list[Segment], edges: list[int]) -> list[int]:
+    """Blocks rarely divide evenly. Move the odd ones to the stages where they hold up the other ranks least."""
+    times = problem.times().units
+    forward, backward = (
+        [0.0, *itertools.accumulate(sum(times[unit][part] for unit in group.units) for group in groups)]
+        for part in (0, 1)
+    )
+
+    def stages(edges: list[int]) -> list[Stage]:
+        spans = zip(segments, itertools.pairwise(edges), strict=True)
+        return [
+            Stage(own.rank, (forward[b] - forward[a]) / own.speed, (backward[b] - backward[a]) / own.speed)
+            for own, (a, b) in spans
+        ]
+
+    def seconds(edges: list[int]) -> float:
+        return group_seconds(stages(edges), min(problem.microbatches, 2 * len(problem.ranks)), problem.training)
+
+    for _ in range(SMOOTHING_ROUNDS):
+        lengths, options = [stage.forward + stage.backward for stage in stages(edges)], [edges]
+        giving = [s for s, (a, b) in enumerate(itertools.pairwise(edges)) if b - a > 1]
+        for giver, taker in itertools.product(sorted(giving, key=lambda s: -lengths[s])[:2], range(len(segments))):
+            options.append([edge + (taker < i <= giver) - (giver < i <= taker) for i, edge in enumerate(edges)])
+        if (best := min(options, key=seconds)) is edges:
+            break
+        edges = best
+    return edges
 
 
 def make_plan(problem: Problem) -> Plan:

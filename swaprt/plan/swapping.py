@@ -135,7 +135,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
     weights = _Weights(problem, placement, rank, base.policy.group)
     units = list(dict.fromkeys(call.unit for call in calls if call.saved and problem.training))
     recomputable = {call.unit for call in calls if call.recomputable}
-    cheaper = {call.unit for call in calls if call.recomputable and call.forward < _swap_seconds(problem, call)}
+    cheaper = {call.unit for call in calls if call.recomputable and call.again < _swap_seconds(problem, call)}
     compute = [action for _, _, action in base.timeline.spans.get(rank, ())]
     fixed = base.resident[rank] + problem.everywhere
     flying = max(1, min(problem.microbatches, base.policy.group or len(base.stages), base.policy.window))
@@ -159,7 +159,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
         swapping.window, swapping.activation_bytes = max(swapping.window, window), activations + max(0, budget - peak)
         swapping.swapped_bytes += flying * sum(leaving)
         added = problem.microbatches * (sum(call.backward for call in own) - sum(call.backward for call in calls))
-        again = problem.microbatches * sum(c.forward for c in calls if Relief.RECOMPUTE in modes.get(c.unit, Relief(0)))
+        again = problem.microbatches * sum(c.again for c in calls if Relief.RECOMPUTE in modes.get(c.unit, Relief(0)))
         swapping.seconds += added - again
         return _Option(max(0, peak - budget), modes, swapping, peak, added + swapping.paging_seconds)
 

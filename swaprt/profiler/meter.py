@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from swaprt.hooks import kernels
-from swaprt.plan.problem import Work
+from swaprt.plan.problem import Load, Work
 from swaprt.profiler import flops
 from swaprt.profiler.standins import StandIns, written_by
 from swaprt.support import private, tree
@@ -174,7 +174,9 @@ class Meter(private.TorchDispatchMode):
         work = self.parts[self._part]
         dtype = tree.dtype_name(operands[0].dtype) if count else ""  # autocast has cast it by now
         (work.forward if self._forward else work.backward).add(count, dtype, moved, fixed)
-        if not self._forward:
+        if self._forward:
+            work.tail.add(count, dtype, moved, fixed)
+        else:
             if for_weight and operator is torch.ops.aten._to_copy.default:
                 work.gradient_temp = max(work.gradient_temp, _size(operands[0]) + _size(outputs[0]))
             if for_weight and count and outputs[0].dim() == 2:
@@ -226,6 +228,8 @@ class Meter(private.TorchDispatchMode):
     def _pack(self, tensor: Tensor) -> Tensor:
         with private.no_torch_function(), private.no_dispatch_modes():
             block = self.block(tensor)
+            if self._forward:
+                self.parts[self._part].tail = Load()
             if not block.saved:
                 block.saved_by = self._part if self._forward else len(self.parts)
                 if self._forward and not self._is_weight(tensor):

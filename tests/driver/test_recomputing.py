@@ -6,6 +6,7 @@ from nets import Block, Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from twins import Twins
 
 import swaprt
@@ -159,3 +160,30 @@ def test_a_checkpoint_that_comes_late_around_state_is_not_dropped(job):
         twins.train(pairs(9))
         late = True
         twins.train(pairs(9), pairs(9))
+
+
+@on_ranks(1, rig="cpu", frozen=[False, True])
+def test_a_recomputation_stops_at_the_last_save_and_the_plan_knows(job, frozen):
+    def build():
+        blocks = [nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in range(4)]
+        return nn.Sequential(nn.Linear(256, 256), *(Holder(block).requires_grad_(not frozen) for block in blocks))
+
+    class Holder(nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.block = block
+
+        def forward(self, x):
+            return x + self.block(x)
+
+    def flops(recomputed):
+        with swaprt.Pipeline(build(), mse, example=batch, microbatches=1) as pipe:
+            (program,) = pipe._driver.deployment.programs.values()
+            object.__setattr__(program, "recompute", frozenset(recomputed))
+            with FlopCounterMode(display=False) as counter:
+                pipe.step(batch)
+            return counter.get_total_flops(), program.record.visits[1].work
+
+    batch = torch.randn(32, 256), torch.randn(32, 256)
+    (kept, work), (repeated, _) = flops([]), flops(["1"])
+    assert repeated - kept == work.forward.flops - work.tail.flops == work.forward.flops // 2
