@@ -225,7 +225,6 @@ def _build(
         if settings.compile is not False:
             options = {} if settings.compile is True else settings.compile
             driver.runner.compiler = Compiler(anatomy, options, world.device.asynchronous)
-        source.forget_files()
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
         world.device.start_counting(sum(state.tensor.numel() * state.tensor.itemsize for state in weights.local()))
         calls = Calls(driver, weights)
@@ -238,6 +237,7 @@ def _build(
         if blueprint.mesh.stages > 1 or driver.plan.swaps:
             say("timing the layers")
             driver.calibrate()
+        source.forget_files()
         say("checking the loss")
         calls.warned = driver.loss_depends_on_the_cut()
         calls.check_padding(example)

@@ -46,6 +46,7 @@ def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: W
         except PlacementError as error:
             refusals[recording.number] = str(error)
     wanted = _holders(blueprint, needs, programs.values(), weights.holders)
+    weights.leave_to_files(wanted)
     if old is not None and not plan.swaps:
         _check_room(problem, weights.holders, wanted)
 

@@ -138,7 +138,7 @@ class Source:
         return bool(lost)
 
     def forget_files(self) -> None:
-        """Once every weight has its values."""
+        """Once the first plan is final."""
         self._stored.clear()
         self.unread.results.clear()
         self.files.close()

@@ -117,6 +117,20 @@ class Weights:
         else:
             self.install(state, TrainState(value, None, ()))
 
+    def leave_to_files(self, holders: Holders) -> None:
+        """Before the first step, weights that are to move are dropped, and read again by their new holders.
+
+        So no rank holds its old share beside its new one. Every rank calls this.
+        """
+        moving = (state for state in self.anatomy.parameters if not self.holders[state.index] & holders[state.index])
+        if self.placed and (states := [s for s in moving if self.source.rereader(s) and s.index not in self.hooked]):
+            used = [s.index for s in states if any(optimizer.state.get(s.tensor) for optimizer in self.optimizers.all)]
+            kept = set[int]().union(*self.world.exchange("looking for optimizer state", list[int], used))
+            self.let_go(dropped := [state for state in states if state.index not in kept])
+            self.holders = self.holders.copy()
+            for state in dropped:
+                self.holders[state.index] = frozenset()
+
     def move(self, holders: Holders, swap_plan: SwapPlan, attributes: Wanted) -> int:
         """Every rank calls this. Returns the bytes moved."""
         world, states, layers = self.world, self.anatomy.states, self.attributes.parcels(attributes)

@@ -12,9 +12,13 @@ from twins import Twins, adamw, shared_folder
 from zoo import GROUPED, hub, own_loss, text
 
 import swaprt
+from swaprt.driver import deploy
+from swaprt.driver.planner import Planner
 from swaprt.errors import CheckpointError, PlacementError
 from swaprt.model import deferral
+from swaprt.plan.revise import Change
 from swaprt.swap.tiers import Disk
+from swaprt.weights import store
 from swaprt.weights.files import TensorFiles
 
 SIZES = GROUPED | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 6}
@@ -103,6 +107,35 @@ def test_the_values_are_the_librarys_and_a_rank_reads_its_own(job, way):
             twins.pipe.reassign({"*layers.2": 1})
             twins.train(text(2, 4))
             assert_close(twins.model.state_dict(), twins.plain.state_dict(), check_device=False, rtol=2e-3, atol=1e-4)
+
+
+@on_ranks(2, rig="cpu late", way=["cast", "tied"], refused=[False, True])
+def test_weights_that_the_timings_move_are_read_again_and_not_held_twice(job, way, refused):
+    def retimed(planner, old, _):
+        other = {unit: 1 - rank for unit, rank in old.plan.placement.items()}
+        return old, planner.changed(old, Change(pins=other))
+
+    def carry(world, parcels, pack, carry=store.carry):
+        carried.extend(parcels)
+        return carry(world, parcels, pack)
+
+    def check_room(problem, old, new):
+        if refusals and not all(old):
+            raise refusals.pop()
+
+    carried, refusals, halves = [], [PlacementError()] * refused, {"": 0, "*layers.[345]": 1, "*model.norm": 1}
+    with (
+        shared_folder(job) as root,
+        mock.patch.object(Planner, "retimed", retimed),
+        mock.patch.object(store, "carry", carry),
+        mock.patch.object(deploy, "_check_room", check_room),
+    ):
+        folder = save(root / str(job.rank), tie_word_embeddings=way == "tied")
+        build = second_is_deferred(lambda: load(folder))
+        with Twins(build, own_loss, text(2, 4), adamw, 2e-3, microbatches=2, placement=halves) as twins:
+            assert twins.pipe.placement["model.layers.0"] == (not refused) and not carried
+            twins.train(text(2, 4), text(2, 4))
+            twins.check_state_dict()
 
 
 def test_a_model_that_is_never_split_works_as_it_is(tmp_path):
