@@ -60,6 +60,11 @@ def test_a_few(job):
     sweep(job, range(6), 1 / 3)
 
 
+@on_ranks(slow=[2], rig="cpu")
+def test_padded_ones_whose_rows_must_not_be_regrouped(job):
+    sweep(job, [15, 365, 609])
+
+
 @on_ranks(slow=[2], rig="cpu", first=[0, 350])
 def test_many(job, first):
     sweep(job, range(first, first + 350))

@@ -199,8 +199,9 @@ class Overlap:
                 if isinstance(error, Retry) or is_out_of_memory(error):
                     return None
                 raise
-            numbers = numbers_in(ledger) + ([float(clipping.whole_norm(weights, 2.0))] if call.training else [])
-        own = Fingerprint(sampling.found.shapes, sampling.found.samples + [[number] for number in numbers])
+            numbers = [[number] for number in numbers_in(ledger)]
+            numbers += [clipping.each_norm(weights, 2.0).tolist()] if call.training else []
+        own = Fingerprint(sampling.found.shapes, sampling.found.samples + numbers)
         last = call.programs[0].stages[-1].rank
         return self._world.exchange("comparing parts with the whole", Fingerprint, own)[last]
 
@@ -221,5 +222,5 @@ def _alike(one: Fingerprint, other: Fingerprint, tolerance: float) -> bool:
         pairs = [(a, b) for a, b in zip(expected, found, strict=True) if math.isfinite(a) or repr(a) != repr(b)]
         return math.hypot(*(a - b for a, b in pairs)) <= tolerance * math.hypot(*(a for a, _ in pairs)) < math.inf
 
-    same_form = one.shapes == other.shapes and len(one.samples) == len(other.samples)
+    same_form = one.shapes == other.shapes and list(map(len, one.samples)) == list(map(len, other.samples))
     return same_form and all(map(close, one.samples, other.samples))

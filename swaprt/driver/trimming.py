@@ -32,6 +32,7 @@ from swaprt.weights.store import Weights
 FULL, TF32, HALF = 2e-5, 1e-3, 1e-2  # how far rounding may move a result, by the precision of the products
 ROOM = 1.25  # gradients are compared too, unless the padded microbatch is larger than planned for by more than this
 
+_NORMS = "the list of gradients"
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout}
 _ATTENTIONS: dict[Function, int] = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}  # dropout_p
 _DRAWS = {
@@ -116,7 +117,7 @@ class Trimming:
                 ledger = call.side.ledger()
                 with NoChance():
                     outcome = driver.runner.run(driver.deployment, replace(call, counted=frozenset()), losses)
-                norm = {"the gradients' norm": clipping.whole_norm(weights, 2.0)} if call.training else {}
+                norm = {_NORMS: clipping.each_norm(weights, 2.0)} if call.training else {}
                 if self._padding.tentative:  # nobody has asked for it, so it must not change a log either
                     norm["a metric"] = torch.tensor(numbers_in(ledger), dtype=torch.float64, device="cpu")
             ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries)]
@@ -131,7 +132,12 @@ def _difference(expected: dict[str, Tensor], found: dict[str, Tensor], tolerance
     for name, value in expected.items():
         if name not in found or found[name].shape != value.shape:
             return f"{name} has another shape"
-        relative = tolerance * (5 if "norm" in name else 1)
-        if not torch.allclose(found[name].double(), value.double(), relative, relative / 100, equal_nan=True):
+        if name == _NORMS:  # each weight's, since a small gradient would vanish in the whole norm
+            if (
+                value.isfinite().all()
+                and not (change := torch.dist(found[name], value)) <= 5 * tolerance * value.norm()
+            ):
+                return f"the gradients change by {change / value.norm():.2%} or more"
+        elif not torch.allclose(found[name].double(), value.double(), tolerance, tolerance / 100, equal_nan=True):
             return f"{name} is {found[name].double().mean():.6g} and not {value.double().mean():.6g}"
     return ""

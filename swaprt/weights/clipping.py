@@ -67,9 +67,13 @@ def scale_down(parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> N
 
 
 @torch.no_grad()
-def whole_norm(weights: Weights, order: float) -> Tensor:
+def each_norm(weights: Weights, order: float) -> Tensor:
+    """Of the model's gradients."""
     parameters = [state.tensor for state in weights.anatomy.parameters]
     counted = {id(state.tensor) for state in weights.local_parameters() if weights.speaks_for(state)}
-    return total(norms(weights.world, parameters, counted, order)[0], order).to(
-        torch.float64 if any(p.dtype is torch.float64 for p in parameters) else torch.float32
-    )
+    return norms(weights.world, parameters, counted, order)[0]
+
+
+def whole_norm(weights: Weights, order: float) -> Tensor:
+    wide = any(state.tensor.dtype is torch.float64 for state in weights.anatomy.parameters)
+    return total(each_norm(weights, order), order).to(torch.float64 if wide else torch.float32)
