@@ -31,31 +31,31 @@ class Row:
     ranks: int
     batch: int
     length: int
-    seconds: float = float("inf")  # that a test allows the predicted step
     padded: bool = False
     checkpointed: bool = True
     flags: str = "--flops 600T"
     trained: str = "all"  # or "masters", "lora" or "qlora"
+    ideal: float = 0.0  # the seconds of one card with unlimited memory and no checkpointing, divided by the cards
 
 
 SMALL_CARDS = "--memory 24GiB --flops 150T --memory-bandwidth 1TB --bandwidth 10GB"
 ROWS = {
-    "8b-512": Row(LLAMA_3 | LLAMA_8B, 4, 64, 512, 1.25, checkpointed=False),
-    "8b-8k": Row(LLAMA_3 | LLAMA_8B, 4, 16, 8192, 6.3, padded=True),
-    "8b-32k": Row(LLAMA_3 | LLAMA_8B, 8, 16, 32768, 25.0, padded=True),
-    "70b": Row(LLAMA_3 | LLAMA_70B, 16, 64, 4096, 25.8, padded=True),
-    "moe": Row(QWEN_MOE, 8, 32, 4096, 3.45, padded=True),
+    "8b-512": Row(LLAMA_3 | LLAMA_8B, 4, 64, 512, checkpointed=False),
+    "8b-8k": Row(LLAMA_3 | LLAMA_8B, 4, 16, 8192, padded=True),
+    "8b-32k": Row(LLAMA_3 | LLAMA_8B, 8, 16, 32768, padded=True),
+    "70b": Row(LLAMA_3 | LLAMA_70B, 16, 64, 4096, padded=True),
+    "moe": Row(QWEN_MOE, 8, 32, 4096, padded=True),
     "7b": Row({"model_type": "llama"}, 4, 32, 512, checkpointed=False, flags="--flops 700T"),
 }
 ROWS |= {
-    f"24gb-{name}": Row(LLAMA_3 | sizes, *shape, flags=SMALL_CARDS, trained=trained)
-    for name, (sizes, *shape, trained) in {
-        "8b-lora": (LLAMA_8B, 2, 16, 2048, "lora"),
-        "8b": (LLAMA_8B, 4, 64, 2048, "masters"),
-        "32b": (DENSE_32B | {"vocab_size": 151936}, 8, 256, 2048, "masters"),
-        "70b-lora": (LLAMA_70B, 4, 64, 2048, "lora"),
-        "70b-qlora": (LLAMA_70B, 2, 16, 2048, "qlora"),
-        "8b-64k": (LLAMA_8B, 4, 16, 65536, "lora"),
+    f"24gb-{name}": Row(LLAMA_3 | sizes, *shape, flags=SMALL_CARDS, trained=trained, ideal=ideal)
+    for name, (sizes, *shape, trained, ideal) in {
+        "8b-lora": (LLAMA_8B, 2, 16, 2048, "lora", 5.82),
+        "8b": (LLAMA_8B, 4, 64, 2048, "masters", 13.56),
+        "32b": (DENSE_32B | {"vocab_size": 151936}, 8, 256, 2048, "masters", 103.9),
+        "70b-lora": (LLAMA_70B, 4, 64, 2048, "lora", 84.9),
+        "70b-qlora": (LLAMA_70B, 2, 16, 2048, "qlora", 42.4),
+        "8b-64k": (LLAMA_8B, 4, 16, 65536, "lora", 272.4),
     }.items()
 }
 
@@ -102,15 +102,16 @@ def plan(name, microbatches="auto"):
 
 
 def main(names):
-    print("| Row | Ranks used | Schedule | Microbatches | Step | Tokens/s | Bubble | Swapped | Planning | Its memory |")
+    print("| Row | Ranks | Schedule | Microbatches | Step | Tokens/s | Of the ideal | Bubble | Swapped | Planning |")
     print("| --- " * 10 + "|")
     for name in names or ROWS:
-        made, seconds, memory = plan(name)
-        used, tokens = len(set(made["placement"].values())), ROWS[name].batch * ROWS[name].length
+        row, (made, seconds, memory) = ROWS[name], plan(name)
+        used, step = len(set(made["placement"].values())), made["step_seconds"]
         print(
-            f"| {name} | {used} | {made['schedule']} | {made['microbatches']} | {made['step_seconds']:.2f} s "
-            f"| {tokens / made['step_seconds']:,.0f} | {made['bubble']:.1%} | {made['host_bytes'] / 2**30:.0f} GiB "
-            f"| {seconds:.0f} s | {memory / 2**30:.1f} GiB |",
+            f"| {name} | {used} | {made['schedule']} | {made['microbatches']} | {step:.2f} s "
+            f"| {row.batch * row.length / step:,.0f} | {f'{row.ideal / step:.0%}' if row.ideal else ''} "
+            f"| {made['bubble']:.1%} | {made['host_bytes'] / 2**30:.0f} GiB "
+            f"| {seconds:.0f} s in {memory / 2**30:.1f} GiB |",
             flush=True,
         )
 

@@ -46,6 +46,8 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "examples": "test_examples|test_recipes|tests/formats",
     "files": "tests/checkpoint",
     "habits": "tests/compat",
+    "real-sizes": "test_real_models|test_the_automatic_count",
+    "small-cards": "test_large_jobs_fit",
     "planning": "tests/driver|tests/plan",
     "models": "tests/model|test_models|tests/split",
     "runtime": "tests/runtime",

@@ -220,18 +220,25 @@ def real_sizes(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["8b-512", "8b-32k", "8b-8k", "70b", "moe"])
-def test_real_models_are_planned_on_the_meta_device(real_sizes, name):
+@pytest.mark.parametrize(
+    ("name", "seconds", "bubble"),
+    [("8b-512", 1.25, 0.12), ("8b-8k", 6.3, 0.15), ("8b-32k", 25.0, 0.35), ("70b", 25.8, 0.2), ("moe", 3.45, 0.2)],
+)
+def test_real_models_are_planned_on_the_meta_device(real_sizes, name, seconds, bubble):
     row, (plan, _, memory) = real_sizes.ROWS[name], real_sizes.plan(name)
-    assert set(plan["placement"].values()) == set(range(row.ranks)) and plan["step_seconds"] <= row.seconds
+    assert set(plan["placement"].values()) == set(range(row.ranks))
+    assert plan["step_seconds"] <= seconds and plan["bubble"] <= bubble
     assert memory < 2 << 30 and all(rank["peak_bytes"] <= rank["budget"] < 71 << 30 for rank in plan["ranks"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "speed"), [("24gb-8b-lora", 4800), ("24gb-8b", 6770), ("24gb-70b-qlora", 390)])
-def test_large_jobs_fit_small_cards(real_sizes, name, speed):
-    row, (plan, _, memory) = real_sizes.ROWS[name], real_sizes.plan(name)
-    assert row.batch * row.length / plan["step_seconds"] >= speed
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("8b-lora", 0.85), ("8b", 0.7), ("32b", 0.6), ("70b-lora", 0.55), ("70b-qlora", 0.5), ("8b-64k", 0.5)],
+)
+def test_large_jobs_fit_small_cards(real_sizes, name, share):
+    row, (plan, _, memory) = real_sizes.ROWS[f"24gb-{name}"], real_sizes.plan(f"24gb-{name}")
+    assert row.ideal / plan["step_seconds"] >= share
     assert memory < 2 << 30 and all(rank["peak_bytes"] <= rank["budget"] < 24 << 30 for rank in plan["ranks"])
 
 
