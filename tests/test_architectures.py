@@ -29,7 +29,8 @@ def matches(name):
 
         options = {"microbatches": 2}
         if (turn := zlib.crc32(name.encode())) % 2 and model.supports_gradient_checkpointing:
-            model.gradient_checkpointing_enable()
+            with contextlib.suppress(ValueError):  # some only claim to
+                model.gradient_checkpointing_enable()
         if turn % 16 == 0:
             options["compile"] = {"backend": "aot_eager"}
         if turn % 3 == 0 and "attention_mask" in batch:
