@@ -64,7 +64,7 @@ def on_a_slow_tier(job, name, budget, rate):
     seconds, planned = statistics.median(times[1:]), max(rank.peak_bytes for rank in plan.ranks)
     job.print(plan, end="\n\n")
     return [
-        f"{rate / 1e6:.0f} MB/s",
+        f"{rate / 1e6:.0f} MB/s" if rate else "nothing is swapped",
         f"{seconds:.2f} s, {plan.step_seconds / seconds - 1:+.0%}",
         f"{max(peaks) / MIB:.0f} MiB, {planned / max(peaks) - 1:+.1%}",
     ]

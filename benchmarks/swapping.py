@@ -79,7 +79,9 @@ def serve(name, how, budget):
     workload = HEAVY if name == "heavy" else LARGE
     contender(WARM_UP, "swaprt" if name == "lora" else how, 2 * MIB)[1]()  # the libraries are no part of the growth
     if name == "lora":
-        import peft  # noqa: F401
+        import peft
+
+        peft.get_peft_model(llama(width=12, layers=1), peft.LoraConfig(r=8))(torch.ones(1, 2).long())
     before, budget = status_bytes("VmRSS"), int(budget) or None
     pipe, step = adapting(how, budget) if name == "lora" else contender(workload, how, budget)
     before = status_bytes("VmRSS") if workload is HEAVY else before
