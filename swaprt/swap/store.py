@@ -4,8 +4,7 @@
     in:   the target is allocated on the compute stream, the copy stream waits for that, compute waits for the copy
 
 An extent of the pinned pool can be reused as soon as it is freed. Whoever used the last copy from it has made compute
-wait, and the next copy to it waits for compute. A ticket keeps its place on disk until it has been written, and is
-read from there only after that.
+wait, and the next copy to it waits for compute. Copies to disk are all on one thread, to the same effect.
 """
 
 from __future__ import annotations
@@ -69,7 +68,7 @@ class Store:
         self.events: Events | None = None  # set it to a list to trace
         self.held = self.most_held = self.leaving_bytes = 0
         self.pool = Pool(device.large_host_buffer)
-        self._reader, self._writer = (ThreadPoolExecutor(1, "swaprt-swap", device.enter_thread) for _ in range(2))
+        self._thread = ThreadPoolExecutor(1, "swaprt-swap", initializer=device.enter_thread)
         self._leaving: deque[tuple[Ticket, Copy]] = deque()
 
     def reserve(self, wanted: int, allowed: int) -> None:
@@ -78,8 +77,7 @@ class Store:
         self.pool.grow(wanted - self.pool.size)
 
     def close(self) -> None:
-        self._reader.shutdown()
-        self._writer.shutdown()
+        self._thread.shutdown()
         self.device.synchronize()
         self._leaving.clear()
         self.disk.close()
@@ -157,9 +155,9 @@ class Store:
         """Start a copy. Returns a `Future` for the disk, and a mark of the device for the pool."""
         ready = self.device.mark()
         if ticket.origin is not None:
-            return self._reader.submit(self._from_origin, [data], ticket.origin, ready)
+            return self._thread.submit(self._from_origin, [data], ticket.origin, ready)
         if not ticket.pooled:
-            return (self._writer if out else self._reader).submit(self._through_disk, [data], ticket.offset, ready, out)
+            return self._thread.submit(self._through_disk, [data], ticket.offset, ready, out)
         start, place = time.time(), self.pool.place(ticket.offset, ticket.size)
         with self.device.copying(ready, out):
             place.copy_(data, non_blocking=True) if out else data.copy_(place, non_blocking=True)

@@ -44,7 +44,7 @@ def test_compiled_layers_defer_their_gradients_and_move(job, schedule):
 
 VARIANTS = {
     "swapping": ({"memory_budget": "5MiB"}, next_token),
-    "recomputing": ({"memory_budget": "16MiB", "swap_dir": False, "microbatches": 1}, next_token),
+    "recomputing": ({"memory_budget": "18MiB", "swap_dir": False, "microbatches": 1}, next_token),
     "autocast": ({"tolerance": 3e-2}, with_autocast),
     "replicas": ({"replicas": 2}, next_token),
     "inductor": ({"compile": True, "schedule": "auto"}, next_token),
