@@ -122,6 +122,13 @@ WORKLOADS = {
 }
 
 
+def with_adapters(model):
+    """LoRA of rank 16 on every Linear layer, in the model's dtype."""
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
+
+
 def with_update(step, parameters):
     """`step`, then plain SGD. Every contender updates, since DeepSpeed cannot do otherwise."""
     optimizer = parameters if isinstance(parameters, torch.optim.Optimizer) else torch.optim.SGD(parameters, lr=1e-4)

@@ -11,6 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from alternatives import accumulate, allocated, loss_fn, peak_of, trainable
+from common import with_adapters
 from parts import report
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
@@ -184,12 +185,6 @@ def sft(way):
             trainer.train()
     on_main(losses=[entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
     on_main(share_waiting_for_the_host=waiting_share(watch.seen.events(), watch.seconds))
-
-
-def with_adapters(model):
-    import peft
-
-    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
 
 
 def deferred(way):

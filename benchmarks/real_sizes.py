@@ -63,6 +63,7 @@ ROWS |= {
 def script(row, microbatches):
     import torch
     import transformers
+    from common import with_adapters
 
     import swaprt
 
@@ -81,10 +82,7 @@ def script(row, microbatches):
     if row.padded:
         batch["attention_mask"] = (torch.arange(row.length) < row.length - 5).long().repeat(row.batch, 1)
     if "lora" in row.trained:
-        import peft
-
-        adapters = peft.LoraConfig(r=16, target_modules="all-linear")
-        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+        model = with_adapters(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
     options = {"optimizer": optimizer, "microbatches": microbatches, "master_weights": row.trained == "masters"}
     swaprt.Pipeline(model, lambda model, batch: model(**batch).loss, example=batch, **options)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import transformers
+from common import with_adapters
 from real_sizes import LLAMA_3, LLAMA_8B, LLAMA_70B
 
 import swaprt
@@ -71,11 +72,7 @@ def record(card, sizes, lora):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
     model.gradient_checkpointing_enable()
     if lora:
-        import peft
-
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False
-        )
+        model = with_adapters(model)
     build.preview = build.Preview(Hardware(card.rates, card.rates, [1.0], Link(), Link()), card.budget, [""], print)
     build.plan_with_replicas = stop
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
