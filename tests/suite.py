@@ -42,6 +42,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "late-overlap": r"overlap.*\[late",
     "late": r"\[late",
     "generation": "test_generation.*test_all_architectures",
+    "trainers-3": r"tests/integrations.*\[cpu-3",
     "trainers": "tests/integrations",
     "examples": "test_examples|test_recipes|tests/formats",
     "files": "tests/checkpoint",

@@ -1,5 +1,6 @@
 """Groups of microbatches, swapped optimizer state under zero-bubble, tiles of long rows, and spilling."""
 
+import itertools
 import random
 
 import pytest
@@ -31,8 +32,12 @@ def test_breadth_first_schedules_finish_and_visit_a_stage_once_a_group():
         schedule = make_schedule(stages, count, Policy("interleaved", group=group))
         simulate(stages, schedule, False)
         for actions in schedule.values():
-            passes = [action[:2] for action in actions if action[0] in (FORWARD, BACKWARD)]
-            assert sum(a != b for a, b in zip(passes, [None, *passes], strict=False)) == 2 * loops * -(-count // group)
+            passes = [  # the last stage's two are one
+                (stage, kind if stage < len(stages) - 1 else None, microbatch // group)
+                for kind, stage, microbatch in actions
+                if kind in (FORWARD, BACKWARD)
+            ]
+            assert len(passes) == 2 * loops * count and len(list(itertools.groupby(passes))) == len(set(passes))
 
 
 def slow_copies():

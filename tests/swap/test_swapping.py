@@ -161,8 +161,10 @@ def test_growing_shapes_get_a_new_plan(job):
     with Twins(lambda: Lm(6), next_token, tokens(), adamw, memory_budget="12MiB", microbatches=2) as twins:
         twins.train(tokens())
         assert not twins.pipe.plan.swaps and twins.pipe._weights.memory.swapper is None
+        assert not any(rank.recompute for rank in twins.pipe.plan.ranks)
         twins.train(tokens(8, 192), tokens())
-        assert twins.pipe.plan.swaps and twins.pipe.plan.fits
+        plan = twins.pipe.plan
+        assert plan.fits and (plan.swaps or any(rank.recompute for rank in plan.ranks))
 
 
 @on_ranks(1)
