@@ -50,7 +50,9 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "real-sizes": "test_real_models|test_the_automatic_count",
     "small-cards": "test_large_jobs_fit",
     "planning": "tests/driver|tests/plan",
-    "models": "tests/model|test_models|tests/split",
+    "splitting": "tests/split",
+    "models-strict": r"(tests/model|test_models).*\[strict",
+    "models": "tests/model|test_models",
     "runtime": "tests/runtime",
 }
 

@@ -138,7 +138,9 @@ def test_pretrained_distilgpt2(job):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Driver, "calibrate", lambda _: None)  # the cut must not depend on a busy machine's timings
-        twins = Twins(distilgpt2, own_loss, batches[0], optimizer, microbatches=2, loss_weight=count, schedule="1f1b")
+        options = {"microbatches": 2, "loss_weight": count, "schedule": "1f1b"}
+        # Its plain gradients are further than this from those in float64, and the head's chunks round otherwise.
+        twins = Twins(distilgpt2, own_loss, batches[0], optimizer, 5e-4, **options)
     with twins:
         with torch.no_grad():  # the exact mean over tokens, as if there were no microbatches
             twins.close(twins.pipe.evaluate(batches[0]), own_loss(twins.plain, batches[0]), "loss")

@@ -124,7 +124,7 @@ class Checker:
             found = sketches.get((microbatch, layer), [])
             errors = [math.inf] * (len(found) != len(expected))
             for got, want in zip(found, expected, strict=False):
-                errors += [_relative(got[:1], want[:1]), _relative(got, want)]
+                errors += [_relative(got[:1], want[:1]), _relative(got, want)] if got else []
             if (largest := max([largest, *errors])) > self._limit:
                 raise self._refuse(layer, f"its result for microbatch {microbatch}", largest)
         error = _relative([loss, 1e-2], [reference.loss, 1e-2])  # a loss near zero may be a sum of larger terms

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from swaprt.hooks.calls import intercept
 from swaprt.model import randomness
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.logits import Lazy
 from swaprt.model.snapshot import BUFFER, Snapshot, untouched
 from swaprt.profiler.streaming import Streamed
 from swaprt.runtime.executor import Call
@@ -48,6 +49,8 @@ def sketching(anatomy: Anatomy, layers: Collection[str], microbatch: Callable[[]
 
 
 def _sketch(tensor: Tensor) -> list[float]:
+    if type(tensor) is Lazy:  # they stay so, as in a step, and show in the loss and the gradients
+        return []
     flat = tensor.detach().to_dense().reshape(-1)
     flat = flat.abs() if flat.is_complex() else flat if flat.is_floating_point() and flat.itemsize > 1 else flat.float()
     norm = torch.linalg.vector_norm(flat, dtype=torch.promote_types(flat.dtype, torch.float32))

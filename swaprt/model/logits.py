@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import enable_reentrant_dispatch
 
 from swaprt.model import head_products, weight_grads
 from swaprt.model.anatomy import Anatomy
@@ -138,7 +139,8 @@ class Lazy(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        args, kwargs = tree.map_tensors(lambda t: real(t).detach() if type(t) is Lazy else t, (args, kwargs or {}))
+        with enable_reentrant_dispatch():  # autograd is off here, and later uses of the real ones need their graph
+            args, kwargs = tree.map_tensors(lambda t: real(t).detach() if type(t) is Lazy else t, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

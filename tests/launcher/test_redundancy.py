@@ -108,9 +108,9 @@ def test_replicas_and_the_scripts_own_calls(tmp_path, calm, replicas):
 @pytest.mark.slow
 @pytest.mark.parametrize(("nproc", "budget"), [(4, None), (6, "4.3MiB")])
 def test_replicas_are_kept_while_they_pay(tmp_path, calm, nproc, budget):
-    """Where a replica needs two ranks, five survivors leave one spare."""
+    """They pay on long rows. Where a replica needs two ranks, five survivors leave one spare."""
     options = {"replicas": nproc // 2, "memory_budget": budget, "swap_dir": False, "microbatches": 6}
-    given = {"habit": "large", "steps": 4}
+    given = {"habit": "large", "steps": 4, "length": 6 if budget else 512}
     output = run(tmp_path, nproc, deaths=[[1, 1, "backward"]], options=options, **given)
     calmly = calm(options={"microbatches": 6}, **given)
     losses = [[float.fromhex(loss) for _, loss in steps] for _, steps in (outcome(output), calmly)]

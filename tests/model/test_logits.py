@@ -30,6 +30,12 @@ def overwritten(logits, labels):
     return F.cross_entropy(view.flatten(0, 1), labels[:, 1:].flatten())
 
 
+def read_by_an_extension(logits, labels):
+    with torch._C.DisableTorchFunctionSubclass():
+        largest = logits.amax()
+    return flat(logits, labels) + largest.square()
+
+
 LAZY = {
     "shifted": lambda logits, y: flat(logits[:, :-1].contiguous().float(), y[:, 1:].contiguous()),
     "classes second": lambda logits, y: F.cross_entropy(logits.transpose(1, 2), y),
@@ -46,6 +52,7 @@ REAL = {
     "squared": lambda logits, y: logits.square().mean(),
     "with an accuracy": lambda logits, y: flat(logits, y) + (logits.argmax(-1) == y).float().mean(),
     "overwritten": overwritten,
+    "read by an extension": read_by_an_extension,
 }
 
 
@@ -66,6 +73,7 @@ def trains_like_one_process(build, loss_fn, make=batch, **options):
         with Twins(build, loss_fn, make(), microbatches=2, schedule="auto", **options) as twins:
             twins.train(make(), make())
             twins.close(twins.pipe.evaluate(last := make()), twins.plain_loss(last), "the loss without gradients")
+            assert twins.pipe.check(last) < twins.tolerance
             record = twins.pipe._driver.blueprint.record
             assert not record.overwrites  # or no weight's gradient could be deferred
             return bool(record.heads)

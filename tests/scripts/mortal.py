@@ -60,6 +60,7 @@ class Counting(Block):
 
 
 torch.manual_seed(0)
+length = given.get("length", 6)
 model = Lm(6, 128 if given["habit"] == "large" else 32, dropout=0.1)
 if given["habit"] not in ("large", "plain"):
     model.blocks[1], model.blocks[4] = Counting(), Counting()
@@ -68,7 +69,7 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 scaler = torch.amp.GradScaler("cpu", enabled=given["habit"] == "scaling")
 options = {"microbatches": 4, "redundancy": 1, "scaler": scaler, **given["options"]}
-pipe = swaprt.Pipeline(model, next_token, example=tokens(), optimizer=optimizer, **options)
+pipe = swaprt.Pipeline(model, next_token, example=tokens(length=length), optimizer=optimizer, **options)
 for layer in [model.embed, *model.blocks, model.head]:
     hooks.on_phases(layer, forward_end=lambda *_: at("forward"), backward_begin=lambda *_: at("backward"))
 optimizer.register_step_post_hook(lambda *_: at("update"))
@@ -76,7 +77,9 @@ before(swaprt.weights.clipping, "norms", "clipping")
 before(migration, "_transfer", "move")
 before(saving.Saving, "_write", "save")
 before(restoring, "restore", "recovery")
-batches = torch.utils.data.DataLoader([tokens() for _ in range(given["steps"])], batch_size=None, shuffle=True)
+batches = torch.utils.data.DataLoader(
+    [tokens(length=length) for _ in range(given["steps"])], batch_size=None, shuffle=True
+)
 average = pipe.average(0.5) if given["habit"] == "averaging" else None
 
 seconds, began = 0.1, time.monotonic()

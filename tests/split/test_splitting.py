@@ -29,11 +29,17 @@ def test_right_at_every_cut(job, name):
 @on_ranks(2, 3, name=list(PARTLY))
 def test_unsafe_cuts_are_refused(job, name):
     build, loss_fn, reason = PARTLY[name]
-    with Twins(build, loss_fn, pairs()) as twins:
+    with Twins(build, loss_fn, pairs(), recompute="script") as twins:
         twins.train(pairs())
         refusals = twins.at_every_cut(pairs, may_refuse=True)
         assert refusals
         assert all(reason in refusal and "blocks." in refusal for refusal in refusals), refusals
+
+
+@on_ranks(2, name=["checkpointed_region", "reentrant_region"])
+def test_a_region_that_may_be_recomputed_can_be_cut(job, name):
+    with Twins(*PARTLY[name][:2], pairs()) as twins:
+        assert not twins.at_every_cut(pairs, may_refuse=True)
 
 
 @on_ranks(2, name=list(REFUSED))
