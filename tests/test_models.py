@@ -126,7 +126,7 @@ def test_pretrained_distilgpt2(job):
     tokenizer = hub().AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
     lines = [line for line in topics["assignment"].splitlines() if len(line) > 20]
-    batches = [tokenizer(lines[i : i + 4], padding=True, return_tensors="pt") for i in (0, 4, 8)]
+    batches = [tokenizer(lines[i : i + 4], padding=True, return_tensors="pt") for i in (4, 8, 0)]
     for batch in batches:
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
 
