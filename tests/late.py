@@ -303,6 +303,7 @@ def install():
         real() if state.suspended else contextlib.nullcontext()
     )
     device.torch = SimpleNamespace(**vars(torch) | {"cuda": GPU})
+    device.CudaDevice.registered_buffer = device.CudaDevice.large_host_buffer  # only its own test has a runtime
     device.CudaDevice.large_host_buffer = device.CudaDevice.host_buffer
     world.open_device, transport.Wire, job._start_group = device.CudaDevice, LateWire, start_group
     for name in ("record", "fails", "token_wise", "rows_apart"):

@@ -178,6 +178,23 @@ def test_a_probe_times_its_own_work_and_all_of_it(job):
     assert seen == [True] and device.reached(marks[1])
 
 
+@on_ranks(1, rig="late")
+def test_host_memory_stays_pinned_until_the_device_is_done(job):
+    device, runtime, done = job._world.device, mock.Mock(), []
+    runtime.cudaHostUnregister = lambda address: done.append((address, device.reached(mark)))
+    with mock.patch.multiple(
+        "swaprt.devices.device.torch.cuda", create=True, cudart=lambda: runtime, check_error=mock.Mock()
+    ):
+        buffer = device.registered_buffer(1 << 12)
+    part, address = buffer[8:], buffer.data_ptr()
+    torch.zeros(8, device=job.device).add_(1)
+    mark = device.mark()
+    del buffer
+    assert not done
+    del part
+    assert done == [(address, True)]
+
+
 @on_ranks(1, rig="late gpu", pool_bytes=[0, 1 << 22])
 def test_the_store_waits_for_producers_and_its_consumers_wait_for_it(job, pool_bytes):
     device = job._world.device
