@@ -164,7 +164,8 @@ def test_growing_shapes_get_a_new_plan(job):
         assert not any(rank.recompute for rank in twins.pipe.plan.ranks)
         twins.train(tokens(8, 192), tokens())
         plan = twins.pipe.plan
-        assert plan.fits and (plan.swaps or any(rank.recompute for rank in plan.ranks))
+        recomputes = job.world_size > 1 and any(rank.recompute for rank in plan.ranks)  # one rank has to swap
+        assert plan.fits and (plan.swaps or recomputes)
 
 
 @on_ranks(1)
