@@ -55,7 +55,9 @@ from swaprt.weights.optimizers import Optimizers, inseparable
 from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
-SWAP_BANDWIDTH = 1.2e10  # between a GPU and its host, until it is measured
+# Until the swap tier is measured.
+SWAP_BANDWIDTH = 1.2e10  # between a GPU and its host
+DISK_BANDWIDTH = 1e9
 
 
 @dataclass
@@ -326,9 +328,9 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, registry: Optimiz
     ranks = list(map(Rank, budgets, machines.speeds, hosts))
     batch = list(example) if isinstance(example, Microbatches) else example
     batch_bytes = sum(t.numel() * t.itemsize for t in tree.tensors(batch))
-    # Until the swap tier is measured. Copies hide behind compute on a GPU, and on a CPU if cores are to spare.
-    bandwidth = preview.swap_bandwidth if preview else SWAP_BANDWIDTH if machines.rates.overlapped else 1e9
+    bandwidth = preview.swap_bandwidth if preview else SWAP_BANDWIDTH if machines.rates.overlapped else DISK_BANDWIDTH
     bandwidth *= settings.swap_dir is not False
+    # Copies hide behind compute on a GPU, and on a CPU if cores are to spare.
     spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
     overlap = 0.95 if machines.rates.overlapped else 0.8 * world.from_main("counting cores", bool, lambda: spare)
     return Costs(anatomy, settings, machines, ranks, registry, batch_bytes, bandwidth, overlap, preview is not None)

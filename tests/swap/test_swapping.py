@@ -77,7 +77,10 @@ def same(one, other):
 
 @contextlib.contextmanager
 def swap_speed(bandwidth):
+    """As assumed for the first plan, and as measured for the next."""
     with pytest.MonkeyPatch.context() as patch:
+        for name in ("SWAP_BANDWIDTH", "DISK_BANDWIDTH"):
+            patch.setattr(f"swaprt.build.{name}", bandwidth)
         patch.setattr(memory.Memory, "bandwidth", lambda _: bandwidth)
         yield
 
