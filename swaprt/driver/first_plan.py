@@ -24,6 +24,7 @@ from swaprt.split.record import Record
 # Opening a layer must gain this much, since it makes replay slower and the plan harder to read.
 OPENING_GAIN, OPENING_SECONDS = 0.025, 0.002
 OPENING_ROUNDS = 4
+PARTS_ROUNDS = 2  # that are tried anyway for a batch in parts, whose ranks wait even if they are equally busy
 
 
 def first_plan(planner: Planner, example: object, mesh: Mesh, pins: Mapping[str, int], known: Findings) -> Blueprint:
@@ -107,8 +108,10 @@ def _with_enough_layers(planner: Planner, workload: Workload, pins: Mapping[str,
 
 def _opened_for_balance(planner: Planner, best: Blueprint, pins: Mapping[str, int]) -> Blueprint:
     anatomy, draft, tried = planner.anatomy, best, set(pins)
-    for _ in range(OPENING_ROUNDS):
-        names = [name for name in _coarse(anatomy, draft) if name not in tried and inherited(name, pins) is None]
+    anyway = PARTS_ROUNDS * (planner.problem(best, pins, Times()).parts > 1)
+    for done in range(OPENING_ROUNDS):
+        coarse = _coarse(anatomy, draft, done < anyway)
+        names = [name for name in coarse if name not in tried and inherited(name, pins) is None]
         if not names:
             break
         tried.update(names)
@@ -122,7 +125,9 @@ def _opened_for_balance(planner: Planner, best: Blueprint, pins: Mapping[str, in
         seconds = new.seconds + max(OPENING_GAIN * old.seconds, OPENING_SECONDS) if used else math.inf
         if (_lacking(new), seconds) < (_lacking(old), old.seconds):
             best = draft
-        elif not any(_dominates(new, name) for name in _openable(anatomy, draft.record, draft.record.layers)):
+        elif done + 1 >= anyway and not any(
+            _dominates(new, name) for name in _openable(anatomy, draft.record, draft.record.layers)
+        ):
             break
     return best
 
@@ -133,11 +138,13 @@ def _openable(anatomy: Anatomy, record: Record, names: Iterable[str]) -> list[st
     return [name for name, module in modules.items() if list(module.children()) and not why_sealed(module)]
 
 
-def _coarse(anatomy: Anatomy, draft: Blueprint) -> list[str]:
+def _coarse(anatomy: Anatomy, draft: Blueprint, anyway: bool) -> list[str]:
     """The layers at the edges of the most loaded rank, if evening out the load could gain enough."""
     plan = draft.plan
     busy = [rank.busy for rank in plan.ranks]
     spare = (max(busy) - sum(busy) / len(busy)) * plan.step_seconds
+    if anyway:  # half of a layer
+        spare = max(spare, max(busy) * plan.step_seconds * len(busy) / len(plan.placement) / 2)
     if plan.fits and spare < max(OPENING_GAIN * plan.seconds, OPENING_SECONDS):
         return []
     edges = []

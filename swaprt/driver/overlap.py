@@ -39,7 +39,7 @@ from swaprt.weights import clipping
 from swaprt.weights.store import Weights
 
 SETBACKS = 3  # after so many calls of one recording have had to run whole, all do
-REAL_LOGITS = 1 << 30  # bytes: larger ones stay lazy, and their head runs on the whole batch
+REAL_LOGITS = 1 << 30  # bytes: larger ones that are lazy must stay so
 
 
 class Fingerprint(NamedTuple):
@@ -103,7 +103,7 @@ class Overlap:
 
     def _in_parts(self, call: Call) -> tuple[Hashable, Call] | None:
         program, whole = call.programs[0], call.microbatches[0]
-        if call.frugal or (count := self._count(program, whole)) < 2 or not (sites := self._sites(call)):
+        if call.frugal or (count := self._count(program, whole)) < 2 or not (places := self._places(call)):
             return None
         edges = [whole.size * part // count for part in range(count + 1)]
         cutter = self._driver.planner.cutter
@@ -125,11 +125,9 @@ class Overlap:
                 call, microbatches=parts, programs=[program] * count, meeting=meeting, whole=whole, repeatable=True
             )
 
-        if (key := (program.number, sites[0], traits)) not in self._checked:
-            rows, ways = self._rows[program.number], [(sites[0], True)] * (traits is not None)
-            ways += [(site, False) for site in sites]
-            meetings = (Meeting(rows.keys[:site], rows.axes, ragged) for site, ragged in ways)
-            self._checked[key] = self._first_exact(call, map(parted, meetings))
+        if (key := (program.number, len(places[0].keys), places[0].lazy, traits)) not in self._checked:
+            ragged = [replace(place, ragged=True) for place in places[: 1 + places[0].summed] if traits is not None]
+            self._checked[key] = self._first_exact(call, map(parted, [*ragged, *places]))
         return None if (meeting := self._checked[key]) is None else (key, parted(meeting))
 
     def _count(self, program: Program, whole: Microbatch) -> int:
@@ -144,7 +142,7 @@ class Overlap:
             self._counts[key] = choose_parts(record, whole.size, growth, ranks, driver.planner.costs.hardware.nominal)
         return self._counts[key]
 
-    def _sites(self, call: Call) -> list[int]:
+    def _places(self, call: Call) -> list[Meeting]:
         """Where the parts may meet, best first. Only the last stage has them all."""
         program, whole = call.programs[0], call.microbatches[0]
         record, rows = program.record, self._rows_of(call)
@@ -153,14 +151,17 @@ class Overlap:
         )
         latest = min(same, same if call.stream else rows.drawn)  # only the whole batch draws as one process does
         visits = record.visits[len(record.visits) - len(program.units[-1]) :]
+        heads = [visit.site for visit in visits if not set(record.uses[visit.unit]).isdisjoint(record.heads)]
         last = self._driver.plan.ranks[program.stages[-1].rank]
-        if 4 * rows.widest * whole.size > min(4 * REAL_LOGITS, last.budget - last.peak_bytes):
-            heads = [visit.site for visit in visits if not set(record.uses[visit.unit]).isdisjoint(record.heads)]
-            latest = min([latest, *heads])
-        sites = [visit.site for visit in visits if visit.site <= latest and not visit.no_cut][-1:]
+        large = 4 * rows.widest * whole.size > min(4 * REAL_LOGITS, last.budget - last.peak_bytes)
         later = range(latest, visits[-1].site, -1)
         unfolded = (s for s in later if not any(n >> 20 < s <= record.last_use.get(n, s) for n in rows.folded))
-        return [*itertools.islice(itertools.chain(unfolded, later), 1), *sites]
+        sites = list(itertools.islice(itertools.chain(unfolded, later), 1))
+        sites += [visit.site for visit in visits if visit.site <= latest and not visit.no_cut][-1:]
+        places = [Meeting(rows.keys[:site], rows.axes, lazy=large and bool(heads)) for site in sites]
+        if rows.summed and later and latest == len(rows.keys) < len(record.keys):
+            places.insert(0, Meeting(record.keys[: latest + 1], rows.axes, summed=True, lazy=True))
+        return places
 
     def _rows_of(self, call: Call) -> Rows:
         program, whole, anatomy = call.programs[0], call.microbatches[0], self._weights.anatomy

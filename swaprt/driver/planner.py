@@ -155,13 +155,16 @@ class Planner:
         )
 
     def _parts(self, workload: Workload) -> int:
-        """Into which a trainer's only batch should be cut. Whether its rows stay apart shows at the first step."""
-        if not isinstance(self.function, DeclaresSideState):
-            return 0
-        if workload.microbatches > 1 or self.settings.deterministic:
-            return 1
-        rows, rates = self.cutter.largest(workload.example, 1).size, self.costs.hardware.nominal
-        return choose_parts(workload.record, rows, 1.0, workload.mesh.stages, rates)
+        """Into which the only batch of a call should be cut. Whether its rows stay apart shows at the first step."""
+        settings, of_a_trainer = self.settings, int(isinstance(self.function, DeclaresSideState))
+        called = settings.loss_fn is None and self.training and settings.schedule == "auto"
+        several = isinstance(workload.example, Microbatches) and workload.microbatches > 1
+        if not (of_a_trainer or called) or several or settings.deterministic or workload.mesh.replicas > 1:
+            return of_a_trainer
+        batch, rates = self.cutter.largest(workload.example, 1), self.costs.hardware.nominal
+        growth = batch.elements() / (workload.elements or 1)
+        parts = choose_parts(workload.record, batch.size, growth, workload.mesh.stages, rates)
+        return parts if parts > 1 else of_a_trainer
 
     def _scales(self, workload: Workload, problem: Problem) -> list[float]:
         """Those of the replica that has the most to do."""

@@ -172,7 +172,7 @@ def _mirror_note(problem: Problem, placement: Placement) -> list[str]:
 def describe(
     problem: Problem, placement: Placement, price: Price, swapping: dict[int, Swapping], reasons: list[str]
 ) -> Plan:
-    timeline, (swapped, in_files) = price.timeline, host_bytes(problem, swapping)
+    timeline, (swapped, in_files) = price.in_parts or price.timeline, host_bytes(problem, swapping)
     ranks = []
     for index, rank in enumerate(problem.ranks):
         cells = [" "] * PICTURE_WIDTH

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from swaprt.plan import recomputing
 from swaprt.plan.problem import Problem, VisitCost
-from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, make_schedule
+from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, for_parts, make_schedule
 from swaprt.plan.simulate import Timeline, peak_bytes, simulate
 
 Placement = Mapping[str, int]
@@ -97,6 +97,25 @@ def _add_memory(
         stage.forward_temp = forward + entry.incoming
 
 
+def time_in_parts(problem: Problem, placement: Placement, whole: bool) -> Timeline:
+    """All parts of the batch go forward, and then all go backward. It has no peaks."""
+    size = problem.microbatches / problem.parts
+
+    def resized(call: VisitCost) -> VisitCost:
+        times = {name: getattr(call, name) * size for name in ("forward", "backward", "deferrable")}
+        return replace(call, **times, incoming=int(call.incoming * size))
+
+    stages = make_stages(replace(problem, calls=list(map(resized, problem.calls))), placement)
+    policy, both = for_parts(len(stages), whole), Timeline(0.0, {}, {}, {})
+    for backward in (False, True)[: 1 + problem.training]:
+        one = simulate(stages, make_schedule(stages, problem.parts, policy, backward, backward), policy.split)
+        for rank, spans in one.spans.items():
+            both.spans.setdefault(rank, []).extend((both.seconds + a, both.seconds + b, own) for a, b, own in spans)
+            both.busy[rank] = both.busy.get(rank, 0.0) + one.busy[rank]
+        both.seconds += one.seconds
+    return both
+
+
 @dataclass
 class WeightLoad:
     """What its weights cost a rank, in the replica where that is most."""
@@ -145,6 +164,7 @@ class Price:
     peak: list[int]
     lacking: int  # bytes over budget, on the worst rank
     simulations: int = 1  # that it took to find the policy's limits
+    in_parts: Timeline | None = None  # then the other timeline is only for memory, since a batch may have to run whole
 
     @property
     def cost(self) -> tuple[int, float]:
@@ -168,6 +188,7 @@ class _Pricer:
         self._once += max(load.gradients for load in loads) * problem.allocation_seconds
         self._rooms = tuple(problem.ranks[r].budget - self._resident[r] - problem.everywhere for r in self._ranks)
         self._made: dict[tuple[str, ...], list[Stage]] = {}
+        self._parted: dict[tuple[tuple[str, ...], bool], Timeline] = {}
 
     def is_hopeless(self) -> bool:
         """Whether the weights alone are too much for some rank."""
@@ -178,6 +199,11 @@ class _Pricer:
             self._made[recompute] = make_stages(recomputing.recomputed(self._problem, recompute), self._placement)
         return self._made[recompute]
 
+    def _in_parts(self, recompute: tuple[str, ...], whole: bool) -> Timeline:
+        if (key := (recompute, whole)) not in self._parted:
+            self._parted[key] = time_in_parts(recomputing.recomputed(self._problem, recompute), self._placement, whole)
+        return self._parted[key]
+
     def run(self, policy: Policy) -> Price:
         problem, stages, policy = self._problem, self._stages(policy.recompute), replace(policy, rooms=self._rooms)
         self.simulations += 1
@@ -186,9 +212,11 @@ class _Pricer:
         changing = [max(timeline.peak.get(rank, 0), self._temp[rank]) for rank in self._ranks]
         peak = [self._resident[rank] + problem.everywhere + changing[rank] for rank in self._ranks]
         lacking = max(0, *(changing[rank] - self._rooms[rank] for rank in self._ranks))
-        busiest, parts = max(timeline.busy.values(), default=0.0), problem.parts or 1
-        seconds = (timeline.seconds + (parts - 1) * busiest) / parts + self._once
-        return Price(policy, stages, timeline, seconds, self._update, self._resident, self._temp, peak, lacking)
+        parts = self._in_parts(policy.recompute, policy.whole) if problem.parts > 1 and len(stages) > 1 else None
+        seconds = (parts or timeline).seconds + self._once
+        return Price(
+            policy, stages, timeline, seconds, self._update, self._resident, self._temp, peak, lacking, in_parts=parts
+        )
 
     def loosest(self, limit: str, policy: Policy, high: int) -> Price:
         """With the highest value of this `limit` below `high` that fits, or with 1."""

@@ -172,7 +172,7 @@ class Problem:
     swap_overlap: float = 0.0  # the share of a copy that compute can hide
     swap_duplex: bool = False  # copies in and out run at the same time
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
-    parts: int = 0  # in which the rows of a batch overlap the ranks, if a trainer has the batches
+    parts: int = 0  # in which the rows of one batch overlap the ranks, if a trainer or `model(...)` has it
     shapes: str = ""  # of the microbatch that was recorded
     hints: list[str] = field(default_factory=list)  # for any plan to pass on
     divisible: bool = True  # the batch could be cut into more microbatches

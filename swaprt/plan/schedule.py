@@ -52,6 +52,7 @@ class Policy:
     whole: bool = False  # never split backward
     backlog: int = 1 << 30  # at most this many backward passes of a stage wait for their weight gradients
     group: int = 0  # if set, a rank runs so many microbatches through one stage before it turns to another
+    feeding: bool = False  # of the actions that are ready, a rank takes those that are earliest on their way
     recompute: tuple[str, ...] = ()  # the units that save only their inputs
     rooms: tuple[int, ...] = field(default=(), compare=False)  # by rank: the bytes that activations may take, if known
 
@@ -63,6 +64,11 @@ class Policy:
 
 def preset(name: str, ranks: int) -> Policy:
     return Policy(name, ranks if name == "interleaved" else 0, forward_first=name in ("interleaved", "zero-bubble"))
+
+
+def for_parts(stages: int, whole: bool) -> Policy:
+    """For the parts of one batch, all of which go forward before any goes backward."""
+    return Policy("zero-bubble", backlog=stages, whole=whole, feeding=True)
 
 
 def duration(stage: Stage, kind: int, split: bool) -> float:
@@ -145,7 +151,8 @@ def _order_compute(
         own.setdefault(stage.rank, []).append(index)
         waiting.setdefault(stage.after, []).append(stage.rank)
     deferring = [split and stage.deferrable > 0 for stage in stages]
-    group = len(own) if policy.name == "interleaved" else 1  # microbatches that go through a stage together
+    # The microbatches that go through a stage together.
+    group = microbatches if policy.feeding else len(own) if policy.name == "interleaved" else 1
     forward_rank = 0 if policy.forward_first or policy.name == "gpipe" else 2
     free, version = dict.fromkeys(own, 0.0), dict.fromkeys(own, 0)
     live = {rank: forwarded * microbatches * sum(stages[s].saved for s in mine) for rank, mine in own.items()}

@@ -152,7 +152,7 @@ class _Search:
 
 
 def _actions(problem: Problem, priced: Price) -> int:
-    return 3 * len(priced.stages) * problem.microbatches * priced.simulations
+    return 3 * len(priced.stages) * (problem.microbatches * priced.simulations + problem.parts)
 
 
 def _presets(problem: Problem) -> list[Policy]:
@@ -338,7 +338,7 @@ def make_plan(problem: Problem) -> Plan:
     best = candidates[candidates.index(fastest)] = _batched(problem, fastest)
     tight = best.price.lacking or best.price.policy.recompute or best.price.policy.window < len(best.price.stages)
     if problem.swap_bandwidth and tight:
-        candidates += _swapping(problem, best)
+        candidates += _swapping(replace(problem, parts=0), best)  # a plan that swaps runs each batch whole
         best = _best(candidates)
     reasons = [
         f"{c.price.policy.name}, {c.label}: "

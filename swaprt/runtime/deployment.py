@@ -17,7 +17,7 @@ from swaprt.plan import ordering
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
-from swaprt.plan.schedule import Policy
+from swaprt.plan.schedule import for_parts
 from swaprt.runtime.program import Program, Recording
 from swaprt.runtime.timetable import Passes, Sizes, Timetable, common_stages, make_timetable
 from swaprt.split.record import Record
@@ -90,9 +90,8 @@ class Deployment:
         return self.mesh.share(count, self.mesh.replica(self.rank))
 
     def timetable_in_parts(self, program: Program, count: int, passes: Passes) -> Timetable:
-        """For the parts of one batch. All of them go forward before any goes backward."""
         if (key := ("parts", count, passes.value, program.number)) not in self.timetables:
-            policy = Policy("zero-bubble", backlog=len(program.stages), whole=self.plan.policy.whole)
+            policy = for_parts(len(program.stages), self.plan.policy.whole)
             halves = [Passes.FORWARD, Passes.BACKWARD] if passes is Passes.BOTH else [passes]
             made = [make_timetable(program.stages, count, policy, half, 0, self.rank) for half in halves]
             actions = [action for half in made for action in half.actions]

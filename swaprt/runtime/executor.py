@@ -44,7 +44,7 @@ from swaprt.runtime.flags import Flags
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.losses import Rules
-from swaprt.runtime.meeting import WHOLE, Meeting
+from swaprt.runtime.meeting import WHOLE, Meeting, PartRun
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
 from swaprt.runtime.recomputing import Recomputation
@@ -303,9 +303,8 @@ class Execution:
             randomness.restore(device, self._random)
         compared = call.stream and not (last and call.training)
         fresh = [generator.get_state() for generator in device.generators] if compared else []
-        run = WatchedRun(program, handover, self.anatomy.distinct, number, [] if last else self._named)
-        if is_part:
-            run.stop = len(call.meeting.keys)  # type: ignore[union-attr]
+        make = functools.partial(PartRun, call.meeting) if call.meeting and is_part else WatchedRun
+        run = make(program, handover, self.anatomy.distinct, number, [] if last else self._named)
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)

@@ -6,6 +6,8 @@
 Each part is cut off at the site where rows meet. Their tapes and values are then joined into those that the whole batch
 would have had, and the function runs once more, on the whole batch, like any later stage. So the result is the whole
 batch's, whatever the loss does with its rows.
+
+If they meet in a loss that is a sum over labels, each part runs that site too, and the whole gets the sum of theirs.
 """
 
 from __future__ import annotations
@@ -21,9 +23,12 @@ from torch import Tensor
 from swaprt.errors import SplitError
 from swaprt.model.freezing import KIND
 from swaprt.runtime.flights import Flight
+from swaprt.runtime.watch import WatchedRun
 from swaprt.split import effects
-from swaprt.split.tape import NEW, Handover, Read, TapeEntry, value_number
-from swaprt.support import tree
+from swaprt.split.rows import adds_up
+from swaprt.split.tape import END, NEW, Handover, Read, TapeEntry, value_number
+from swaprt.support import private, tree
+from swaprt.support.signatures import Args, Function, Kwargs
 
 WHOLE = -1  # in place of a microbatch's number
 
@@ -32,7 +37,9 @@ WHOLE = -1  # in place of a microbatch's number
 class Meeting:
     keys: Sequence[str]  # of the sites before it
     axes: Mapping[int, int]  # by value number: its axis of rows, if it has one
-    ragged: bool  # parts have lost their padding on the right, and get zeros in its place
+    ragged: bool = False  # parts have lost their padding on the right, and get zeros in its place
+    summed: bool = False  # the last of those sites is such a loss
+    lazy: bool = False  # logits that are lazy must not be computed in order to be joined
     checking: bool = True  # its result will be compared with the whole batch's
     trusted: set[int] = field(default_factory=set)  # host reads that may differ between a part and the whole
 
@@ -52,7 +59,11 @@ class Meeting:
             flight.hand_on([part[own[0]] for own in numbers], anchor)
             for part, flight in zip(values, flights, strict=True)
         ]
-        tensors = [self._value(own[0], pieces) for own, *pieces in zip(numbers, *columns, strict=True)]
+        loss = value_number(len(self.keys) - 1, 0) if self.summed else None
+        tensors = [
+            _total(pieces, parts) if own[0] == loss else self._value(own[0], pieces)
+            for own, *pieces in zip(numbers, *columns, strict=True)
+        ]
         places = {index: numbers.index(own) for index, own in enumerate(parts[0].numbers) if own in numbers}
         shared = [[places[index] for index in group if index in places] for group in parts[0].shared]
         return Handover(tape, [], numbers, tensors, parts[-1].random, [own for own in shared if len(own) > 1], told)
@@ -102,6 +113,53 @@ class Meeting:
             )
 
         return torch.cat(list(map(padded, pieces)), axis)
+
+
+class PartRun(WatchedRun):
+    """It ends at the meeting."""
+
+    def __init__(self, meeting: Meeting, *args: Any) -> None:
+        super().__init__(*args)
+        self._meeting, self._stop = meeting, len(meeting.keys)
+        self._terms: Tensor | None = None
+
+    def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
+        if self.count == self._stop:
+            self._cut(key, operands)
+        super().begin_site(key, args, kwargs, operands)
+
+    def execute(
+        self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: object
+    ) -> Any:
+        if self._meeting.summed and self.count == self._stop - 1:
+            with private.no_torch_function():
+                if not adds_up(func, args, kwargs):
+                    raise _unlike("has another loss")
+                if kwargs.get("reduction", "mean") == "mean":
+                    self._terms = (args[1] != kwargs.get("ignore_index", -100)).sum()
+            kwargs = {**kwargs, "reduction": "sum"}
+        return super().execute(key, func, args, kwargs, operands, module)
+
+    def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
+        result = super()._note(key, result, args, kwargs, operands, before)
+        if self._meeting.summed and self.count == self._stop:  # at once, so that no code of the script's sees it
+            try:
+                self._cut([*self.program.record.keys, END][self._stop], [result])
+            finally:
+                if self.handover is not None:
+                    self.handover.terms = self._terms
+        return result
+
+    def _spell_out(self, tensors: list[Tensor]) -> list[Tensor]:
+        if self._meeting.lazy and self.count == self._stop:
+            raise _unlike("needs more of its logits")
+        return super()._spell_out(tensors)
+
+
+def _total(losses: Sequence[Tensor], parts: Sequence[Handover]) -> Tensor:
+    total = torch.stack(list(losses)).sum(dtype=torch.promote_types(losses[0].dtype, torch.float32))
+    terms = [part.terms for part in parts if part.terms is not None]
+    return (total / torch.stack(terms).sum() if terms else total).to(losses[0].dtype)
 
 
 def _unlike(what: str) -> SplitError:

@@ -53,7 +53,6 @@ class WatchedRun(Run):
         self.leaky: str | None = None
         self.leaving: set[str] = set()  # layers that have put a part of the graph into one of those
         self._named, self._regions, self._open_regions = named, 0, 0
-        self.stop = -1  # the site at which a part of the batch meets the others
         self.undoubled: str | None = None  # it has state, and the script's checkpoint would have run it twice
 
     @contextlib.contextmanager
@@ -75,8 +74,6 @@ class WatchedRun(Run):
             self.undoubled = layer
 
     def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
-        if self.count == self.stop:
-            self._cut(key, operands)
         if self.accesses.first_read and 0 < self.replayed == self.count:
             self.at_cut = Snapshot(self._modules, only=self.program.followed.intersection(self.accesses.first_read))
 

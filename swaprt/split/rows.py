@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,7 +22,7 @@ from swaprt.split.replay import Run
 from swaprt.split.route import Route
 from swaprt.split.tape import Handover, value_number
 from swaprt.support import private, tree
-from swaprt.support.signatures import Args, Kwargs
+from swaprt.support.signatures import Args, Function, Kwargs
 
 PRIMES = 23, 31, 37, 41, 47, 53, 59, 61
 
@@ -38,6 +39,15 @@ class Rows:
     folded: list[int] = field(default_factory=list)  # the values whose axis of rows has the tokens in it too
     drawn: int = NEVER  # the first site that draws random numbers for each row
     widest: int = 0  # the bytes that one row has in the largest value
+    summed: bool = False  # they meet in a loss that `adds_up`
+
+
+def adds_up(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this is the sum or the mean of one term for each label."""
+    if func not in (F.cross_entropy, F.nll_loss) or len(args) != 2 or args[1].dtype is not torch.int64:
+        return False
+    plain = all(kwargs.get(name) is None for name in ("weight", "size_average", "reduce"))
+    return plain and kwargs.get("reduction", "mean") in ("mean", "sum")
 
 
 def telling_count(lengths: Iterable[int]) -> int:
@@ -67,6 +77,17 @@ class RowProbe(Run):
         self._hooks = RemovableHandle.next_id
         if any(tensor in self._mixed for tensor in operands):
             self._meet()
+
+    def execute(
+        self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: object
+    ) -> Any:
+        apart = self.met == NEVER
+        result = super().execute(key, func, args, kwargs, operands, module)
+        with private.no_torch_function():
+            if apart and self.met != NEVER and adds_up(func, args, kwargs):  # a sum in float16 could overflow
+                by_rows = all(self.axes_of(tensor) == [0] for tensor in operands)
+                self.rows.summed = by_rows and result.dtype is not torch.float16
+        return result
 
     def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
         if self._hooks != RemovableHandle.next_id:  # a hook on a gradient would see a part of it

@@ -47,3 +47,4 @@ class Handover:
     random: Sequence[Tensor] = ()  # the generators' states
     shared: Sequence[Sequence[int]] = ()  # groups of the tensors that are views of one memory
     told: dict[int, bytes] = field(default_factory=dict)  # by site. See `effects`.
+    terms: Tensor | None = None  # of a part of a batch: how many its loss has added up, if the whole's is their mean

@@ -152,6 +152,23 @@ def test_auto_runs_all_forwards_first_only_if_that_holds_next_to_nothing(saved, 
     assert make_plan(Problem(calls, [Rank(1 << 40)] * 2, 16)).schedule == schedule
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_one_batch_in_parts_has_a_bubble_in_each_pass(ranks):
+    problem = replace(even(ranks=ranks), microbatches=1, parts=6)
+    plan = plan_for(problem, {f"l{index}": index * ranks // 8 for index in range(8)})
+    assert plan.step_seconds == pytest.approx(8 * 3 / ranks * (6 + ranks - 1) / 6)
+    assert plan.bubble == pytest.approx((ranks - 1) / (6 + ranks - 1))
+    assert [rank.peak_bytes for rank in plan.ranks] == [8 // ranks * 110] * ranks  # as if it ran whole
+
+
+def test_one_batch_in_parts_is_balanced_in_each_pass():
+    """Cut in the middle, both ranks would be equally busy, one going forward and the other going backward."""
+    problem = replace(even(schedule="auto"), microbatches=1, parts=16)
+    for index, call in enumerate(problem.calls):
+        call.forward, call.backward = (3.0, 0.0) if index < 4 else (0.0, 3.0)
+    assert make_plan(problem).step_seconds < 0.6 * 24
+
+
 def test_a_thousand_layers_on_64_ranks():
     plan = make_plan(replace(even(1000, 64), microbatches=128))
     assert {len(stage.layers) for stage in plan.stages} == {15, 16}

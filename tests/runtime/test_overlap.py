@@ -14,7 +14,11 @@ from zoo import ZOO, text
 
 import swaprt
 from swaprt.driver import overlap, planner
+from swaprt.model import head_products
 from swaprt.model.side_state import DeclaresSideState
+from swaprt.runtime.meeting import Meeting
+
+ENDS = []
 
 
 @contextlib.contextmanager
@@ -186,20 +190,94 @@ def test_arguments_without_a_common_batch_axis_stay_whole(job):
         assert used(twins)
 
 
-@on_ranks(2, rig="cpu")
-def test_a_large_head_runs_in_parts_although_only_the_loss_is_wanted(job):
-    class Summed(DeclaresSideState):
+def meeting_of(twins):
+    return list(twins.pipe._parts.calls.overlap._checked.values())[-1]
+
+
+# Each with whether the parts can run it.
+LOSSES = {
+    "mean": (F.cross_entropy, True),
+    "sum": (lambda x, y: F.cross_entropy(x, y, reduction="sum") / 100, True),
+    "smoothed": (nn.CrossEntropyLoss(label_smoothing=0.1), True),
+    "another ignored label": (lambda x, y: F.cross_entropy(x, y.clamp(min=0), ignore_index=0), True),
+    "nll": (lambda x, y: F.nll_loss(x.log_softmax(-1), y), True),
+    "the logits again": (lambda x, y: F.cross_entropy(x, y) + x.logsumexp(-1).square().mean(), True),
+    "class weights": (lambda x, y: F.cross_entropy(x, y, torch.linspace(1, 9, x.shape[1], device=x.device)), False),
+    "labels of other rows": (lambda x, y: F.cross_entropy(x, y.flip(0)), False),
+    "labels by place": (lambda x, y: F.cross_entropy(x, torch.arange(len(y), device=y.device)), False),
+}
+
+
+def labelled(rows=6, vocabulary=4096):
+    """The rows have unequal numbers of labels, and the first part has none."""
+    ids = torch.randint(vocabulary, (rows, 8))
+    return {"ids": ids, "labels": ids.masked_fill(torch.arange(8) >= torch.arange(rows)[:, None] - 1, -100)}
+
+
+@on_ranks(3, 2, rig="cpu strict late gpu", loss=list(LOSSES))
+def test_a_loss_that_adds_up_runs_in_the_parts(job, loss):
+    class Labelled(Lm):
+        def forward(self, ids, labels):
+            logits = super().forward(ids)
+            total = function(logits.flatten(0, 1), labels.flatten())
+            ENDS.append(None)
+            return total, logits
+
+    def script(model):
+        total, logits = model(**moved(batch, job.device))
+        (total + logits.square().mean() * (rows % 2)).backward()
+        return total, logits
+
+    function, summed = LOSSES[loss]
+    with always_in_parts(), direct(Labelled, labelled(vocabulary=256)) as twins:
+        for rows in (6, 7, 6):
+            batch, ENDS[:] = labelled(rows, 256), []
+            twins.both(script)
+            twins.update()
+            assert used(twins) and meeting_of(twins).summed == summed
+        assert len(ENDS) <= 2  # what follows the loss runs once in each twin
+
+
+@on_ranks(2)
+def test_a_batch_without_labels_has_the_loss_and_gradients_of_one_process(job):
+    with always_in_parts(), direct(ZOO["llama"][0], text()) as twins:
+        batch = text()
+        twins.both(lambda model: model(**batch).loss.backward())
+        batch["labels"] = torch.full_like(batch["labels"], -100)
+        for model in (twins.model, twins.plain):
+            (loss := model(**batch).loss).backward()
+            assert loss.isnan()
+        assert used(twins) and meeting_of(twins).summed
+        twins.check_gradients()
+
+
+@on_ranks(2, rig="cpu late gpu", loss=["mean", "sum", "gathered", "class weights"], chunked=[False, True])
+def test_lazy_logits_that_are_large_are_never_joined(job, loss, chunked):
+    class Trainers(DeclaresSideState):
         def owners(self):
             return []
 
         def __call__(self, model, batch):
             logits = model(batch["ids"]).float()
-            return F.cross_entropy(logits.view(-1, 4096), batch["ids"].view(-1), reduction="sum") / 100
+            if loss == "gathered":
+                return F.logsigmoid(logits.log_softmax(-1).gather(-1, batch["ids"][..., None]).mean(1)).mean()
+            return 2 * LOSSES[loss][0](logits.view(-1, 4096), batch["labels"].view(-1))
 
     def batch():
-        return swaprt.Microbatches([{"ids": torch.randint(4096, (6, 8))}])
+        return swaprt.Microbatches([labelled()])
 
-    with always_in_parts(), Twins(lambda: Lm(vocabulary=4096), Summed(), batch(), microbatches=1) as twins:
-        twins.train(batch(), batch())
-        (meeting,) = twins.pipe._parts.calls.overlap._checked.values()
-        assert twins.pipe._driver.blueprint.record.heads and meeting.keys[-1] == "float"
+    def join(self, parts, *args):
+        assert all(tensor.shape[-1:] != (4096,) for part in parts for tensor in part.tensors)
+        joined.append(self.keys)
+        return plain_join(self, parts, *args)
+
+    plain_join, joined = Meeting.join, []
+    with always_in_parts(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(overlap, "REAL_LOGITS", 0)
+        patch.setattr(Meeting, "join", join)
+        patch.setattr(head_products, "CHUNK", 1 if chunked else 1 << 22)
+        patch.setattr(head_products, "WIDTH_SHARE", 64)
+        with Twins(lambda: Lm(vocabulary=4096), Trainers(), batch(), microbatches=1) as twins:
+            twins.train(batch(), batch())
+            assert used(twins) and ("head" in meeting_of(twins).keys) == (loss != "class weights")
+            assert joined or job.is_main
