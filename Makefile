@@ -21,6 +21,7 @@ test: lint
 	$(BIN)/pytest
 
 test-all: lint
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,sweeps]'
 	$(BIN)/python tests/suite.py all $(PARTS)
 
 # These need no network, and install nothing outside build/.

@@ -24,7 +24,7 @@ from swaprt.driver.driver import Driver
 from swaprt.driver.trial import without_trace
 from swaprt.driver.trimming import NoChance, rounding_of
 from swaprt.hooks.calls import has_user_hooks
-from swaprt.model.side_state import numbers_in
+from swaprt.model.side_state import DeclaresSideState, numbers_in
 from swaprt.runtime.executor import Call
 from swaprt.runtime.meeting import Meeting
 from swaprt.runtime.microbatches import SAMPLED, Microbatch
@@ -149,7 +149,9 @@ class Overlap:
         same = sum(
             1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(rows.keys, record.keys, strict=False))
         )
-        latest = min(same, same if call.stream else rows.drawn)  # only the whole batch draws as one process does
+        # Only the whole batch draws as one process does, which a trainer's steps and unchanged scripts' need not.
+        may_draw = call.stream or (call.training and isinstance(self._driver.planner.function, DeclaresSideState))
+        latest = min(same, same if may_draw else rows.drawn)
         visits = record.visits[len(record.visits) - len(program.units[-1]) :]
         heads = [visit.site for visit in visits if not set(record.uses[visit.unit]).isdisjoint(record.heads)]
         last = self._driver.plan.ranks[program.stages[-1].rank]
@@ -161,7 +163,7 @@ class Overlap:
         places = [Meeting(rows.keys[:site], rows.axes, lazy=large and bool(heads)) for site in sites]
         if rows.summed and later and latest == len(rows.keys) < len(record.keys):
             places.insert(0, Meeting(record.keys[: latest + 1], rows.axes, summed=True, lazy=True))
-        return places
+        return [replace(place, drawing=rows.drawn < len(place.keys)) for place in places]
 
     def _rows_of(self, call: Call) -> Rows:
         program, whole, anatomy = call.programs[0], call.microbatches[0], self._weights.anatomy

@@ -55,7 +55,11 @@ def restore(device: Device, state: RandomState) -> None:
 
 def draw_seed() -> int:
     """A seed that follows from torch's random state and does not advance it."""
-    return int.from_bytes(hashlib.blake2b(to_bytes(torch.get_rng_state()), digest_size=7).digest())
+    return seed_from(to_bytes(torch.get_rng_state()))
+
+
+def seed_from(*states: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(b"".join(states), digest_size=7).digest())
 
 
 @contextlib.contextmanager
@@ -73,7 +77,7 @@ def preserved(device: Device, python: bool) -> Iterator[None]:
 
 
 def stream_seed(key: Sequence[int]) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(tuple(key)).encode(), digest_size=7).digest())
+    return seed_from(repr(tuple(key)).encode())
 
 
 def start_stream(device: Device, key: Sequence[int], python: bool) -> None:
@@ -83,6 +87,13 @@ def start_stream(device: Device, key: Sequence[int], python: bool) -> None:
     if python:
         random.seed(seed)
         np.random.seed(seed % 2**32)
+
+
+def one_draw_later(device: Device, state: RandomState) -> list[Tensor]:
+    """Only the generator that the model draws from moves on."""
+    restore(device, state)
+    torch.empty(1, device=device.torch).random_()
+    return [generator.get_state() for generator in device.generators]
 
 
 def python_random() -> object:

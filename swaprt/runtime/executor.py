@@ -288,6 +288,8 @@ class Execution:
         handover = call.meeting.join(parts, [part.size for part in call.microbatches], flights, self._graphs.anchor)
         reads = [part.reads for part in parts]
         del parts
+        if call.meeting.drawing and self._random is not None:
+            handover.random = randomness.one_draw_later(self.world.device, self._random)
         self._run_stage(stage, WHOLE, flight, handover)
         call.meeting.compare(reads, handover.reads)
         if call.training:
@@ -301,6 +303,8 @@ class Execution:
             randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
         else:
             randomness.restore(device, self._random)
+            if call.meeting is not None and call.meeting.drawing and is_part:
+                randomness.start_stream(device, (randomness.seed_from(*self._random.torch), number), python=False)
         compared = call.stream and not (last and call.training)
         fresh = [generator.get_state() for generator in device.generators] if compared else []
         make = functools.partial(PartRun, call.meeting) if call.meeting and is_part else WatchedRun

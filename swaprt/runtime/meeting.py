@@ -40,6 +40,7 @@ class Meeting:
     ragged: bool = False  # parts have lost their padding on the right, and get zeros in its place
     summed: bool = False  # the last of those sites is such a loss
     lazy: bool = False  # logits that are lazy must not be computed in order to be joined
+    drawing: bool = False  # the parts draw random numbers, so each needs a stream of its own
     checking: bool = True  # its result will be compared with the whole batch's
     trusted: set[int] = field(default_factory=set)  # host reads that may differ between a part and the whole
 

@@ -202,6 +202,15 @@ def test_lora_on_a_diffusion_model(tmp_path, sources):
 
 
 @slow
+@pytest.mark.parametrize("loss", ["MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"])
+def test_sentence_transformers(tmp_path, sources, loss):
+    def command(output, checkpoint):
+        return [SCRIPTS / "embeddings.py", sources / "text", output, loss, *checkpoint]
+
+    compare(tmp_path, sources, command)
+
+
+@slow
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_lightning(tmp_path, sources, package):
     compare(tmp_path, sources, lambda output, checkpoint: [SCRIPTS / "lightning_fit.py", package, output, *checkpoint])

@@ -60,6 +60,7 @@ def test_any_schedule_finishes_in_order_and_within_its_cap(seed):
     rng = random.Random(seed)
     stages, count, training = random_stages(rng), rng.randint(1, 9), rng.random() < 0.8
     policy = Policy(rng.choice(NAMES), rng.randint(0, 2), rng.choice([1, 2, 99]), rng.random() < 0.5, rng.random())
+    policy = replace(policy, feeding=rng.random() < 0.3)
     actions = make_schedule(stages, count, policy, training)
     simulate(stages, actions, policy.split)
     assert finishes_when_every_transfer_blocks_its_rank(stages, actions)

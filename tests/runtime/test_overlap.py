@@ -14,6 +14,7 @@ from zoo import ZOO, text
 
 import swaprt
 from swaprt.driver import overlap, planner
+from swaprt.integrations.first_use import Probe
 from swaprt.model import head_products
 from swaprt.model.side_state import DeclaresSideState
 from swaprt.runtime.meeting import Meeting
@@ -188,6 +189,62 @@ def test_arguments_without_a_common_batch_axis_stay_whole(job):
         twins.close(twins.pipe(**inputs), twins.plain(**inputs).detach(), "the output")
         twins.both(lambda model: model(**inputs).square().mean().backward())
         assert used(twins)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_flux_whose_position_ids_have_no_rows(job):
+    import diffusers
+
+    def build():
+        sizes = {"attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4), "in_channels": 4}
+        return diffusers.FluxTransformer2DModel(
+            **sizes, num_layers=2, num_single_layers=2, joint_attention_dim=12, pooled_projection_dim=10
+        )
+
+    def inputs(rows):
+        shapes = {
+            "hidden_states": (16, 4),
+            "encoder_hidden_states": (5, 12),
+            "pooled_projections": (10,),
+            "timestep": (),
+        }
+        ids = {"img_ids": torch.rand(16, 3), "txt_ids": torch.zeros(5, 3)}
+        return {name: torch.rand(rows, *shape) for name, shape in shapes.items()} | ids
+
+    def script(model):
+        model(**batch, return_dict=False)[0].square().mean().backward()
+
+    with always_in_parts(), direct(build, inputs(6)) as twins:
+        for rows in (6, 1, 5, 16):  # as many as there are positions, too
+            batch = inputs(rows)
+            twins.both(script)
+            twins.update()
+            assert used(twins) or rows != 6
+
+
+@on_ranks(3, 2, rig="cpu late gpu")
+def test_in_an_unchanged_script_each_part_has_dropout_of_its_own(job):
+    def run(seed, calls=1):
+        torch.manual_seed(seed)
+        model.zero_grad()
+        outputs = [model(batch) for _ in range(calls)]
+        sum(outputs).sum().backward()
+        assert pipe._parts.calls.overlap.used
+        return torch.cat(outputs).detach(), torch.rand(3, device=job.device), pipe.clip_grad_norm_(1e9)
+
+    model, batch = Mixer(between=lambda x: F.dropout(x, 0.5)), torch.randn(1, WIDTH, device=job.device).repeat(6, 1)
+    probe, example = Probe(model, trains=True), swaprt.Microbatches([batch])
+    with always_in_parts(), swaprt.Pipeline(model, probe, example=example, rebalance=False) as pipe:
+        first = run(0, calls=2)
+        assert len(first[0].unique(dim=0)) == 12  # though all rows are alike
+        assert len({tuple(own) for own in job._world.exchange("comparing", list[float], first[1].tolist())}) == 1
+        assert not torch.equal(run(1)[0], first[0][:6])
+        pipe.reassign({"blocks.1": job.world_size - 1 - pipe.plan.placement["blocks.1"]})
+        torch.testing.assert_close(run(0, calls=2), first)
+        with torch.no_grad():
+            model(batch)
+        assert not pipe._parts.calls.overlap.used
 
 
 def meeting_of(twins):

@@ -154,7 +154,8 @@ class OwnSgd(torch.optim.SGD):
 @on_ranks(1)
 def test_an_unknown_optimizer_stays_resident_and_the_plan_says_so(job):
     free = train(None, 128, kind=OwnSgd, steps=1)
-    tight = train(free[2].ranks[0].peak_bytes // 2, 128, kind=OwnSgd, steps=1)
+    with swap_speed(1e12):
+        tight = train(free[2].ranks[0].peak_bytes // 2, 128, kind=OwnSgd, steps=1)
     assert "OwnSgd is not known to treat each parameter alone" in str(tight[2]) and not tight[2].ranks[0].swapping.paged
     same(tight, free)
 
@@ -252,8 +253,8 @@ def test_writes_in_place_are_still_caught(job):
         logits = model(batch["ids"]).exp()
         return (logits.add_(1) if broken else logits).mean()
 
-    broken = []
-    with swaprt.Pipeline(Lm(), loss_fn, example=tokens(8, 64), microbatches=1, memory_budget="9MiB") as pipe:
+    broken, options = [], {"microbatches": 1, "memory_budget": "9MiB"}
+    with swap_speed(1e12), swaprt.Pipeline(Lm(), loss_fn, example=tokens(8, 64), **options) as pipe:
         assert pipe.plan.swaps
         broken.append(True)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
