@@ -16,7 +16,7 @@ from swaprt.comm.world import World
 from swaprt.errors import CheckpointError
 from swaprt.model import randomness
 from swaprt.support import tree
-from swaprt.swap.pager import on_the_host
+from swaprt.swap.slots import on_the_host
 from swaprt.weights.average import MovingAverage
 from swaprt.weights.store import Weights
 from swaprt.weights.train_state import TrainState, write_entry

@@ -22,7 +22,7 @@ from swaprt.driver.open_calls import reaches_a_call
 from swaprt.errors import NoGradientError
 from swaprt.support import private, tree
 from swaprt.support.signatures import Function
-from swaprt.swap.pager import GradientSlot, Proxy
+from swaprt.swap.slots import GradientSlot, Proxy
 from swaprt.weights import clipping, journal
 from swaprt.weights.optimizers import parameters_of
 

@@ -14,7 +14,7 @@ from swaprt.compat.splits import Share, call_on, shares_in, shares_of
 from swaprt.errors import RemoteValueError, UsageError
 from swaprt.model import absent
 from swaprt.support.signatures import Args, Function, Kwargs
-from swaprt.swap.pager import cell_of, on_the_host
+from swaprt.swap.slots import cell_of, on_the_host
 from swaprt.weights import masters
 from swaprt.weights.optimizers import parameters_of
 

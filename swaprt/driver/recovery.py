@@ -27,7 +27,7 @@ from swaprt.model import randomness
 from swaprt.model.snapshot import Key, spell
 from swaprt.support import private, tree
 from swaprt.support.sizes import format_seconds
-from swaprt.swap.pager import cell_of
+from swaprt.swap.slots import cell_of
 from swaprt.weights import journal, restoring
 from swaprt.weights.journal import GRADIENT, Journal, Part
 from swaprt.weights.mirrors import ATTRIBUTES, Mirrors

@@ -13,6 +13,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +24,7 @@ from swaprt.checkpoint.format import Position
 from swaprt.comm.survival import Changes, surviving
 from swaprt.compat import files, state_dicts
 from swaprt.compat.methods import wrap
-from swaprt.compat.splits import shares_in
+from swaprt.compat.splits import shares_in, spilling_to
 from swaprt.compat.torchmetrics import keep_local
 from swaprt.errors import UsageError
 from swaprt.integrations import script
@@ -308,8 +309,20 @@ class Pipelining(Strategy):
 
     # Checkpoints
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        files.once("trainer.save_checkpoint()", functools.partial(super().save_checkpoint, *args, **kwargs))
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Lightning's own writer would first put the whole file into memory."""
+        usual = type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and storage_options is None
+        write = functools.partial(super().save_checkpoint, checkpoint, filepath, storage_options)
+        if usual and _is_local(filepath) and self.is_global_zero:
+            write = functools.partial(_write, checkpoint, Path(filepath).expanduser())
+        files.once("trainer.save_checkpoint()", write)
+
+    def _spilling(self) -> contextlib.AbstractContextManager[None]:
+        """Lightning names a checkpoint's file only after it has collected the contents."""
+        trainer = self._current.module.trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        near = [Path(folder), *Path(folder).parents] if _is_local(folder) else []
+        return spilling_to(next(filter(Path.is_dir, near), None))
 
     def remove_checkpoint(self, filepath: Any) -> None:
         files.once("removing a checkpoint", functools.partial(super().remove_checkpoint, filepath))
@@ -318,16 +331,14 @@ class Pipelining(Strategy):
         module = self._current.module
         if not shares_in(module):
             return module.state_dict()
-        return (
-            state_dicts.with_weights_on_main(
-                module, "trainer.save_checkpoint()", "", None, lambda _: module.state_dict()
-            )
-            or {}
-        )
+        with self._spilling():
+            name = "trainer.save_checkpoint()"
+            return state_dicts.with_weights_on_main(module, name, "", None, lambda _: module.state_dict()) or {}
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
         read = functools.partial(super().optimizer_state, optimizer)
-        return state_dicts.with_whole_state(getattr(optimizer, "_optimizer", optimizer), False, read)
+        with self._spilling():
+            return state_dicts.with_whole_state(getattr(optimizer, "_optimizer", optimizer), False, read)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module, state = self._current.module, checkpoint["state_dict"]
@@ -336,3 +347,20 @@ class Pipelining(Strategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         pairs = list(zip(self.optimizers, checkpoint["optimizer_states"], strict=False))
         self._host.once_filled(self._current.module, lambda: [own.load_state_dict(state) for own, state in pairs])
+
+
+def _is_local(path: object) -> bool:
+    return "://" not in str(path)
+
+
+def _write(checkpoint: dict[str, Any], path: Path) -> None:
+    """An older file stays whole until the new one is."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        with scratch.open("wb") as file:
+            torch.save(checkpoint, file)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

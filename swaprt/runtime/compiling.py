@@ -18,7 +18,7 @@ from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy, why_sealed
 from swaprt.support import private
 from swaprt.support.signatures import Function
-from swaprt.swap.pager import cell_of
+from swaprt.swap.slots import cell_of
 
 
 @functools.cache

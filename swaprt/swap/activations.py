@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from swaprt.support import private
-from swaprt.swap.pager import DataSlot, Pager, cell_of
+from swaprt.swap.pager import Pager
+from swaprt.swap.slots import DataSlot, cell_of
 from swaprt.swap.store import Ticket, geometry, storage_bytes, view_of
 
 SMALLEST = 1 << 12  # bytes: below this, the bookkeeping outweighs the tensor

@@ -20,7 +20,7 @@ from swaprt.model.anatomy import Anatomy, State
 from swaprt.plan.schedule import Action
 from swaprt.plan.swapping import Swapping
 from swaprt.swap.activations import Stash
-from swaprt.swap.pager import cell_of
+from swaprt.swap.slots import cell_of
 from swaprt.swap.store import Events
 from swaprt.swap.swapper import Swapper
 from swaprt.swap.tiers import choose_folder

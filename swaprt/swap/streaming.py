@@ -11,7 +11,8 @@ from swaprt.hooks.handle import Handle
 from swaprt.hooks.steps import Depth, Step, around_step
 from swaprt.support import private
 from swaprt.support.signatures import Function
-from swaprt.swap.pager import Cell, Pager, Proxy, Slot, StateSlot, cell_of
+from swaprt.swap.pager import Pager
+from swaprt.swap.slots import Cell, Proxy, Slot, StateSlot, cell_of
 
 
 def track_state(pager: Pager, optimizer: Optimizer, cell: Cell, smallest: int) -> None:

@@ -20,7 +20,8 @@ from swaprt.split.replay import Run
 from swaprt.support import private
 from swaprt.swap import streaming
 from swaprt.swap.activations import SMALLEST, Stash, Usage
-from swaprt.swap.pager import Pager, Slot
+from swaprt.swap.pager import Pager
+from swaprt.swap.slots import Slot
 from swaprt.swap.store import Origin, Store
 
 

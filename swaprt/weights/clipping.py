@@ -13,7 +13,7 @@ from torch import Tensor
 
 from swaprt.comm.world import World
 from swaprt.support import private
-from swaprt.swap.pager import in_shares
+from swaprt.swap.slots import in_shares
 from swaprt.weights import journal
 from swaprt.weights.store import Weights
 

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from swaprt.hooks.steps import Step
 from swaprt.model.anatomy import State
 from swaprt.support import private, tree
-from swaprt.swap.pager import Proxy, cell_of
+from swaprt.swap.slots import Proxy, cell_of
 from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
 

@@ -16,7 +16,7 @@ from swaprt.comm.groups import Work
 from swaprt.comm.headers import FRAME, Headers
 from swaprt.comm.layouts import Outline, size_of
 from swaprt.support import tree
-from swaprt.swap.pager import cell_of, on_the_host
+from swaprt.swap.slots import cell_of, on_the_host
 from swaprt.weights import train_state
 from swaprt.weights.copies import Copy, Packer, Pool
 from swaprt.weights.journal import GRADIENT, WEIGHT, Part

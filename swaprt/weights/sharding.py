@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from swaprt.hooks.steps import Step
 from swaprt.model.anatomy import State
 from swaprt.support import private
-from swaprt.swap.pager import on_the_host
+from swaprt.swap.slots import on_the_host
 from swaprt.weights import train_state
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import fill_buckets

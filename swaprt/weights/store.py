@@ -26,7 +26,7 @@ from swaprt.model.snapshot import Key
 from swaprt.plan.mesh import Mesh
 from swaprt.support import private, tree
 from swaprt.swap.memory import Memory, SwapPlan
-from swaprt.swap.pager import cell_of, on_the_host
+from swaprt.swap.slots import cell_of, on_the_host
 from swaprt.weights import spilling, train_state
 from swaprt.weights.attributes import Attributes, Wanted
 from swaprt.weights.migration import Parcel, carry

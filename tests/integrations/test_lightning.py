@@ -5,6 +5,7 @@ import csv
 import functools
 import logging
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from twins import shared_folder
 
 import swaprt
+from swaprt.weights import spilling
 
 
 @functools.cache
@@ -163,7 +165,12 @@ def test_resuming_and_refusals(job):
 
     train = DataLoader(samples(16), 4)
     with shared_folder(job) as folder:
-        run("short", 1)
+        with (
+            mock.patch.object(spilling, "SMALLEST", 64),
+            mock.patch.object(torch, "from_file", wraps=torch.from_file) as mapped,
+        ):
+            run("short", 1)
+        assert mapped.called == job.is_main and not list(folder.rglob("*.partial"))
         assert_close(run("resumed", 2, "short", placement={"": 1, "body.1": 0}), run("whole", 2))
         module = classifier()()
         module.automatic_optimization = False

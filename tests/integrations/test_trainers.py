@@ -20,7 +20,7 @@ from twins import shared_folder
 from zoo import GROUPED, VOCABULARY, ZOO, hub, illustrated, stock, text, translation
 
 import swaprt
-from swaprt.swap.pager import Proxy
+from swaprt.swap.slots import Proxy
 
 CLOCKS = "runtime", "per_second", "_time"
 COMMON = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 4, "logging_steps": 1}

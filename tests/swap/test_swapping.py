@@ -23,7 +23,7 @@ import swaprt
 from swaprt.devices.device import Device
 from swaprt.errors import PlacementError, SwapError
 from swaprt.swap import memory
-from swaprt.swap.pager import Proxy, cell_of
+from swaprt.swap.slots import Proxy, cell_of
 from swaprt.swap.store import Store
 from swaprt.swap.tiers import PAGE, Extents, choose_folder
 
