@@ -1,12 +1,13 @@
 """Swapping on two CPU ranks, and how well the plan predicts it when the swap tier is slow.
 
-python benchmarks/swap_tier.py
+python benchmarks/swap_tier.py [ROW ...]
 
 The slow tier sleeps, so that the copies of a step under the fast tier's plan would take as long as its compute.
 """
 
 import gc
 import statistics
+import sys
 import time
 from unittest import mock
 
@@ -19,12 +20,15 @@ from torch import nn
 from swaprt.swap.tiers import Disk
 
 MIB = 1 << 20
-STACKS = {"activations": (256, 8192), "weights": (1024, 512)}  # what outgrows the budget: the width, and the rows
+# What outgrows the budget: the width, and the rows. A block with BatchNorm writes to buffers, so it is not recomputed.
+STACKS = {"activations": (256, 8192), "activations with BatchNorm": (256, 8192), "weights": (1024, 512)}
 
 
 def stack(name, **options):
     (width, rows), _ = STACKS[name], torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(16)]
+    for block in blocks if "BatchNorm" in name else ():
+        block.append(nn.BatchNorm1d(width))
     model, batch = nn.Sequential(*blocks), (torch.randn(rows, width), torch.randn(rows, width))
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     options |= {"example": batch, "optimizer": optimizer, "microbatches": 4, "rebalance": False}
@@ -34,7 +38,7 @@ def stack(name, **options):
 
 def a_quarter(name, plan):
     rank = max(plan.ranks, key=lambda rank: rank.peak_bytes)
-    kept = rank.resident_bytes * (name == "activations")
+    kept = rank.resident_bytes * (name != "weights")
     return kept + (rank.peak_bytes - kept) // 4
 
 
@@ -85,6 +89,6 @@ def compare(job, name):
 
 
 if __name__ == "__main__":
-    job = launch(2, CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
+    job = launch(2, *sys.argv[1:], CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
     header = ["cut to a quarter", "budget", "step with none", "time", "slow tier", "its step", "its peak"]
-    print_table(header, [compare(job, name) for name in STACKS])
+    print_table(header, [compare(job, name) for name in sys.argv[1:] or STACKS])

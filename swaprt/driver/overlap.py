@@ -24,6 +24,7 @@ from swaprt.driver.driver import Driver
 from swaprt.driver.trial import without_trace
 from swaprt.driver.trimming import NoChance, rounding_of
 from swaprt.hooks.calls import has_user_hooks
+from swaprt.model import head_products
 from swaprt.model.side_state import DeclaresSideState, numbers_in
 from swaprt.runtime.executor import Call
 from swaprt.runtime.meeting import Meeting
@@ -103,7 +104,7 @@ class Overlap:
 
     def _in_parts(self, call: Call) -> tuple[Hashable, Call] | None:
         program, whole = call.programs[0], call.microbatches[0]
-        if call.frugal or (count := self._count(program, whole)) < 2 or not (places := self._places(call)):
+        if call.frugal or (count := self._count(program, whole)) < 2 or not (places := self._places(call, count)):
             return None
         edges = [whole.size * part // count for part in range(count + 1)]
         cutter = self._driver.planner.cutter
@@ -142,7 +143,7 @@ class Overlap:
             self._counts[key] = choose_parts(record, whole.size, growth, ranks, driver.planner.costs.hardware.nominal)
         return self._counts[key]
 
-    def _places(self, call: Call) -> list[Meeting]:
+    def _places(self, call: Call, count: int) -> list[Meeting]:
         """Where the parts may meet, best first. Only the last stage has them all."""
         program, whole = call.programs[0], call.microbatches[0]
         record, rows = program.record, self._rows_of(call)
@@ -154,16 +155,23 @@ class Overlap:
         latest = min(same, same if may_draw else rows.drawn)
         visits = record.visits[len(record.visits) - len(program.units[-1]) :]
         heads = [visit.site for visit in visits if not set(record.uses[visit.unit]).isdisjoint(record.heads)]
-        last = self._driver.plan.ranks[program.stages[-1].rank]
-        large = 4 * rows.widest * whole.size > min(4 * REAL_LOGITS, last.budget - last.peak_bytes)
+        joinable, divisible = self._room_for_logits(program, rows.widest * whole.size, count)
+        latest = latest if divisible else min([latest, *heads])
         later = range(latest, visits[-1].site, -1)
         unfolded = (s for s in later if not any(n >> 20 < s <= record.last_use.get(n, s) for n in rows.folded))
         sites = list(itertools.islice(itertools.chain(unfolded, later), 1))
         sites += [visit.site for visit in visits if visit.site <= latest and not visit.no_cut][-1:]
-        places = [Meeting(rows.keys[:site], rows.axes, lazy=large and bool(heads)) for site in sites]
+        places = [Meeting(rows.keys[:site], rows.axes, lazy=bool(heads) and not joinable) for site in sites]
         if rows.summed and later and latest == len(rows.keys) < len(record.keys):
             places.insert(0, Meeting(record.keys[: latest + 1], rows.axes, summed=True, lazy=True))
         return [replace(place, drawing=rows.drawn < len(place.keys)) for place in places]
+
+    def _room_for_logits(self, program: Program, size: int, count: int) -> tuple[bool, bool]:
+        """Whether lazy ones may be computed and joined, and whether their head may run in parts. No plan has either."""
+        last, states = self._driver.plan.ranks[program.stages[-1].rank], self._weights.anatomy.states
+        room = last.budget - last.peak_bytes
+        kept = count * sum(head_products.most_kept(states[index].tensor) for index in program.record.heads)
+        return size <= min(REAL_LOGITS, room / 4), min(2 * size, kept) <= room
 
     def _rows_of(self, call: Call) -> Rows:
         program, whole, anatomy = call.programs[0], call.microbatches[0], self._weights.anatomy

@@ -26,6 +26,11 @@ def chunk_rows(weight: Tensor) -> int:
     return max(CHUNK // weight.shape[0], weight.shape[1] // WIDTH_SHARE, 1)
 
 
+def most_kept(weight: Tensor) -> int:
+    """The bytes that one use leaves for backward: the weight's gradient, or one chunk's logits and their softmax."""
+    return max(weight.itemsize, 4) * max(weight.numel() * weight.requires_grad, 2 * chunk_rows(weight) * len(weight))
+
+
 def _chunks(x: Tensor, weight: Tensor, extras: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
     size = -(-len(x) // -(-len(x) // chunk_rows(weight)))  # all about equal
     for start in range(0, len(x), size):

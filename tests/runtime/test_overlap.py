@@ -265,6 +265,13 @@ LOSSES = {
 }
 
 
+class Stateless(DeclaresSideState):
+    """As a trainer's function is."""
+
+    def owners(self):
+        return []
+
+
 def labelled(rows=6, vocabulary=4096):
     """The rows have unequal numbers of labels, and the first part has none."""
     ids = torch.randint(vocabulary, (rows, 8))
@@ -310,10 +317,7 @@ def test_a_batch_without_labels_has_the_loss_and_gradients_of_one_process(job):
 
 @on_ranks(2, rig="cpu late gpu", loss=["mean", "sum", "gathered", "class weights"], chunked=[False, True])
 def test_lazy_logits_that_are_large_are_never_joined(job, loss, chunked):
-    class Trainers(DeclaresSideState):
-        def owners(self):
-            return []
-
+    class Trainers(Stateless):
         def __call__(self, model, batch):
             logits = model(batch["ids"]).float()
             if loss == "gathered":
@@ -338,3 +342,17 @@ def test_lazy_logits_that_are_large_are_never_joined(job, loss, chunked):
             twins.train(batch(), batch())
             assert used(twins) and ("head" in meeting_of(twins).keys) == (loss != "class weights")
             assert joined or job.is_main
+
+
+@on_ranks(2)
+def test_a_head_runs_whole_if_there_is_no_room_for_what_each_part_would_keep(job):
+    class Trainers(Stateless):
+        def __call__(self, model, batch):
+            return 2 * F.cross_entropy(model(batch["ids"]).flatten(0, 1), batch["labels"].flatten())
+
+    batch = swaprt.Microbatches([labelled()])
+    with always_in_parts(), Twins(lambda: Lm(vocabulary=4096), Trainers(), batch, microbatches=1) as twins:
+        for rank in twins.pipe.plan.ranks:
+            rank.budget = rank.peak_bytes + 1000
+        twins.train(batch)
+        assert used(twins) and "head" not in meeting_of(twins).keys
