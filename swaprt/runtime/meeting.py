@@ -22,6 +22,7 @@ from torch import Tensor
 
 from swaprt.errors import SplitError
 from swaprt.model.freezing import KIND
+from swaprt.model.logits import Lazy
 from swaprt.runtime.flights import Flight
 from swaprt.runtime.watch import WatchedRun
 from swaprt.split import effects
@@ -151,10 +152,21 @@ class PartRun(WatchedRun):
                     self.handover.terms = self._terms
         return result
 
-    def _spell_out(self, tensors: list[Tensor]) -> list[Tensor]:
-        if self._meeting.lazy and self.count == self._stop:
-            raise _unlike("needs more of its logits")
-        return super()._spell_out(tensors)
+    def _cut(self, key: str, operands: list[Tensor], random: list[Tensor] | None = None) -> None:
+        """Lazy logits that the recording did not use again stay behind, even if this part has branched otherwise.
+
+        Should the whole use them all the same, it finds ghosts, and the batch runs again without parts.
+        """
+        last_use = self.program.record.last_use
+        for identity, value in list(self.values.items()) if self.count == self._stop else ():
+            if type(value.reference()) is not Lazy:
+                continue
+            used = any(last_use.get(number, self.count) >= self.count for number in value.numbers)
+            if not used and identity not in map(id, operands):
+                del self.values[identity]
+            elif self._meeting.lazy:
+                raise _unlike("needs more of its logits")
+        super()._cut(key, operands, random)
 
 
 def _total(losses: Sequence[Tensor], parts: Sequence[Handover]) -> Tensor:

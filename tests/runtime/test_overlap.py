@@ -320,6 +320,7 @@ def test_lazy_logits_that_are_large_are_never_joined(job, loss, chunked):
     class Trainers(Stateless):
         def __call__(self, model, batch):
             logits = model(batch["ids"]).float()
+            bool((batch["labels"] < 0).all())  # a part gets another answer, as from a mask without padding
             if loss == "gathered":
                 return F.logsigmoid(logits.log_softmax(-1).gather(-1, batch["ids"][..., None]).mean(1)).mean()
             return 2 * LOSSES[loss][0](logits.view(-1, 4096), batch["labels"].view(-1))
