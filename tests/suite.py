@@ -53,6 +53,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "splitting": "tests/split",
     "models-strict": r"(tests/model|test_models).*\[strict",
     "models": "tests/model|test_models",
+    "overlap": "test_overlap",
     "runtime": "tests/runtime",
 }
 
