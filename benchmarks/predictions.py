@@ -6,6 +6,7 @@ Memory is the bytes of tensors: those alive between steps, plus the highest tota
 profiler sees allocated during one.
 """
 
+import gc
 import json
 import statistics
 import tempfile
@@ -37,6 +38,7 @@ MODELS = {
 
 
 def peak_bytes(step, resting):
+    gc.collect()  # or what an earlier pipeline has left could be freed meanwhile, and come off the total
     with torch.profiler.profile(profile_memory=True) as profiler:
         step()
     with tempfile.NamedTemporaryFile(suffix=".json") as file:

@@ -67,8 +67,10 @@ def overhead(name, build, rows, rounds):
 
     def without():
         """As in a job that has never asked for redundancy."""
-        groups = swaprt.init()._world.transport.groups
-        with mock.patch.object(survival, "_survival", None), mock.patch.object(groups, "blocking", lambda call: call()):
+        with (
+            mock.patch.object(survival.active(), "guardian", None),
+            mock.patch.object(swaprt.init()._world.transport.groups, "blocking", lambda call: call()),
+        ):
             plain()
 
     with contextlib.ExitStack() as stack:

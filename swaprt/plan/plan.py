@@ -114,7 +114,8 @@ def span(layers: Sequence[str]) -> str:
 
 
 def _note(rank: int, swapping: Swapping) -> str:
-    parts = [f"swaps the activations of {len(swapping.swap)} layers"] * bool(swapping.swap)
+    count = len(swapping.swap)
+    parts = [f"swaps the activations of {count} layer{'s' * (count > 1)}"] * bool(count)
     parts += [
         f"keeps {format_bytes(swapping.capacity)} of its weights, gradients and optimizer state resident"
     ] * swapping.paged
