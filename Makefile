@@ -12,7 +12,10 @@ ON_A_GPU := PYTHONPATH=$(CURDIR)/build/gpu HF_HUB_OFFLINE=1 $(PYTHON)
 # Setup compiles only the modules that get imported, which saves over a minute if Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu bench-gpu carried wheels lint setup
+FAKE := .venv-fake-gpus
+FAKE_PACKAGES = $(shell $(FAKE)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+
+.PHONY: demo test test-all test-gpu test-fake-gpus bench-gpu carried wheels lint setup fake-gpus
 
 demo: setup
 	$(BIN)/swaprt launch --nproc 2 --share-gpus examples/finetune_gpt2.py
@@ -54,3 +57,18 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -c 'import swaprt.pipeline, torch._dynamo'
 	touch $@
+
+fake-gpus: $(FAKE)/stub/libcuda.so.1
+
+$(FAKE)/installed: pyproject.toml tests/fake_gpus/requirements.txt
+	$(PYTHON) -m venv $(FAKE)
+	$(FAKE)/bin/pip install --quiet --no-compile --upgrade --requirement tests/fake_gpus/requirements.txt --editable .
+	touch $@
+
+$(FAKE)/stub/libcuda.so.1: $(FAKE)/installed $(wildcard tests/fake_gpus/stub/*)
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -O1 -Wall -shared -fPIC -Wl,-soname,$(@F) -o $@ $(filter %.cpp,$^) \
+		$(addprefix -isystem ,$(wildcard $(FAKE_PACKAGES)/nvidia/*/include) $(FAKE_PACKAGES)/triton/backends/nvidia/include)
+	ln -sf $(@F) $(@D)/libnvidia-ml.so.1
+	ln -sfn $(CURDIR)/tests/fake_gpus $(FAKE_PACKAGES)/fake_gpus
+	echo 'import fake_gpus.startup' > $(FAKE_PACKAGES)/fake_gpus.pth
