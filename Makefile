@@ -23,9 +23,12 @@ demo: setup
 test: lint
 	$(BIN)/pytest
 
-test-all: lint
+test-all: lint fake-gpus .venv-oldest/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,sweeps]'
 	$(BIN)/python tests/suite.py all $(PARTS)
+
+test-fake-gpus: setup fake-gpus
+	$(BIN)/python tests/suite.py fake-gpus
 
 # These need no network, and install nothing outside build/.
 test-gpu: carried
@@ -56,6 +59,11 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -c 'import swaprt.pipeline, torch._dynamo'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml tests/oldest.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement tests/oldest.txt --editable .
 	touch $@
 
 fake-gpus: $(FAKE)/stub/libcuda.so.1

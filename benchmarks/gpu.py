@@ -1,13 +1,15 @@
 """All that a GPU can show in ten minutes, most important first. It needs no network.
 
-python benchmarks/gpu.py [--rehearse] [--out build/bench-gpu.json] [--only WORDS]
+python benchmarks/gpu.py [--toy | --rehearse] [--out build/bench-gpu.json] [--only WORDS]
 
-Each row is a job of its own with a time limit, and goes into the file as soon as it ends. `--rehearse` runs the same
-code at toy sizes on CPUs. The exit status is 0 only if every row was measured.
+Each row is a job of its own with a time limit, and goes into the file as soon as it ends. `--toy` runs the same
+code at toy sizes, as for the fake GPUs, and `--rehearse` does that on CPUs.
+The exit status is 0 only if every row was measured.
 """
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -22,10 +24,11 @@ def launched(ranks, *args):
     return [sys.executable, "-m", "swaprt_launcher", "launch", "--nproc", str(ranks), "--share-gpus", ROWS, *args]
 
 
-def parts(gpus):
+def parts(gpus, rehearsal=False):
     """With each one's peer: the row that it is compared with."""
-    alone = [sys.executable, ROWS]
-    yield Part(PLAIN_TRAINER, [*alone, "sft", "plain"], 70), None
+    alone, first = [sys.executable, ROWS], os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    on_one = [] if rehearsal else ["env", f"CUDA_VISIBLE_DEVICES={first}"]  # or a trainer would use DataParallel
+    yield Part(PLAIN_TRAINER, [*on_one, *alone, "sft", "plain"], 70), None
     yield Part("1B SFTTrainer, swaprt on one rank", launched(1, "sft", "swaprt"), 90), PLAIN_TRAINER
     yield Part("1B SFTTrainer, swaprt on two ranks", launched(2, "sft", "swaprt"), 110), PLAIN_TRAINER
     yield Part("A communicator's memory", launched(2, "link"), 50), None
@@ -56,6 +59,7 @@ def compare(row, peer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--toy", action="store_true")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--out", default="build/bench-gpu.json")
     parser.add_argument("--only", default="", help="the rows with these words in their names")
@@ -66,10 +70,10 @@ def main():
     else:
         import torch
 
-        gpus, environment = torch.cuda.device_count(), {}
+        gpus, environment = torch.cuda.device_count(), {"SWAPRT_REHEARSAL": "1"} if args.toy else {}
     if not gpus:
         sys.exit("torch sees no GPU. Add --rehearse to run at toy sizes on CPUs.")
-    chosen = {part.name: (part, peer) for part, peer in parts(gpus) if args.only in part.name}
+    chosen = {part.name: (part, peer) for part, peer in parts(gpus, args.rehearse) if args.only in part.name}
     if not chosen:
         sys.exit(
             f"No row has {args.only!r} in its name. They are: {json.dumps([part.name for part, _ in parts(gpus)])}"

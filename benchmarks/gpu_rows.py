@@ -20,7 +20,7 @@ from swaprt.comm.groups import Groups
 from swaprt.comm.wire import Wire
 from swaprt.devices.device import LINK_BYTES
 
-TOY = "SWAPRT_REHEARSAL" in os.environ
+TOY, ON_CPUS = "SWAPRT_REHEARSAL" in os.environ, not torch.cuda.is_available()
 NAMES = (
     "vocab_size",
     "hidden_size",
@@ -38,7 +38,7 @@ WARM, TIMED = 2, 2
 
 
 def own_device():
-    return torch.device("cpu") if TOY else torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if ON_CPUS else torch.device("cuda", torch.cuda.current_device())
 
 
 def llama(sizes):
@@ -68,7 +68,7 @@ def on_main(**figures):
 
 def now():
     for index in (
-        () if TOY else [torch.cuda.current_device()] if dist.is_initialized() else range(torch.cuda.device_count())
+        () if ON_CPUS else [torch.cuda.current_device()] if dist.is_initialized() else range(torch.cuda.device_count())
     ):
         torch.cuda.synchronize(index)
     return time.perf_counter()
@@ -82,7 +82,7 @@ def largest(number):
 
 
 def waiting_share(events, seconds):
-    """Of `seconds`, in which no kernel ran. On a CPU, operators stand for kernels."""
+    """Of `seconds`, in which no kernel ran. At toy size, operators stand for kernels."""
     kernels = (
         (e for e in events if e.name.startswith("aten::"))
         if TOY
@@ -159,11 +159,11 @@ def sft(way):
             self.times.append(now())
             if state.global_step == 1 and way == "swaprt":
                 predictions(trainer.pipeline)
-            if state.global_step == WARM and not TOY:
+            if state.global_step == WARM and not ON_CPUS:
                 torch.cuda.reset_peak_memory_stats()
             if state.global_step == WARM + TIMED:
                 self.seconds = (self.times[-1] - self.times[WARM - 1]) / TIMED
-                peak = allocated(own_device()) if TOY else torch.cuda.max_memory_allocated()
+                peak = allocated(own_device()) if ON_CPUS else torch.cuda.max_memory_allocated()
                 on_main(step_seconds=round(self.seconds, 4), peak_bytes=int(largest(peak - baseline)))
                 self.seen = self.profiling.enter_context(profiler())
 
@@ -179,7 +179,7 @@ def sft(way):
     with tempfile.TemporaryDirectory() as folder:
         settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS, "max_length": LENGTH}
         settings |= {"num_train_epochs": 1, "learning_rate": 1e-4, "logging_steps": 1, "save_strategy": "no"}
-        args = trl.SFTConfig(folder, **settings, bf16=True, use_cpu=TOY, gradient_checkpointing=True, report_to=[])
+        args = trl.SFTConfig(folder, **settings, bf16=True, use_cpu=ON_CPUS, gradient_checkpointing=True, report_to=[])
         trainer = kind(llama(SMALL), args, train_dataset=data, processing_class=tokenizer, callbacks=[watch := Watch()])
         with watch.profiling:
             trainer.train()
@@ -219,7 +219,7 @@ def large(trained, way):
     if trained == "lora":
         model = with_adapters(model)
     if way == "offload":
-        sharded(model, ids, baseline, offload_policy=CPUOffloadPolicy(pin_memory=not TOY))
+        sharded(model, ids, baseline, offload_policy=CPUOffloadPolicy(pin_memory=not ON_CPUS))
     else:
         pipelined(model, ids, baseline, microbatches=ROWS, memory_budget=BUDGETS[trained] if way == "budget" else None)
 
@@ -227,7 +227,7 @@ def large(trained, way):
 def race(way):
     if way != "device_map":
         job = swaprt.init()
-    devices = 2 if TOY else torch.cuda.device_count()
+    devices = 2 if ON_CPUS else torch.cuda.device_count()
     baseline, model, ids = allocated(own_device()), llama(SMALL), tokens(4 * devices)
     if way == "swaprt":
         pipelined(model, ids, baseline, replicas="auto")
@@ -259,12 +259,12 @@ def link():
     world, data = job._world, torch.empty(1 << 24, dtype=torch.uint8, device=job.device).zero_()
     world.transport.open_usual_links()  # the first also pays for NCCL itself
     wire = Wire(job.rank, job.world_size, job.device, groups := Groups("measured"))
-    sharing = 1 if TOY else world.seats.count(world.seats[job.rank])
+    sharing = 1 if ON_CPUS else world.seats.count(world.seats[job.rank])
 
     def used():
         now()
         world.exchange("measuring", None, None)
-        own = psutil.Process().memory_info().rss if TOY else -torch.cuda.mem_get_info()[0] // sharing
+        own = psutil.Process().memory_info().rss if ON_CPUS else -torch.cuda.mem_get_info()[0] // sharing
         return world.exchange("measuring", int, own)[0]
 
     before = used()

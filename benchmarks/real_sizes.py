@@ -56,26 +56,34 @@ ROWS |= {
         "70b-lora": (LLAMA_70B, 4, 64, 2048, "lora", 84.9),
         "70b-qlora": (LLAMA_70B, 2, 16, 2048, "qlora", 42.4),
         "8b-64k": (LLAMA_8B, 4, 16, 65536, "lora", 272.4),
+        "30b-moe-lora": (QWEN_MOE, 2, 16, 2048, "lora", 0.0),
     }.items()
 }
 
 
 def script(row, microbatches):
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:  # a plan needs no weights
+        transformers.AutoConfig.for_model(**row.config, max_position_embeddings=row.length).save_pretrained(folder)
+        build(row, folder, microbatches=microbatches)
+
+
+def build(row, folder, **options):
     import torch
     import transformers
     from common import with_adapters
 
     import swaprt
 
-    config, loading = transformers.AutoConfig.for_model(**row.config, max_position_embeddings=row.length), {}
-    config.save_pretrained((folder := tempfile.TemporaryDirectory()).name)  # a plan needs no weights
+    loading = {}
     if row.trained == "qlora":
         loading["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.bfloat16
         )
     with swaprt.deferred():
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder.name, dtype=torch.bfloat16, **loading).train()
-    ids = torch.randint(config.vocab_size, (row.batch, row.length))
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **loading).train()
+    ids = torch.randint(model.config.vocab_size, (row.batch, row.length))
     batch = {"input_ids": ids, "labels": ids}
     if row.checkpointed:
         model.gradient_checkpointing_enable()
@@ -84,8 +92,8 @@ def script(row, microbatches):
     if "lora" in row.trained:
         model = with_adapters(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
-    options = {"optimizer": optimizer, "microbatches": microbatches, "master_weights": row.trained == "masters"}
-    swaprt.Pipeline(model, lambda model, batch: model(**batch).loss, example=batch, **options)
+    options |= {"optimizer": optimizer, "master_weights": row.trained == "masters"}
+    return swaprt.Pipeline(model, lambda model, batch: model(**batch).loss, example=batch, **options), optimizer, batch
 
 
 def plan(name, microbatches="auto"):
@@ -104,7 +112,7 @@ def main(names):
     print("| --- " * 10 + "|")
     for name in names or ROWS:
         row, (made, seconds, memory) = ROWS[name], plan(name)
-        used, step = len(set(made["placement"].values())), made["step_seconds"]
+        used, step = len(set(made["placement"].values())), made["step_seconds"] + made["update_seconds"]
         print(
             f"| {name} | {used} | {made['schedule']} | {made['microbatches']} | {step:.2f} s "
             f"| {row.batch * row.length / step:,.0f} | {f'{row.ideal / step:.0%}' if row.ideal else ''} "

@@ -170,6 +170,12 @@ def main(folder: str) -> None:
         checks["moving"] = functools.partial(check_moving, world)
     checks["swapping"] = functools.partial(check_swapping, world)
     checks["save and load"] = functools.partial(check_saving, world, Path(folder))
+    announce(checks)
+
+
+def announce(checks: dict[str, Callable[[], str]]) -> None:
+    """Run them, and tell `swaprt doctor`."""
+    job = swaprt.init()
     for name, check in checks.items():
         job.print(MARKER + json.dumps(asdict(Finding(name, None))))
         try:

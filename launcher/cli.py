@@ -108,6 +108,8 @@ def launch(**options: Any) -> None:
 @_flag("--network-bandwidth", default="12GB", show_default=True, help="Bytes a second between hosts.")
 @_flag("--host-memory", help="Each host's memory. A job that would swap more is refused.")
 @_flag("--swap-bandwidth", default="12GB", show_default=True, help="Bytes a second between a device and its host.")
+@_flag("--host-bandwidth", default="48GB", show_default=True, help="The same for all of a host's devices together.")
+@_flag("--disk-bandwidth", default="1GB", show_default=True, help="Bytes a second for what the host cannot pin.")
 @_flag("--json", is_flag=True, help="Print the plan as JSON. The script's own output goes to stderr.")
 @_pipeline
 @_module

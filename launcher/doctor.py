@@ -1,11 +1,12 @@
-"""`swaprt doctor`: launch `checkup` as any job, and show what it finds.
+"""`swaprt doctor`: start `checkup` and `patch_checks` as any jobs, and show what they find.
 
-The job announces each check before it starts, so one that hangs or crashes is named too.
+A job announces each check before it starts, so one that hangs or crashes is named too.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from dataclasses import asdict, dataclass
 
 import click
 
+from swaprt.support.patches import WITNESS_VARIABLE
 from swaprt.support.tables import printable
 
 MARKER = "swaprt-check "
@@ -27,12 +29,14 @@ class Finding:
     detail: str = ""
 
 
-def _findings(nproc: int) -> Iterator[Finding]:
+def _findings(verb: str, module: str, nproc: int, environment: dict[str, str]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory(prefix="swaprt-doctor-") as folder, tempfile.TemporaryFile("w+") as errors:
         flags = ["--nproc", str(nproc), "--share-gpus", "--timeout", str(STALL_SECONDS)]
-        command = [sys.executable, "-m", "swaprt_launcher", "launch", *flags, "-m", "swaprt_launcher.checkup", folder]
-        running = "start"
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, errors="replace") as job:
+        command = [sys.executable, "-m", "swaprt_launcher", verb, *flags, "-m", f"swaprt_launcher.{module}", folder]
+        running, env = "start", os.environ | environment
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, errors="replace", env=env
+        ) as job:
             for line in job.stdout or ():
                 if MARKER in line:
                     finding = Finding(**json.loads(line.partition(MARKER)[2]))
@@ -48,6 +52,15 @@ def _findings(nproc: int) -> Iterator[Finding]:
             yield Finding(running, False, f"the job ended: {complaints.rpartition(chr(10))[2]}")
 
 
+def _all_findings(nproc: int) -> Iterator[Finding]:
+    healthy = True
+    for finding in _findings("launch", "checkup", nproc, {}):
+        healthy &= bool(finding.ok)
+        yield finding
+    if healthy:
+        yield from _findings("run", "patch_checks", 2, {WITNESS_VARIABLE: "1", "HF_HUB_OFFLINE": "1"})
+
+
 def run(nproc: int | None, as_json: bool) -> bool:
     """Whether every check passed."""
     if nproc is None:
@@ -55,7 +68,7 @@ def run(nproc: int | None, as_json: bool) -> bool:
 
         nproc = max(2, torch.cuda.device_count())
     findings = []
-    for finding in _findings(nproc):
+    for finding in _all_findings(nproc):
         findings.append(finding)
         if not as_json:
             click.echo(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.check:<14} {printable(finding.detail)}")

@@ -6,13 +6,14 @@ import contextlib
 import importlib.util
 import json as json_module
 import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from swaprt.errors import UsageError
+from swaprt.errors import OverBudgetError, UsageError
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Link, Rates
 from swaprt.plan.swapping import Swapping
@@ -25,6 +26,10 @@ NEAR_LATENCY, FAR_LATENCY, OPERATOR_SECONDS = 2e-5, 5e-5, 1e-5
 
 class _Planned(BaseException):
     """Carries the plan out of the script."""
+
+
+class _Trains(BaseException):
+    """Stops a script that would train on weights that are made up."""
 
 
 def _parse_flops(text: str) -> float:
@@ -67,6 +72,8 @@ def run(
     network_bandwidth: str,
     host_memory: str | None,
     swap_bandwidth: str,
+    host_bandwidth: str,
+    disk_bandwidth: str,
     json: bool,
     pipeline: Mapping[str, object] | None = None,
 ) -> None:
@@ -76,15 +83,20 @@ def run(
     near = Link(NEAR_LATENCY, _parse_rate(bandwidth, "--bandwidth"))
     far = Link(FAR_LATENCY, _parse_rate(network_bandwidth, "--network-bandwidth")) if nnodes > 1 else near
     host = None if host_memory is None else parse_bytes(host_memory, "--host-memory")
-    copying = _parse_rate(swap_bandwidth, "--swap-bandwidth")
+    tiers = {"--swap-bandwidth": swap_bandwidth, "--host-bandwidth": host_bandwidth, "--disk-bandwidth": disk_bandwidth}
+    copying = [_parse_rate(text, flag) for flag, text in tiers.items()]
 
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so the plan is the same on any host, and disturbs no job
     import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from swaprt import build, job
     from swaprt.comm.world import World, spare_links, usual_links
+    from swaprt.devices import pretending
     from swaprt.devices.device import HEADROOM, LINK_BYTES
     from swaprt.driver.hardware import Hardware
     from swaprt.formats import deferring
+    from swaprt_launcher import sparing
 
     def show(plan: Plan) -> NoReturn:
         raise _Planned(plan)
@@ -92,15 +104,34 @@ def run(
     hosts = [str(rank // nproc) for rank in range(size)]
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
     budget = int((capacity - links) * (1 - HEADROOM))
-    build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show, host, copying)
+    build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show, host, *copying)
     deferring.without_files = True
-    job.pretend(size, World(0, 1, torch.device("cpu")))
+    job.pretend(size, world := World(0, 1, torch.device("cpu")))
+
+    def refuse_training(*_: object) -> None:
+        if not world.in_call:
+            raise _Trains
+
+    register_optimizer_step_pre_hook(refuse_training)
     try:
-        with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+        with (
+            contextlib.redirect_stdout(sys.stderr if json else sys.stdout),
+            pretending.a_gpu(capacity),
+            sparing.what_exists(lambda: deferring.has_made_up),
+        ):
             run_script(script, module, args, None if _names_swaprt(script, module) and not pipeline else pipeline or {})
     except _Planned as planned:
         plan = planned.args[0]
         print(json_module.dumps(_as_json(plan)) if json else plan.explain())
+    except _Trains:
+        raise UsageError(
+            f"{script} steps an optimizer before it has built a swaprt.Pipeline, a trainer or an Accelerator, so there "
+            "is nothing to plan, and it was stopped. A loop of its own needs a Pipeline."
+        ) from None
+    except OverBudgetError:
+        if not json:
+            print("Plan: It does not fit.", flush=True)
+        raise
     else:
         raise UsageError(
             f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."

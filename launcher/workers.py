@@ -20,7 +20,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 
 from swaprt.control.departures import Departure
 from swaprt.control.registry import JOB_VARIABLE
-from swaprt.devices.gpus import SHARE_VARIABLE
+from swaprt.devices import gpus
 from swaprt_launcher.options import RUN_VARIABLE, Options, cores
 
 SETTLE_SECONDS = 3.0  # to wait for the real culprit, when only its peers have spoken
@@ -85,7 +85,7 @@ class Workers:
             "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             JOB_VARIABLE: options.name,
-            **({SHARE_VARIABLE: 1} if options.share_gpus else {}),
+            **({gpus.SHARE_VARIABLE: 1} if options.share_gpus else {}),
             **({} if options.pipeline is None else {RUN_VARIABLE: json.dumps(options.pipeline)}),
             **environment,
         }
@@ -100,7 +100,11 @@ class Workers:
             options.script,
             *options.args,
         )
-        own = {i: {"LOCAL_RANK": i, "RANK": seats.first + i, "ROLE_RANK": seats.first + i} for i in range(seats.count)}
+        own: dict[int, dict[str, object]] = {
+            i: {"LOCAL_RANK": i, "RANK": seats.first + i, "ROLE_RANK": seats.first + i} for i in range(seats.count)
+        }
+        for i in own if options.pipeline is not None else ():
+            own[i].update(gpus.only(i))
         handlers = {
             number: signal.getsignal(number)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

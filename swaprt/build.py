@@ -22,7 +22,7 @@ from swaprt.comm.world import World
 from swaprt.compat import splits
 from swaprt.compat.device_maps import refuse_device_map
 from swaprt.compat.install import Compatibility
-from swaprt.devices import host
+from swaprt.devices import gpus, host
 from swaprt.driver import hardware
 from swaprt.driver.cache_keys import CacheKeys
 from swaprt.driver.calls import Calls
@@ -33,14 +33,14 @@ from swaprt.driver.recovery import redundancy
 from swaprt.driver.replicating import plan_with_replicas
 from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, OverBudgetError, UsageError
-from swaprt.formats.libraries import conventions_of
+from swaprt.formats.libraries import choose_kernels, conventions_of
 from swaprt.model import iterators
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.findings import Findings
 from swaprt.model.randomness import draw_seed
 from swaprt.plan.plan import Plan
-from swaprt.plan.problem import Rank
+from swaprt.plan.problem import Host, Rank
 from swaprt.profiler import optimizers
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.microbatches import Microbatches, batch_size, is_ambiguous, refuse_graphs
@@ -57,7 +57,9 @@ from swaprt.weights.store import Weights
 
 # Until the swap tier is measured.
 SWAP_BANDWIDTH = 1.2e10  # between a GPU and its host
+HOST_BANDWIDTH = 4.8e10  # for all of its GPUs together
 DISK_BANDWIDTH = 1e9
+FASTEST_PCIE = 6.4e10  # a link between GPUs that is no faster goes the same way as what they swap
 
 
 @dataclass
@@ -70,6 +72,8 @@ class Preview:
     show: Callable[[Plan], NoReturn]
     host_memory: int | None = None
     swap_bandwidth: float = SWAP_BANDWIDTH
+    host_bandwidth: float = HOST_BANDWIDTH
+    disk_bandwidth: float = DISK_BANDWIDTH
 
 
 preview: Preview | None = None
@@ -144,6 +148,7 @@ def _build(
             raise UsageError(f"The example will not do. {error}") from None
         if settings.loss_fn is not None and size > 1:
             refuse_graphs(example)
+        choose_kernels(model, world.device.torch)
         anatomy = Anatomy(model)
         if not _split_modules.isdisjoint(anatomy.modules):
             raise UsageError("This model, or a part of it, is already in a Pipeline. Close that one first.")
@@ -169,6 +174,7 @@ def _build(
             for metric in anatomy.metrics:
                 metric.to(world.device.torch)
             _warn_of_copies(world, anatomy)
+            gpus.warn_of_other_contexts(world.device.torch)
         shapes = [(state.name, tuple(state.tensor.shape), state.tensor.dtype) for state in anatomy.states]
         shared: tuple[object, ...] = settings.microbatches, settings.schedule, settings.replicas, settings.deterministic
         shared += (
@@ -209,6 +215,7 @@ def _build(
         say("measuring the devices")
         in_files = frozenset(state.index for state in anatomy.parameters if source.rereader(state))
         costs = replace(_costs(world, anatomy, settings, registry, example), in_files=in_files)
+        memory.pinnable = costs.host.pinnable * world.device.asynchronous
         say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
         cleanup.callback(planner.stop_tiling)
@@ -254,8 +261,8 @@ def _build(
 def _check_host(plan: Plan, settings: Settings, memory: Memory, world: World) -> None:
     """A preview knows no disk, so it counts on one only if the script names a folder."""
     if preview is None:
-        pinned, folder = host.free_bytes() // 2 * world.device.asynchronous, memory.folder()
-        room, where = pinned + shutil.disk_usage(folder).free, f"in its memory and in {folder}"
+        folder = memory.folder()
+        room, where = memory.pinnable + shutil.disk_usage(folder).free, f"in its memory and in {folder}"
     elif preview.host_memory is not None and settings.swap_dir is None:
         room, where = preview.host_memory, "in its memory"
     else:
@@ -333,4 +340,14 @@ def _costs(world: World, anatomy: Anatomy, settings: Settings, registry: Optimiz
     # Copies hide behind compute on a GPU, and on a CPU if cores are to spare.
     spare = (os.cpu_count() or 1) > torch.get_num_threads() * hosts.count(hosts[0])
     overlap = 0.95 if machines.rates.overlapped else 0.8 * world.from_main("counting cores", bool, lambda: spare)
-    return Costs(anatomy, settings, machines, ranks, registry, batch_bytes, bandwidth, overlap, preview is not None)
+    shared = _host(world, machines) if machines.rates.overlapped else Host()
+    return Costs(anatomy, settings, machines, ranks, registry, batch_bytes, bandwidth, overlap, shared, bool(preview))
+
+
+def _host(world: World, machines: hardware.Hardware) -> Host:
+    carries_links = machines.near.bandwidth <= FASTEST_PCIE
+    if preview is None:
+        free = min(world.exchange("looking at the hosts' memory", int, host.free_bytes()))
+        return Host(int(host.PINNABLE * free), HOST_BANDWIDTH, DISK_BANDWIDTH, carries_links)
+    pinnable = Host.pinnable if preview.host_memory is None else int(host.PINNABLE * preview.host_memory)
+    return Host(pinnable, preview.host_bandwidth, preview.disk_bandwidth, carries_links)

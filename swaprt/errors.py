@@ -11,6 +11,10 @@ class UsageError(SwaprtError, ValueError):
     """An argument or a call that cannot work as given."""
 
 
+class VersionError(UsageError):
+    """A library is installed in a release that swaprt cannot work with."""
+
+
 class NoGradientError(UsageError, RuntimeError):
     """backward() on the loss of a step. torch would raise a RuntimeError."""
 

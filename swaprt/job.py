@@ -24,6 +24,7 @@ from swaprt.control.messages import JOINING, Heartbeat
 from swaprt.devices import gpus
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
+from swaprt.support import whole_files
 from swaprt.support.arguments import wrong
 
 T = TypeVar("T")
@@ -91,6 +92,8 @@ def init() -> Job:
             rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
             world = World(rank, size, device, joined=arrival.close)
         share_random_state(world)
+        if world.size > 1:  # every rank runs the script's saves
+            whole_files.install()
         _job = Job(device, world.name, world)
     return _job
 
@@ -110,9 +113,9 @@ def _announce_arrival() -> Agent:
 
 
 def pretend(size: int, world: World) -> None:
-    """Make `init` report `size` ranks while there is only this one, for `swaprt plan`."""
+    """Make `init` report a GPU and `size` ranks while there is only this process, for `swaprt plan`."""
     global _job
-    _job = Job(world.device.torch, world.name, world, size)
+    _job = Job(torch.device("cuda", 0), world.name, world, size)
 
 
 def _adopt_group() -> torch.device:

@@ -38,6 +38,9 @@ GPU = {
 }
 CPU = {**GPU, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
 CPU["THP_MEM_ALLOC_ENABLE"] = "1"  # large tensors get huge pages, which are faster to fault in
+ON_GPUS = "TEST_ON_GPUS" in os.environ  # then what is written for the cpu rig, or for a command, runs on the GPUs too
+if ON_GPUS:
+    CPU = {**GPU, "OMP_NUM_THREADS": "1"}
 LIMIT = 3600  # seconds in which some case of a launch must end
 RIGS = ["cpu", "strict", "late", "gpu"]
 

@@ -1,8 +1,8 @@
 """Runs the tests in named parts, each with a time limit, and names the slowest.
 
-python tests/suite.py gpu|all [PART ...]
+python tests/suite.py gpu|fake-gpus|all [PART ...]
 
-The results go to build/test-gpu.json or build/test-all.json as each part ends.
+The results go to build/test-SUITE.json as each part ends.
 """
 
 import re
@@ -58,12 +58,46 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
 }
 
 
+ON_FAKE_GPUS = [ROOT / "tests/fake_gpus/run", "python"]
+ALL_ON_FAKE_GPUS = ["env", "TEST_ON_GPUS=1", *ON_FAKE_GPUS]
+ON_TWO = "(cpu-2 or cpu-1) and not late"
+OLDEST = "integrations/test_defaults.py integrations/test_commands.py formats driver/test_recomputing.py compat"
+ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest's options
+    "oldest": ([ROOT / ".venv-oldest/bin/python"], OLDEST.split(), ["-m", "not slow"]),
+    "oldest-trainers": (
+        [ROOT / ".venv-oldest/bin/python"],
+        ["integrations"],
+        ["-m", "not slow", "-k", "not defaults and not commands"],
+    ),
+    "newest": (["env", "CUDA_VISIBLE_DEVICES=", *ON_FAKE_GPUS], [""], ["-m", "not slow", "-k", "not test_imports_go"]),
+    "fake-gpus": (
+        ON_FAKE_GPUS,
+        [""],
+        ["-m", "gpu", "-k", "not test_cards and not main_job and not readme and not examples"],
+    ),
+    "fake-cards": (ON_FAKE_GPUS, ["device/test_cards.py"], ["-m", "gpu", "-k", "not stand_in"]),
+    "fake-stand-ins": (ON_FAKE_GPUS, ["device/test_cards.py"], ["-m", "gpu", "-k", "stand_in"]),
+    "fake-main-job": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", "main_job or readme"]),
+    "fake-examples": (ON_FAKE_GPUS, ["test_examples.py"], ["-m", "gpu"]),
+    "fake-trainers": (ALL_ON_FAKE_GPUS, ["integrations"], ["-m", "not gpu", "-k", ON_TWO]),
+    "fake-unchanged": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "not trls_own"]),
+    "fake-trl": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "trls_own"]),
+}
+SHORT = "names_a_card waits_at_most test_sft test_doctor pin_nothing runs_out_of hubs_kernels checkpointed_on"
+
+
 def part_of(test_id):
     return next((name for name, pattern in ALL.items() if re.search(pattern, test_id)), "rest")
 
 
 def all_parts():
-    return {name: ([""], ["-m", "", f"--part={name}"], ALL_SECONDS) for name in [*ALL, "rest"]}
+    here = {name: ([sys.executable], [""], ["-m", "", f"--part={name}"]) for name in [*ALL, "rest"]}
+    return {name: (*part, ALL_SECONDS) for name, part in (here | ELSEWHERE).items()}
+
+
+def short_parts():
+    """What CI runs on the fake GPUs."""
+    return {"short": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", f"({' or '.join(SHORT.split())}) and not triton"], 600)}
 
 
 def others(named):
@@ -73,7 +107,8 @@ def others(named):
 
 def gpu_parts():
     rest = others(path for paths, _ in GPU.values() for path in paths)
-    return {name: (paths, ["-m", "gpu"], limit) for name, (paths, limit) in (GPU | {"rest": (rest, 150)}).items()}
+    parts = GPU | {"rest": (rest, 150)}
+    return {name: ([sys.executable], paths, ["-m", "gpu"], limit) for name, (paths, limit) in parts.items()}
 
 
 def add_tests(row, report):
@@ -87,15 +122,15 @@ def add_tests(row, report):
 
 
 def main(suite, *chosen):
-    known = gpu_parts() if suite == "gpu" else all_parts()
+    known = {"gpu": gpu_parts, "fake-gpus": short_parts, "all": all_parts}[suite]()
     if unknown := set(chosen) - known.keys():
         sys.exit(f"There is no part {min(unknown)!r}. Choose from: {' '.join(known)}")
     with tempfile.TemporaryDirectory() as folder:
         parts = []
         for name in chosen or known:
-            paths, options, limit = known[name]
+            python, paths, options, limit = known[name]
             paths = [path if path.startswith("-") else str(ROOT / "tests" / path) for path in paths]
-            command = [sys.executable, "-m", "pytest", "-q", *paths, *options, f"--junitxml={folder}/{name}.xml"]
+            command = [*python, "-m", "pytest", "-q", *paths, *options, f"--junitxml={folder}/{name}.xml"]
             parts.append(Part(name, command, limit))
         path, seconds = ROOT / "build" / f"test-{suite}.json", GPU_SECONDS if suite == "gpu" else float("inf")
         rows = run_parts(parts, path, seconds, (), lambda row, _: add_tests(row, Path(folder, f"{row['name']}.xml")))

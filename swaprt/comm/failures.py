@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,9 @@ import torch
 
 from swaprt import errors
 from swaprt.errors import OverBudgetError, PeerError, RemoteValueError, SwaprtError
+
+# From the host's allocator, from the libraries that allocate a workspace or a handle, and from CUDA or Triton.
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|CUDA[ \]].*out of memory")
 
 
 class PeerOutOfMemoryError(PeerError, torch.OutOfMemoryError):
@@ -33,9 +37,10 @@ class Failure(NamedTuple):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has no class for it on a CPU."""
-    on_the_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_the_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """torch has a class for it only where its own allocator on a GPU has failed."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 @contextlib.contextmanager

@@ -48,6 +48,5 @@ def watch(world: World) -> None:
     for name in _NAMES:
         function = getattr(dist, name)
         detour = functools.partial(around, inspect.signature(function), name)
-        patches.hold(
-            "torch.distributed collectives", functools.partial(private.intercept_decorated, function, detour), name
-        )
+        intercept = functools.partial(private.intercept_decorated, function)
+        patches.detour("torch.distributed collectives", intercept, detour, name)

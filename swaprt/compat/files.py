@@ -64,14 +64,18 @@ def once(name: str, work: Callable[[], Any]) -> Any:
     return work() if current is None or current.world.in_call else current.once(name, work)
 
 
+def caches() -> set[str]:
+    """The folders in which libraries keep what they can fetch or make again."""
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    named = (os.environ.get(name, cache) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"))
+    return {os.path.abspath(os.path.expanduser(path)) for path in (cache, *named)}
+
+
 class Files:
     def __init__(self, world: World) -> None:
         self.world, self._pid = world, os.getpid()
         self._opened: set[str] = set()  # for writing, by rank 0 in the name of all
-        cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-        self._private = {
-            os.path.abspath(os.path.expanduser(path)) for path in (cache, os.environ.get("HF_HOME", cache))
-        }
+        self._private = caches()
 
     def install(self) -> None:
         """For the rest of the process."""

@@ -91,6 +91,7 @@ def total_norm(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Each rank lists the gradients that it has, and one that has none cannot tell whose were meant."""
     listed, order = [tensor for tensor in _listed(cast(Tensor, tensors)) if tensor is not None], float(norm_type)
@@ -103,28 +104,29 @@ def total_norm(
                 speakers |= dict.fromkeys(map(id, own), min(split.weights.keepers(state)))
     owners = [id(t.slot.parameter) if type(t) is Proxy and isinstance(t.slot, GradientSlot) else id(t) for t in listed]
     if not splits or (listed and speakers.keys().isdisjoint(owners)):
-        return original(listed, norm_type, error_if_nonfinite, foreach)
+        return original(listed, norm_type, error_if_nonfinite, foreach, *[dtype] * (dtype is not None))
     world = splits[0].weights.world
     counted = {id(tensor) for tensor, owner in zip(listed, owners, strict=True) if speakers.get(owner, 0) == world.rank}
 
     def measure() -> tuple[Tensor, list[torch.dtype]]:
         with world.call("get_total_norm()", list[str], lambda: [tree.dtype_name(t.dtype) for t in listed]) as names:
-            each, _ = clipping.norms(world, listed, counted, order, gradients=False)
+            each, _ = clipping.norms(world, listed, counted, order, gradients=False, dtype=dtype)
         return each, [tree.DTYPES[name] for own in names for name in own]
 
     each, dtypes = surviving("get_total_norm()", Changes.NOTHING, measure)
-    return _total(each, order, dtypes, error_if_nonfinite)
+    return _total(each, order, dtypes if dtype is None else [dtype], error_if_nonfinite)
 
 
 def clip_for_accelerate(
-    original: Function, accelerator: object, parameters: Iterable[Tensor], max_norm: float, *args: Any, **options: Any
+    original: Function, accelerator: Any, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
 ) -> Tensor:
     """It would ask for the norm only on the ranks that have gradients."""
     listed = _listed(parameters)
     if not (shares := shares_of(lambda: listed)):
         with each_alone():
-            return original(accelerator, listed, max_norm, *args, **options)
-    order = float(args[0] if args else options.get("norm_type", 2))
+            return original(accelerator, listed, max_norm, norm_type)
+    accelerator.unscale_gradients()
+    order = float(norm_type)
     each, positions = _norms(shares, "accelerator.clip_grad_norm_()", listed, order, f"max_norm={max_norm!r} and ")
     total = _total(each, order, [private.gradient_dtype(listed[place]) for place in positions], False)
     if max_norm != math.inf:
@@ -181,6 +183,8 @@ def unscale(
 
 def clear(original: Function, owner: nn.Module | Optimizer, set_to_none: bool = True) -> object:
     """`zero_grad`, which a buddy may have to repeat."""
+    for split in between_calls():
+        split.on_zero_grad()
     if journal.current is None:
         return original(owner, set_to_none)
 

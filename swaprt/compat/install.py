@@ -26,15 +26,15 @@ from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights import sharding
 from swaprt.weights.store import Weights
 
-_METHODS: dict[str, tuple[type, Function]] = {
-    "Module.state_dict": (nn.Module, state_dicts.of_module),
-    "Module.load_state_dict": (nn.Module, state_dicts.into_module),
-    f"Module.{private.CONVERT}": (nn.Module, methods.convert),
-    "Module.zero_grad": (nn.Module, gradients.clear),
-    "Optimizer.zero_grad": (Optimizer, gradients.clear),
-    "Optimizer.state_dict": (Optimizer, state_dicts.of_optimizer),
-    "Optimizer.load_state_dict": (Optimizer, state_dicts.into_optimizer),
-    f"GradScaler.{private.UNSCALE}": (torch.amp.GradScaler, gradients.unscale),
+_METHODS: dict[str, tuple[type, Function, str]] = {  # with the first parameters of each
+    "Module.state_dict": (nn.Module, state_dicts.of_module, "self"),
+    "Module.load_state_dict": (nn.Module, state_dicts.into_module, "self state_dict"),
+    f"Module.{private.CONVERT}": (nn.Module, methods.convert, "self fn"),
+    "Module.zero_grad": (nn.Module, gradients.clear, "self set_to_none"),
+    "Optimizer.zero_grad": (Optimizer, gradients.clear, "self set_to_none"),
+    "Optimizer.state_dict": (Optimizer, state_dicts.of_optimizer, "self"),
+    "Optimizer.load_state_dict": (Optimizer, state_dicts.into_optimizer, "self state_dict"),
+    f"GradScaler.{private.UNSCALE}": (torch.amp.GradScaler, gradients.unscale, "self optimizer inv_scale found_inf"),
 }
 _CLIPPING: dict[Function, Function] = {
     nn.utils.clip_grad_norm_: gradients.clip_by_norm,
@@ -46,18 +46,21 @@ _GRAD_NORMS = "lightning.pytorch.utilities.grads", "pytorch_lightning.utilities.
 
 
 def _patch_libraries() -> Handle:
-    handle = Handle(*(patches.method(name, *entry) for name, entry in _METHODS.items()))
-    handle.add(patches.hold("torch.autograd.backward", lambda: private.intercept_backward(gradients.backward)))
-    for pair in _CLIPPING.items():
-        handle.add(patches.hold("torch.nn.utils clipping", functools.partial(private.intercept_decorated, *pair), pair))
+    handle = Handle(*(patches.method(name, cls, own, takes=takes) for name, (cls, own, takes) in _METHODS.items()))
+    handle.add(patches.detour("torch.autograd.backward", private.intercept_backward, gradients.backward))
+    for function, own in _CLIPPING.items():
+        intercept = functools.partial(private.intercept_decorated, function)
+        handle.add(patches.detour("torch.nn.utils clipping", intercept, own, function.__name__))
 
     def in_lightning(module: Any) -> None:
-        install = functools.partial(private.intercept_plain, module.grad_norm, gradients.norms_by_name)
-        handle.add(patches.hold("lightning grad_norm", install, module))
+        def intercept(around: Function) -> patches.Undo:
+            return private.intercept_plain(patches.found(module, "grad_norm", "module norm_type"), around)
+
+        handle.add(patches.detour("lightning grad_norm", intercept, gradients.norms_by_name, module.__name__))
 
     def in_accelerate(module: Any) -> None:
-        if (name := "_clip_grad_norm_dtensor_aware") in vars(module.Accelerator):
-            handle.add(patches.method("accelerate's clipping", module.Accelerator, gradients.clip_for_accelerate, name))
+        own, takes = gradients.clip_for_accelerate, "self parameters max_norm norm_type"
+        handle.add(patches.method("accelerate's clipping", module.Accelerator, own, "clip_grad_norm_", takes))
 
     for name in _GRAD_NORMS:
         handle.add(when_imported(name, in_lightning))
@@ -91,12 +94,13 @@ class Compatibility(Handle):
         super().__init__()
         world, model, settings = weights.world, weights.anatomy.model, driver.planner.settings
         self._world, self._split, self._advised = world, Split(driver.number, weights, calls), False
+        self._split.adopt = functools.partial(_adopt, weakref.ref(driver))
         splits.living[driver.number] = self._split
         self.add(functools.partial(splits.living.pop, driver.number, None))
         self.add(_patch_libraries().remove)
         self.add(calls.open_calls.close)
         self.add(weights.optimizers.for_each(_watch_state_dicts).remove)
-        self.add(register_optimizer_step_pre_hook(functools.partial(_adopt, weakref.ref(driver))).remove)
+        self.add(register_optimizer_step_pre_hook(self._split.adopt).remove)
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
         for optimizer in weights.shares.optimizers:

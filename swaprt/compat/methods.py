@@ -13,7 +13,7 @@ from swaprt.comm.survival import Changes, surviving
 from swaprt.compat import files
 from swaprt.compat.plain_trainers import refuse_plain_trainers
 from swaprt.compat.splits import Split, each_alone, given_up, shares_in, spilling_to
-from swaprt.compat.state_dicts import StateDict, with_weights_on_main
+from swaprt.compat.state_dicts import with_weights_on_main
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
 from swaprt.model import absent
@@ -91,8 +91,6 @@ def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwa
     folder = args[0] if args else kwargs.get(saver.folder)
     note = f"{os.fspath(folder)!r} for " if isinstance(folder, str | os.PathLike) else ""
 
-    def write(state_dict: StateDict | None) -> object:
-        return method(*args, **kwargs | ({} if state_dict is None else {"state_dict": state_dict}))
-
+    write = functools.partial(method, *args, **kwargs)
     with spilling_to(folder):
         return with_weights_on_main(module, f"model.{saver.method}()", note, saver.needed(), write)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from swaprt.driver.calls import Calls
 from swaprt.model.anatomy import State
 from swaprt.support import private
+from swaprt.support.signatures import Function
 from swaprt.weights.store import Weights
 
 
@@ -23,6 +24,8 @@ class Split:
 
     def __init__(self, number: int, weights: Weights, calls: Calls) -> None:
         self.number, self.weights, self.calls = number, weights, calls
+        self.adopt: Function = lambda *_: None  # an optimizer, whose state must then move with the layers
+        self.on_zero_grad: Callable[[], None] = lambda: None
         self.give_up: Callable[[], None] | None = None  # makes the model whole again, if the script did not split it
 
     def spread(self, states: Iterable[State]) -> list[State]:

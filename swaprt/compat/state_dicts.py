@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swaprt.comm.survival import Changes, survives, surviving
-from swaprt.compat.splits import Share, call_on, shares_in, shares_of
+from swaprt.compat.splits import Share, between_calls, call_on, shares_in, shares_of
 from swaprt.errors import RemoteValueError, UsageError
 from swaprt.model import absent
+from swaprt.model.snapshot import untouched
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.swap.slots import cell_of, on_the_host
 from swaprt.weights import masters
-from swaprt.weights.optimizers import parameters_of
+from swaprt.weights.optimizers import parameters_of, wrapped_by
+from swaprt.weights.train_state import unmapped
 
 StateDict = dict[str, Any]
 T = TypeVar("T")
@@ -46,11 +49,11 @@ def _whole(shares: list[Share], original: Function, module: nn.Module, args: Arg
 
 @survives("a save of the model", Changes.NOTHING)
 def with_weights_on_main(
-    module: nn.Module, name: str, note: str, needed: Collection[str] | None, work: Callable[[StateDict | None], T]
+    module: nn.Module, name: str, note: str, needed: Collection[str] | None, work: Callable[[], T]
 ) -> T | None:
-    """Rank 0 borrows the weights and does the `work`. If some keys are `needed`, that gets a state dict of them."""
+    """Rank 0 borrows the weights, or those whose keys are `needed`, and does the `work`."""
     if not (shares := shares_in(module)):  # this rank is the last one left
-        return work(None)
+        return work()
     results = list[T]()
     weights, states = shares[0].split.weights, shares[0].states
     if needed is not None:
@@ -58,9 +61,13 @@ def with_weights_on_main(
         states = [state for state in states if id(state.tensor) in wanted]
 
     def on_main() -> None:
-        entries = () if needed is None else module.state_dict(keep_vars=True).items()
-        present = {key: t.detach() for key, t in entries if isinstance(t, Tensor) and not absent.is_away(t)}
-        results.append(work(None if needed is None else present))
+        flags = [(tensor, tensor.requires_grad) for _, tensor in weights.anatomy.weights]
+        try:  # a library may change the model to save it, as PEFT does to convert an adapter, and only this rank would
+            with untouched(weights.anatomy, weights.world.device.torch), absent.in_state_dicts():
+                results.append(work())
+        finally:
+            for tensor, flag in flags:
+                tensor.requires_grad_(flag)
 
     with call_on(shares, name, lambda: note), weights.lent_to([0], states), weights.world.transport.unhurried():
         weights.world.from_main("saving the model", None, on_main)
@@ -112,8 +119,12 @@ def refuse_partial_state(optimizer: Optimizer) -> None:
 
 def with_whole_state(optimizer: Optimizer, everywhere: bool, work: Callable[[], T]) -> T:
     """During `work`, rank 0's optimizer, or every rank's, has the state of all weights. Every rank calls this."""
-    shares = _shares(optimizer)
-    return _with_whole_state(shares, optimizer, everywhere, work) if shares else work()
+    if not (shares := _shares(optimizer)):
+        return work()
+    parts = [(own, shares_of(functools.partial(parameters_of, own), own)) for own in wrapped_by(optimizer)]
+    for own, its_shares in [*parts, (optimizer, shares)]:
+        work = functools.partial(_with_whole_state, its_shares, own, everywhere, work) if its_shares else work
+    return work()
 
 
 @survives("optimizer.state_dict()", Changes.NOTHING)
@@ -140,16 +151,22 @@ def into_optimizer(
     original: Function, optimizer: Optimizer, state_dict: StateDict, *args: object, **options: object
 ) -> None:
     """`original` may be a library's own, which need neither run the optimizer's hooks nor call torch's."""
+    if not {"state", "param_groups"} <= state_dict.keys():  # it has a form of its own, for optimizers that it wraps
+        return original(optimizer, state_dict, *args, **options)
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
     weights = dict(zip(numbers, parameters_of(optimizer), strict=False))
 
     def load(elsewhere: Collection[int] = ()) -> None:
         own = {
-            number: entry for number, entry in state_dict["state"].items() if id(weights.get(number)) not in elsewhere
+            number: unmapped(entry) if isinstance(entry, dict) else entry
+            for number, entry in state_dict["state"].items()
+            if id(weights.get(number)) not in elsewhere
         }
         original(optimizer, {**state_dict, "state": own}, *args, **options)
         masters.undo_rounding(optimizer, {weights[number]: entry for number, entry in own.items() if number in weights})
 
+    for split in between_calls():
+        split.adopt(optimizer)
     if shares := _shares(optimizer):
         _load_own(shares, optimizer, load)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -18,6 +19,7 @@ from swaprt.errors import ControlError
 from swaprt.plan.problem import Seconds
 from swaprt.plan.rebalance import FIRST
 from swaprt.plan.revise import Decision
+from swaprt.support import tracebacks
 
 HEARTBEAT_SECONDS = 0.4
 
@@ -34,6 +36,7 @@ class Agent:
         self._sampled = 0, 0  # a plan's number, and its samples so far
         self._outbox: deque[tuple[str, Any]] = deque()
         self._lock = threading.Lock()
+        self._progress = -1  # at the latest heartbeat
         self._order: Order | None = None
         self._taken: Order | None = None
         self._order_deadline, self._last_order = 0.0, 0
@@ -125,6 +128,9 @@ class Agent:
         samples = [sample for number, sample in taken if number == plan]
         memory, behind = self._observe()
         beat = replace(self.state, memory=memory, waiting=self.state.waiting or behind, plan=plan, samples=samples)
+        if beat.progress == self._progress and (frame := sys._current_frames().get(threading.main_thread().ident or 0)):
+            beat.place = tracebacks.users_line(frame)
+        self._progress = beat.progress
         body = channel.ask("heartbeat", beat, timeout=10)
         with self._lock:
             if body is not None and (order := check(body, Order)).number != self._last_order:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -132,6 +133,8 @@ class Coordinator:
         for worker, why in self._health.silent(now).items():
             if self.on_silence(worker, why):
                 self._lose(worker, why)
+        if notice := self._health.notice(now):
+            print(f"swaprt: {notice}", file=sys.stderr, flush=True)
         if diagnosis := self._health.diagnose(now):
             self._health.pulses.clear()
             self._on_stall(diagnosis)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from swaprt.control.messages import JOINING, Heartbeat
 
 AFTER_A_BREAK = 5.0  # seconds of silence that suffice once another rank has seen a link break
+NOTICE_SECONDS = 60.0  # without progress, after which the job says where its ranks are
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Health:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.pulses: dict[int, Pulse] = {}  # by worker
+        self._noticed = 0.0  # the latest progress before a standstill that has been told of
 
     def hear(self, beat: Heartbeat, now: float) -> None:
         last = self.pulses.get(beat.worker)
@@ -42,6 +44,22 @@ class Health:
             for worker, pulse in sorted(self.pulses.items())
             if now - pulse.heard > (min(self.timeout, AFTER_A_BREAK) if broken else self.timeout)
         }
+
+    def notice(self, now: float) -> str:
+        """Where each rank is, once for each standstill in which one of them waits or is in a call."""
+        latest = max((pulse.advanced for pulse in self.pulses.values()), default=now)
+        involved = any(pulse.beat.waiting or pulse.beat.activity for pulse in self.pulses.values())
+        if now - latest < NOTICE_SECONDS or latest == self._noticed or not involved:
+            return ""
+        self._noticed = latest
+        places = (
+            f"\n  rank {worker} {'waits' if pulse.beat.waiting else 'is'} {pulse.doing()}"
+            + f", at {pulse.beat.place}" * bool(pulse.beat.place)
+            for worker, pulse in sorted(self.pulses.items())
+        )
+        return (
+            f"no progress for {now - latest:.0f} s. The job goes on, until --timeout if a rank waits.{''.join(places)}"
+        )
 
     def diagnose(self, now: float) -> str:
         """Why the job cannot go on, or nothing."""

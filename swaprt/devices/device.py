@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -96,6 +98,10 @@ class Device:
     def upload(self, tensor: Tensor) -> Tensor:
         """`tensor` on this device, without stalling the host."""
         return tensor.to(self.torch)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which is complete once the device has reached a later mark."""
+        return self.host_buffer(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
 
     def host_buffer(self, size: int) -> Tensor:
         """Bytes on the host that the device can copy to and from without stalling."""
@@ -192,19 +198,37 @@ class CudaDevice(Device):
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad:
-            staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # the user may refill a pinned one
+            staged = self._pinned(functools.partial(torch.empty_like, tensor)).copy_(
+                tensor
+            )  # the user may refill theirs
             return staged.to(self.torch, non_blocking=True)
         return tensor.to(self.torch)
 
     def host_buffer(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return self._pinned(functools.partial(torch.empty, size, dtype=torch.uint8, device="cpu"))
+
+    def _pinned(self, make: Callable[..., Tensor]) -> Tensor:
+        """A host may allow little pinned memory, as WSL2 does. Copies with other memory are slower, and as right."""
+        try:
+            return make(pin_memory=True)
+        except RuntimeError:
+            self._forget_error()
+            return make()
+
+    def _forget_error(self) -> None:
+        """The next launch would report a call that has failed, so let one do that now."""
+        with contextlib.suppress(RuntimeError), private.no_torch_function(), private.no_dispatch_modes():
+            torch.ones(1, device=self.torch)
 
     def large_host_buffer(self, size: int) -> Tensor:
         # torch's own allocator would round the size up to a power of two, and keep the memory for ever.
         view, runtime = memoryview(pages := host.huge_pages(size)), torch.cuda.cudart()
         with private.no_torch_function(), private.no_dispatch_modes():
             buffer = torch.frombuffer(view, dtype=torch.uint8)
-        torch.cuda.check_error(runtime.cudaHostRegister(address := buffer.data_ptr(), size, 0))
+        if int(runtime.cudaHostRegister(address := buffer.data_ptr(), size, 0)):
+            self._forget_error()
+            warnings.warn("This host cannot pin the memory that swaprt swaps to, so swapping is slower.", stacklevel=2)
+            return buffer
 
         def unpin(_: object) -> None:
             self.synchronize()

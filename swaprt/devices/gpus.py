@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +15,7 @@ from swaprt.errors import UsageError
 from swaprt.support import private
 
 SHARE_VARIABLE = "SWAPRT_SHARE_GPUS"
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,39 @@ def take(local_rank: int) -> torch.device:
     if torch.cuda.get_allocator_backend() == "native" and not private.allocator_settings():
         private.set_allocator("expandable_segments:True")
     return torch.device("cuda", local_rank % count)
+
+
+def only(local_rank: int) -> dict[str, str]:
+    """The environment of a process that is to see no GPU but its own, which a script for one process calls number 0."""
+    if not (count := torch.cuda.device_count()):
+        return {}
+    named = os.environ.get(VISIBLE_VARIABLE)
+    return {VISIBLE_VARIABLE: named.split(",")[local_rank % count].strip() if named else str(local_rank % count)}
+
+
+@contextlib.contextmanager
+def explaining_numbers() -> Iterator[None]:
+    """Around a script that sees one GPU."""
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:
+        if any(words in str(error).lower() for words in ("invalid device ordinal", "invalid device id")):
+            error.add_note(
+                'Under swaprt run the script has one GPU, and swaprt spreads its models. Name that one "cuda".'
+            )
+        raise
+
+
+def warn_of_other_contexts(device: torch.device) -> None:
+    """Under `swaprt launch`, as under torchrun, a number names the same GPU on every rank."""
+    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
+        used = min(int(os.environ.get("LOCAL_WORLD_SIZE", 0)), torch.cuda.device_count())
+        if others := [index for index in range(used) if index != device.index and private.has_context(index)]:
+            warnings.warn(
+                f"The rank on {device} has also used cuda:{others[0]}, which takes memory from that GPU's rank. Name "
+                'the device "cuda" or job.device, without a number.',
+                stacklevel=2,
+            )
 
 
 def reserve(local_rank: int) -> None:
@@ -71,4 +107,5 @@ def prepare_nccl(rank: int, seats: Sequence[Seat]) -> None:
 def _hidden_from_each_other(seats: Sequence[Seat]) -> bool:
     """NCCL would try to map a neighbour's memory, which fails when Slurm's cgroups hide that GPU."""
     neighbours = len({seat.host for seat in seats}) < len(seats)
-    return neighbours and "SLURM_STEP_NODELIST" in os.environ and torch.cuda.device_count() == 1
+    tasks = "SLURM_STEP_NODELIST" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ  # no launcher's children
+    return neighbours and tasks and torch.cuda.device_count() == 1

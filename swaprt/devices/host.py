@@ -16,6 +16,7 @@ import psutil
 OWN_GROUPS, GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _MMAP_THRESHOLD = -3
 _STRIPE = 64 << 20
+PINNABLE = 0.8  # of free memory, for what GPUs swap. Pinned memory cannot be reclaimed, and saves need room too.
 
 # By controller (none in version 2): the file with the limit, and the entries of memory.stat that cannot be reclaimed.
 _CGROUP_FILES = {

@@ -134,6 +134,8 @@ class Adapter:
                 raise
             if call.regrouped and start_over():
                 raise UncheckedPath
+            if call.trimmed:  # nothing is proved for the new path yet
+                call = replace(call, microbatches=[part.as_given() for part in call.microbatches], trimmed=False)
             carrying = call.programs[first.microbatch].record.carrying
             ahead = replicated and max(call.counted, default=0) > first.microbatch
             if (ahead and (carrying.counters or carrying.common or carrying.unreplicable)) or (

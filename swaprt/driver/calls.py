@@ -25,11 +25,11 @@ from swaprt.driver.overlap import Overlap
 from swaprt.driver.repeating import Gradients, until_it_fits
 from swaprt.driver.trimming import Trimming
 from swaprt.errors import LostWorkerError, PlacementError, SplitError, UsageError
-from swaprt.model import randomness
+from swaprt.model import captures, randomness
 from swaprt.model.findings import Findings
 from swaprt.model.side_state import DeclaresSideState, SideState
 from swaprt.plan import ordering
-from swaprt.runtime import microbatches, whole
+from swaprt.runtime import microbatches, padding, whole
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
 from swaprt.runtime.flights import Graphs
@@ -63,7 +63,7 @@ class Request:
     scale: Callable[[], float] = lambda: 1.0
     backward_later: bool = False
     whole: WholeBatch | None = None  # the batch, if the script calls the model itself
-    captures: Sequence[object] = ()
+    captures: Sequence[Any] = ()
     trims: bool = False  # its result is a loss, to which padding should make no difference
     may_regroup: bool = True
 
@@ -81,8 +81,8 @@ class Calls:
         self._world, self._anatomy = weights.world, weights.anatomy
         self._digests, self._telemetry = microbatches.Digests(self._world.device), Telemetry(self._world)
         self.open_calls = OpenCalls(driver.number, self._resume, weights, self._settings.swap_dir is not False)
-        padding = driver.planner.cutter.padding
-        self._trimming = None if padding is None else Trimming(driver, weights, padding)
+        mask = driver.planner.cutter.padding
+        self._trimming = None if mask is None else Trimming(driver, weights, mask)
         self.overlap = Overlap(driver, weights)
         self.stepped = False  # the last call was a step, which has run its own backward
         self.warned = False  # that the loss depends on the cut
@@ -94,7 +94,7 @@ class Calls:
         return self._settings.loss_fn
 
     def check_padding(self, example: object) -> None:
-        """Refuse it at once if it would change the loss of the example."""
+        """Say at once if it has to stay."""
         if self._trimming is not None:
             call = self._driver.call_on_the_example()
             if len({part.signature() for part in call.microbatches}) == 1:  # otherwise the first step checks it
@@ -112,6 +112,8 @@ class Calls:
         training: bool,
         scale: Callable[[], float] = lambda: 1.0,
     ) -> Any:
+        if self._trimming is not None:
+            batch = padding.on_the_host(batch, self._world.device)
         request = Request(
             name, function or self._loss_fn(name), batch, training, self._settings.loss_weight, scale, trims=True
         )
@@ -165,7 +167,7 @@ class Calls:
             refusal = "it was given a cache that was filled with gradients on. Fill that under torch.no_grad()"
         inputs = [tensor for tensor in inputs if tensor.requires_grad]
         request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
-        request.captures = whole.captures_in(self._anatomy.named[path].modules() if path else self._anatomy.modules)
+        request.captures = captures.captures_in(self._anatomy.named[path].modules() if path else self._anatomy.modules)
         with contextlib.ExitStack() as stack:
             try:
                 call, _ = stack.enter_context(self._open(request))
@@ -214,6 +216,9 @@ class Calls:
             stack.enter_context(torch.inference_mode(False))
             if request.whole or request.backward_later:  # with the script's hooks, each rank would save other tensors
                 stack.enter_context(private.no_saved_tensor_hooks())
+            if request.whole and request.captures and len({len(own.captures) for own in openings}) == 1:
+                stack.enter_context(captures.evened_out(request.captures, [own.captures for own in openings]))
+                request.whole.follow(request.captures)
             self._agree(request, openings)
             if len({own.meters for own in openings}) > 1:  # only some ranks have them, so they are their own business
                 side = SideState()
@@ -251,7 +256,7 @@ class Calls:
             request.scale(),
             list(map(driver.deployment.numbers.get, cache_keys)),
             world.agent.take_order(driver.number if settled else -1),
-            len(request.captures),
+            list(map(len, request.captures)),
             len(side.tables),
             self._keeps_order(request, parts),
             self._trimming is not None and training and bool(self._weights.by_gradient()[1]),  # it could not start over
@@ -270,13 +275,11 @@ class Calls:
             return True
         if self._trimming is None and not ordering.are_uneven([part.elements() for part in parts]):
             return True
-        return bool(whole.captures_in(self._anatomy.modules) or self._weights.by_gradient()[1])
+        return bool(captures.captures_in(self._anatomy.modules) or self._weights.by_gradient()[1])
 
     def _agree(self, request: Request, openings: Sequence[Opening]) -> None:
         if any(own.batch is None for own in openings):
             self._digests.forget()
-        if request.whole and request.captures and len({own.captures for own in openings}) == 1:
-            request.whole.follow(request.captures)
         if openings[0].order is not None:
             self._driver.obey(openings[0].order)
         opening.compare(openings, request.name, self._driver.position.step)
@@ -326,6 +329,7 @@ class Calls:
         sizes, mesh = [part.elements() for part in call.microbatches], self._driver.blueprint.mesh
         if request.trims and self._trimming is not None and not isinstance(request.batch, Microbatches):
             call.regrouped = self._driver.planner.cutter.trim.regroup and len(sizes) > 1
+        call.trimmed = any(part.elements() < part.as_given().elements() for part in call.microbatches)
         call.uneven = request.trims and ordering.are_uneven(sizes)
         if call.uneven and call.any_order and not any(own.ordered for own in openings):
             counts = [len(mesh.share(len(sizes), replica)) for replica in range(mesh.replicas)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from swaprt.driver.settings import Settings
 from swaprt.model import companions, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.mesh import Mesh
-from swaprt.plan.problem import Load, Problem, Rank, Rates, VisitCost, Weight
+from swaprt.plan.problem import Host, Load, Problem, Rank, Rates, VisitCost, Weight
 from swaprt.split.record import Record, Visit
 from swaprt.support import private
 from swaprt.support.sizes import format_bytes
@@ -24,6 +25,7 @@ from swaprt.weights.shares import Shares, share_out
 # The runtime's own costs, in the time that the host takes to dispatch one operator.
 STAGE_OPERATORS = 25
 REPLAY_OPERATORS = 2
+SMALLEST_BLOCK = 512  # bytes, in torch's allocator for a GPU
 PARTS_GAIN, PARTS_SECONDS = 0.15, 0.01
 
 
@@ -37,6 +39,7 @@ class Costs:
     batch_bytes: int
     swap_bandwidth: float
     swap_overlap: float
+    host: Host
     planning_only: bool
     in_files: frozenset[int] = frozenset()  # the states whose first values can be read again
     allocation_seconds: float = 0.0
@@ -126,11 +129,13 @@ class Costs:
             overhead=STAGE_OPERATORS * operator,
             hints=_outside_hint(record.outside_bytes, sum(weight.size for weight in weights)) + list(self.hints),
             everywhere=self.batch_bytes
+            + self._smallest_blocks
             + record.outside_bytes
             + sum(weights[index].size for index in record.everywhere),
             recording=record.real_bytes,
             swap_bandwidth=self.swap_bandwidth,
             swap_overlap=self.swap_overlap,
+            host=self.host,
             swap_duplex=self.hardware.rates.overlapped,
             notes=[
                 f"{type(o).__name__} is not known to treat each parameter alone, so its "
@@ -144,6 +149,12 @@ class Costs:
                 max((traits.temp_of_all for traits in stepping), default=0.0),
             ),
         )
+
+    @functools.cached_property
+    def _smallest_blocks(self) -> int:
+        """A weight that is elsewhere or swapped out still has one element, and so has each of its companions."""
+        pieces = {id(tensor) for module in self.anatomy.modules for tensor in companions.of_module(module)}
+        return SMALLEST_BLOCK * (len(self.anatomy.states) + len(pieces)) * self.hardware.rates.overlapped
 
     def _call(self, visit: Visit, operator: float) -> VisitCost:
         work, rates = visit.work, self.hardware.rates

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from swaprt.comm.world import World
 from swaprt.driver.settings import Settings
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size, split
-from swaprt.runtime.padding import TRIMS, UNTRIMMED, Padding
+from swaprt.runtime.padding import BEST, UNTRIMMED, Padding
 
 
 class Cutter:
@@ -17,8 +17,8 @@ class Cutter:
         self._world, self._fails = world, fails
         self._automatic = settings.microbatches == "auto"
         self.padding = None if settings.padding is None else Padding(settings.padding)
-        # The way that has passed the latest check
-        self.trim = UNTRIMMED if self.padding is not None and self.padding.tentative else TRIMS[0]
+        # The way that has been proved for the latest batch
+        self.trim = UNTRIMMED if self.padding is not None and self.padding.tentative else BEST
         self._works: dict[int, bool] = {}  # by a microbatch's rows
 
     def split(self, batch: object, count: int) -> list[Microbatch]:

@@ -30,7 +30,7 @@ from swaprt.model.side_state import SideState
 from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
-from swaprt.plan.problem import Times
+from swaprt.plan.problem import Host, Times
 from swaprt.plan.revise import Change, Decision
 from swaprt.profiler.optimizers import Traits, needs_closure, study
 from swaprt.runtime import microbatches
@@ -110,7 +110,10 @@ class Driver:
         planner, costs = self.planner, self.planner.costs
         if self.plan.swaps:  # a trial would time the swapping too, so only the swap tier is measured
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
-            planner.costs, samples = replace(costs, swap_bandwidth=min(filter(None, found))), []
+            host = replace(
+                costs.host, bandwidth=Host.bandwidth
+            )  # the ranks were timed together, so it is in their rates
+            planner.costs, samples = replace(costs, swap_bandwidth=min(filter(None, found)), host=host), []
         else:
             call, count = self.call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
             largest = planner.cutter.largest(self.blueprint.example, self.blueprint.microbatches)
@@ -158,6 +161,7 @@ class Driver:
         if (traits.separable is False or needs_closure(optimizer)) and settings.may_split(size):
             raise inseparable(optimizer)
         self._weights.optimizers.add(optimizer, replace(traits, streamable=False, seconds=0.0))
+        self._weights.take_over(optimizer)
 
     def start_over(self, old: Blueprint) -> None:
         """On the ranks that are left."""

@@ -15,7 +15,7 @@ class Opening(NamedTuple):
     scale: float
     recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
     order: Order | None  # only rank 0 gets any
-    captures: int  # containers that the script's hooks fill
+    captures: list[int]  # the lengths of the containers that the script's hooks fill
     meters: int  # tables in the function's `SideState`
     ordered: bool  # its microbatches must run in their own order
     ungrouped: bool  # its rows must stay in their microbatches

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from swaprt.comm.failures import is_out_of_memory
+from swaprt.driver.chance import NoChance, rounding_of
 from swaprt.driver.costs import choose_parts
 from swaprt.driver.cuts import trial_on
 from swaprt.driver.driver import Driver
 from swaprt.driver.trial import without_trace
-from swaprt.driver.trimming import NoChance, rounding_of
 from swaprt.hooks.calls import has_user_hooks
 from swaprt.model import head_products
 from swaprt.model.side_state import DeclaresSideState, numbers_in
@@ -123,7 +123,13 @@ class Overlap:
         def parted(meeting: Meeting) -> Call:
             whole.made_of(parts := cut(meeting.ragged))
             return replace(
-                call, microbatches=parts, programs=[program] * count, meeting=meeting, whole=whole, repeatable=True
+                call,
+                microbatches=parts,
+                programs=[program] * count,
+                meeting=meeting,
+                whole=whole,
+                repeatable=True,
+                trimmed=call.trimmed or meeting.ragged,
             )
 
         if (key := (program.number, len(places[0].keys), places[0].lazy, traits)) not in self._checked:

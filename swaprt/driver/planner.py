@@ -142,14 +142,17 @@ class Planner:
             times
         )
         limits = [workload.limits.get(place, rank.budget) for place, rank in enumerate(problem.ranks)]
+        parts = self.cutter.split(example, count)
         suggests = settings.padding is None and settings.loss_fn is not None
         return replace(
             problem,
             ranks=[replace(rank, budget=limit) for rank, limit in zip(problem.ranks, limits, strict=True)],
             pins=unit_pins(pins, problem.units()),
             divisible=not isinstance(example, Microbatches) and count < batch_size(example),
-            scales=self._scales(workload, problem),
+            scales=self._scales(workload, problem, parts),
             shapes=workload.shapes,
+            tokens=sum(map(Microbatch.tokens, parts)),
+            samples=sum(part.size for part in parts),
             parts=self._parts(workload),
             hints=problem.hints + (padding.hint(example, count) if suggests else []),
         )
@@ -166,9 +169,9 @@ class Planner:
         parts = choose_parts(workload.record, batch.size, growth, workload.mesh.stages, rates)
         return parts if parts > 1 else of_a_trainer
 
-    def _scales(self, workload: Workload, problem: Problem) -> list[float]:
+    def _scales(self, workload: Workload, problem: Problem, parts: Sequence[Microbatch]) -> list[float]:
         """Those of the replica that has the most to do."""
-        sizes = [part.elements() for part in self.cutter.split(workload.example, workload.microbatches)]
+        sizes = [part.elements() for part in parts]
         if len(sizes) != workload.microbatches or not ordering.are_uneven(sizes) or self.settings.deterministic:
             return []
         shares = ordering.shares(sizes, [problem.microbatches] * problem.replicas)

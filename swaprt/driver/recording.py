@@ -70,7 +70,7 @@ def record(
             loans.end()
 
     made = world.gather("recording the model", Record | None, loans.serve if world.rank else discover)[0]
-    if world.rank == 0 and any(companions.aliases(anatomy, state) for state in anatomy.parameters):
+    if world.rank == 0 and any(map(companions.of_module, anatomy.modules)):
         gc.collect()  # the recording's snapshots have views of those, which would keep the weights in memory
     if made is None or not made.visits:
         raise UsageError("The model has no layers or parameters, so there is nothing to place.")

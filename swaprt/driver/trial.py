@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from swaprt.driver import calibration
+from swaprt.model import captures
 from swaprt.model.snapshot import Snapshot, untouched
 from swaprt.plan.problem import Seconds
 from swaprt.runtime import stopwatch
@@ -57,7 +58,8 @@ def without_trace(runner: Runner, weights: Weights, deployment: Deployment, call
         parameter.grad = None
     try:
         with untouched(anatomy, device.torch, hooks), runner.external.untouched(), call.side.untouched():
-            yield
+            with captures.put_back(anatomy.modules, call.function):
+                yield
     finally:
         state.restore()
         runner.noted, attributes.holders = noted, holders

@@ -1,68 +1,27 @@
-"""Finds the best way to drop a batch's padding that changes neither the loss nor the gradients.
+"""Finds the best way to drop a batch's padding that is proved to change nothing. See `split.sketches`.
 
-One check serves all batches of the same traits. It runs the real model twice, with chance taken out of it.
+A proof holds for one recorded path, and for all batches of the same traits. Each call checks the traits on the host,
+and the last stage checks the path.
 """
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from swaprt.comm.failures import is_out_of_memory
-from swaprt.driver.cuts import is_halved
+from swaprt.driver.cuts import trial_on
 from swaprt.driver.driver import Driver
-from swaprt.driver.trial import without_trace
-from swaprt.errors import LinkError, UsageError
-from swaprt.model.side_state import numbers_in
 from swaprt.runtime.executor import Call
-from swaprt.runtime.losses import Losses
-from swaprt.runtime.microbatches import Microbatch, weigh
-from swaprt.runtime.padding import TRIMS, UNTRIMMED, Padding, Trim
-from swaprt.support import tree
-from swaprt.support.signatures import Args, Function, Kwargs
-from swaprt.weights import clipping
+from swaprt.runtime.microbatches import Microbatch, Microbatches, split, weigh
+from swaprt.runtime.padding import UNTRIMMED, Padding, Traits, Trim
+from swaprt.split.sketches import Sketch, agree
 from swaprt.weights.store import Weights
 
-FULL, TF32, HALF = 2e-5, 1e-3, 1e-2  # how far rounding may move a result, by the precision of the products
-ROOM = 1.25  # gradients are compared too, unless the padded microbatch is larger than planned for by more than this
-
-_NORMS = "the list of gradients"
-_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout}
-_ATTENTIONS: dict[Function, int] = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}  # dropout_p
-_DRAWS = {
-    torch.rand,
-    torch.rand_like,
-    torch.randn,
-    torch.randn_like,
-    Tensor.uniform_,
-    Tensor.normal_,
-    Tensor.bernoulli_,
-}
-
-
-class NoChance(TorchFunctionMode):
-    """What is drawn depends on shapes, so it would hide whether the padding matters."""
-
-    def __torch_function__(self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _DROPOUTS and kwargs.get("p") != 0 and kwargs.get("training") is not False:
-            return args[0].clone()
-        if (place := _ATTENTIONS.get(func)) is not None and len(args) > place:
-            args = *args[:place], 0.0, *args[place + 1 :]
-        elif place is not None:
-            kwargs = kwargs | {"dropout_p": 0.0}
-        result = func(*args, **kwargs)
-        return result.fill_(0.75) if func in _DRAWS and not result.requires_grad else result
-
-
-def rounding_of(call: Call, weights: Weights) -> float:
-    return HALF if is_halved(call, weights) else TF32 if weights.world.device.torch.type == "cuda" else FULL
+LENGTHS = 7, 3, 6, 4  # of a probe's rows. Sorting by length gives each another neighbour.
+MOST_PROOFS = 8  # for one kind of batch. A function that keeps changing its path keeps its padding.
 
 
 class Trimming:
@@ -71,73 +30,69 @@ class Trimming:
     def __init__(self, driver: Driver, weights: Weights, padding: Padding) -> None:
         self._driver, self._weights, self._padding = driver, weights, padding
         self._known: dict[Hashable, Trim] = {}
+        self._proofs = Counter[Hashable]()
 
     def way(self, call: Call, batch: object, may_regroup: bool = True) -> Trim:
         """`call` has the batch's microbatches with their padding."""
-        padding, parts = self._padding, call.microbatches
-        trims = [trim for trim in TRIMS if (may_regroup and call.any_order) or not trim.regroup]
-        if padding.tentative and all(padding.trimmed(part, 0).elements() == part.elements() for part in parts):
-            return trims[0]  # which drops nothing
-        key = padding.traits(parts), trims[0], *(program.number for program in dict.fromkeys(call.programs))
-        if key not in self._known:
-            self._known[key] = self._find(call, batch, trims)
+        if not (traits := self._padding.traits(call.microbatches)).sides:
+            return Trim(False, 0)  # which drops nothing
+        regroups = may_regroup and call.any_order and len(call.microbatches) > 1 and not isinstance(batch, Microbatches)
+        kind = traits, regroups, call.training
+        if (key := (kind, *(program.number for program in dict.fromkeys(call.programs)))) not in self._known:
+            self._proofs[kind] += 1
+            found = self._weights.world.from_main(
+                "looking at what padding changes", Trim, lambda: self._find(call, traits, regroups, self._proofs[kind])
+            )
+            self._known[key] = Trim(*found)
         return self._known[key]
 
-    def _find(self, call: Call, batch: object, trims: Sequence[Trim]) -> Trim:
-        cuts = {trim: self._padding.split(batch, len(call.microbatches), trim) for trim in trims}
-        fits = max(map(Microbatch.elements, call.microbatches)) <= ROOM * self._driver.blueprint.elements
-        call = replace(call, training=call.training and fits, guarded=True)
-        tolerance = rounding_of(call, self._weights)
-        expected, problem = self._measure(call, call.microbatches), ""
-        for trim, parts in cuts.items():
-            try:
-                found = self._measure(call, parts)
-            except Exception as error:
-                if isinstance(error, LinkError) or is_out_of_memory(error):
-                    raise
-                problem = f"the loss function raises ({error})"
-                continue
-            if not (problem := _difference(expected, found, tolerance)):
-                return trim
-        if self._padding.tentative:
-            return UNTRIMMED
-        raise UsageError(
-            f"padding={self._padding.name!r} would change the numbers at step {self._driver.position.step}: without "
-            f"the padding, {problem}. The model must ignore masked tokens, their labels must be -100, a mean must be "
-            "over real tokens, and padding on the left needs position_ids. Mend that, or remove padding=."
+    def _find(self, call: Call, traits: Traits, regroups: bool, attempt: int) -> Trim:
+        try:
+            margin, problem = (
+                self._margin(call, traits) if attempt <= MOST_PROOFS else (None, "its path keeps changing")
+            )
+            if margin is not None:
+                return Trim(regroups and self._may_regroup(call, traits, margin), margin)
+        except Exception as error:  # the function needs real values, for one
+            problem = f"it cannot be followed ({type(error).__name__}: {error})"
+        if not self._padding.tentative:
+            warnings.warn(
+                f"padding={self._padding.name!r} drops nothing from batches like that of step {call.step}, since the "
+                f"loss function may depend on it: {problem}. The model must ignore masked tokens, their labels must be "
+                "-100, a mean must be over real tokens, and padding on the left needs position_ids.",
+                stacklevel=2,
+            )
+        return UNTRIMMED
+
+    def _sketch(self, call: Call, part: Microbatch) -> Sketch:
+        with torch.set_grad_enabled(call.training):
+            return trial_on(self._weights, call.function, call.side, part).sketch()
+
+    def _margin(self, call: Call, traits: Traits) -> tuple[int | None, str]:
+        """The fewest columns of padding that must stay, or why no such number will do."""
+        probe = self._padding.probe(call.microbatches, traits, LENGTHS[: 1 + traits.several])
+        padded, problem = self._sketch(call, probe), ""
+        for margin in (0, 1):
+            if not (problem := padded.difference(self._sketch(call, self._padding.trimmed(probe, margin)))):
+                return margin, ""
+        return None, problem
+
+    def _may_regroup(self, call: Call, traits: Traits, margin: int) -> bool:
+        """Whether the loss is the same whichever rows share a microbatch."""
+        if not traits.several:
+            return True
+        batch = self._padding.probe(call.microbatches, traits, LENGTHS).build()
+        given, grouped = (
+            self._loss(call, own) for own in (split(batch, 2), self._padding.split(batch, 2, Trim(True, margin)))
         )
+        return given.keys() == grouped.keys() and all(agree(given[key], grouped[key]) for key in given)
 
-    def _measure(self, call: Call, parts: Sequence[Microbatch]) -> dict[str, Tensor]:
-        driver, weights, world = self._driver, self._weights, self._weights.world
-        shares = weigh(list(parts), driver.planner.settings.loss_weight)
-
-        def attempt(call: Call) -> dict[str, Tensor]:
-            losses = Losses(world.device, shares, call.rules, call.training)
-            with without_trace(driver.runner, weights, driver.deployment, call, hooks=False):
-                ledger = call.side.ledger()
-                with NoChance():
-                    outcome = driver.runner.run(driver.deployment, replace(call, counted=frozenset()), losses)
-                norm = {_NORMS: clipping.each_norm(weights, 2.0)} if call.training else {}
-                if self._padding.tentative:  # nobody has asked for it, so it must not change a log either
-                    norm["a metric"] = torch.tensor(numbers_in(ledger), dtype=torch.float64, device="cpu")
-            ruled = [part.value() for part in losses.ruled.deliver(world, outcome.summaries)]
-            leaves, structure = tree.flatten(losses.combine(outcome.summaries, outcome.loss_sums, ruled))
-            named = zip(tree.paths(structure, "the loss"), leaves, strict=True)
-            return {name: leaf for name, leaf in named if isinstance(leaf, Tensor)} | norm
-
-        return driver.adapter.persist(replace(call, microbatches=list(parts)), attempt)
-
-
-def _difference(expected: dict[str, Tensor], found: dict[str, Tensor], tolerance: float) -> str:
-    for name, value in expected.items():
-        if name not in found or found[name].shape != value.shape:
-            return f"{name} has another shape"
-        if name == _NORMS:  # each weight's, since a small gradient would vanish in the whole norm
-            if (
-                value.isfinite().all()
-                and not (change := torch.dist(found[name], value)) <= 5 * tolerance * value.norm()
-            ):
-                return f"the gradients change by {change / value.norm():.2%} or more"
-        elif not torch.allclose(found[name].double(), value.double(), tolerance, tolerance / 100, equal_nan=True):
-            return f"{name} is {found[name].double().mean():.6g} and not {value.double().mean():.6g}"
-    return ""
+    def _loss(self, call: Call, parts: Sequence[Microbatch]) -> dict[Hashable, float]:
+        results = [self._sketch(call, part).results for part in parts]
+        shares, combined = weigh(list(parts), self._driver.planner.settings.loss_weight), {}
+        for key in results[0]:
+            values, rule = [own[key] for own in results], call.rules.get("loss" if key is None else key, "mean")
+            if rule == "mean":
+                values = [share * value for share, value in zip(shares, values, strict=True)]
+            combined[key] = max(values) if rule == "max" else min(values) if rule == "min" else sum(values)
+        return combined

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from swaprt.model import deferral
-from swaprt.support import patches
+from swaprt.support import patches, versions
 from swaprt.support.imports import when_imported
 from swaprt.support.signatures import Function
 from swaprt.weights.files import TensorFiles, list_tensors
 
 _PATCH = "from_pretrained's helpers"
 without_files = False  # for `swaprt plan`: a model's configuration is enough, and its weights are never fetched
+has_made_up = False  # some model's weights, for that reason
 on_load: Callable[[Any], None] | None = None  # gets each model that has been deferred
 
 
@@ -28,14 +29,15 @@ on_load: Callable[[Any], None] | None = None  # gets each model that has been de
 def deferred() -> Iterator[None]:
     """Meanwhile `from_pretrained` builds its model, and reads no weights. A `Pipeline` reads each rank's own."""
     with contextlib.ExitStack() as stack:
+        for library in ("transformers", "diffusers"):
+            stack.callback(when_imported(library, lambda module: versions.require(module.__name__)))
         stack.callback(when_imported("transformers.modeling_utils", functools.partial(_in_transformers, stack)))
         stack.callback(when_imported("diffusers.models.modeling_utils", functools.partial(_in_diffusers, stack)))
         yield
 
 
-def _patch(stack: contextlib.ExitStack, owner: object, name: str, around: Function) -> None:
-    if name in vars(owner):
-        stack.callback(patches.method(_PATCH, owner, around, name))
+def _patch(stack: contextlib.ExitStack, owner: object, name: str, around: Function, takes: str = "") -> None:
+    stack.callback(patches.method(_PATCH, owner, around, name, takes))
 
 
 def tensors_in(files: Sequence[str]) -> dict[str, Tensor]:
@@ -45,9 +47,12 @@ def tensors_in(files: Sequence[str]) -> dict[str, Tensor]:
 
 
 def _load(original: Function, *args: object, **options: Any) -> object:
-    """`from_pretrained`. A `device_map` that spreads the model would add hooks that move tensors."""
-    if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
-        options["device_map"] = None
+    """`from_pretrained`."""
+    if "device_map" in options or without_files:
+        options["device_map"] = _on_one_device(options.get("device_map"))
+    attention = options.get("attn_implementation") or getattr(options.get("config"), "_attn_implementation", None)
+    if without_files and "flash" in str(attention):  # torch's own takes the same memory, and needs no GPU to load
+        options["attn_implementation"] = "sdpa"
     with deferral.in_a_loader():
         loaded = original(*args, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -61,6 +66,18 @@ def _load(original: Function, *args: object, **options: Any) -> object:
     return loaded
 
 
+def _on_one_device(device_map: object) -> object:
+    """One that spreads the model would add hooks that move tensors. Any GPU that it names stands for this rank's."""
+    if without_files:
+        return "cpu"
+    if device_map is None or device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return None
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    if any(isinstance(place, int) or str(place).startswith("cuda") for place in places) and torch.cuda.is_available():
+        return {"": torch.cuda.current_device()}
+    return device_map
+
+
 def _nothing(*_: object, **__: object) -> None:
     """In place of reserving the whole model's memory on a GPU."""
 
@@ -69,7 +86,9 @@ def _in_transformers(stack: contextlib.ExitStack, module: ModuleType) -> None:
     def read(
         original: Function, model: Any, given: object, files: Sequence[str], config: Any, *more: Any, **options: Any
     ) -> object:
+        global has_made_up
         if given is None and without_files:
+            has_made_up = True
             if config.hf_quantizer is not None:
                 config.hf_quantizer.pre_quantized = False
             tensors = {k: t for k, t in model.state_dict().items() if k not in model.all_tied_weights_keys}
@@ -80,7 +99,9 @@ def _in_transformers(stack: contextlib.ExitStack, module: ModuleType) -> None:
         return ([], {"dtype": torch.float32}) if without_files else original(*args, **options)
 
     _patch(stack, module.PreTrainedModel, "from_pretrained", _load)
-    _patch(stack, module.PreTrainedModel, "_load_pretrained_model", read)
+    _patch(
+        stack, module.PreTrainedModel, "_load_pretrained_model", read, "model state_dict checkpoint_files load_config"
+    )
     _patch(stack, module, "_get_resolved_checkpoint_files", no_files)
     _patch(stack, module, "caching_allocator_warmup", _nothing)
 
@@ -99,4 +120,4 @@ def _in_diffusers(stack: contextlib.ExitStack, module: ModuleType) -> None:
     _patch(stack, module.ModelMixin, "from_pretrained", _load)
     _patch(stack, module, "_caching_allocator_warmup", _nothing)
     for owner in (module, importlib.import_module("diffusers.models.model_loading_utils")):
-        _patch(stack, owner, "load_state_dict", read)
+        _patch(stack, owner, "load_state_dict", read, "checkpoint_file")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import nn
 
 from swaprt.formats.peft import Adapted
@@ -17,6 +18,13 @@ def _bases(module: nn.Module) -> set[tuple[str, str]]:
 
 def conventions_of(model: nn.Module) -> Conventions:
     return next((kind for base, kind in _KINDS.items() if base in _bases(model)), Conventions)(model)
+
+
+def choose_kernels(model: nn.Module, device: torch.device) -> None:
+    """For the device that the model will run on, which is not where its weights are now."""
+    for module in model.modules() if device.type != "cpu" else ():
+        if ("transformers", "PreTrainedModel") in _bases(module):
+            Pretrained(module).choose_kernels(device)
 
 
 def mergers_of(module: nn.Module) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from swaprt.checkpoint.shards import on_host
 from swaprt.errors import CheckpointError
-from swaprt.support import private
+from swaprt.support import private, versions
 from swaprt.weights.conventions import Conventions, Portion, Values, as_it_is
 from swaprt.weights.files import Stored
 
@@ -27,11 +28,10 @@ class Pretrained(Conventions):
 
     def under(self, keys: Collection[str], found: Mapping[str, Stored]) -> Mapping[str, Stored]:
         """For a model with these `keys`."""
-        try:
-            from transformers import core_model_loading as loading
-            from transformers.conversion_mapping import get_model_conversion_mapping
-        except ImportError:  # before version 5, keys on disk are those in memory
-            return found
+        versions.require("transformers")
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
         transforms = get_model_conversion_mapping(self.model)
         renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
@@ -86,6 +86,12 @@ class Pretrained(Conventions):
                     self.model.generation_config = type(present).from_pretrained(folder)
                 except (OSError, ValueError) as error:
                     raise CheckpointError(f"Cannot read generation_config.json: {error} Mend or remove it.") from None
+
+    def choose_kernels(self, device: torch.device) -> None:
+        """It picks the hub's kernels by its first weight's device, as it loads and at each `train()` or `eval()`."""
+        model = self.model
+        if getattr(model, "use_kernels", False) and "device_map" in inspect.signature(model.set_use_kernels).parameters:
+            model.set_use_kernels(True, device_map={"": device})
 
     def is_computed(self, name: str) -> bool:
         return name in (getattr(self.model, "_keys_to_ignore_on_save", None) or ())

@@ -46,7 +46,7 @@ def watching() -> Handle:
     if not in_use():
         return Handle()
     interface = sys.modules["triton.runtime.jit"].KernelInterface
-    return Handle(patches.method("triton.KernelInterface.__getitem__", interface, _with_grid))
+    return Handle(patches.method("triton.KernelInterface.__getitem__", interface, _with_grid, takes="self grid"))
 
 
 @contextmanager

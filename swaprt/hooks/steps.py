@@ -49,5 +49,6 @@ def around_step(optimizer: Optimizer, depth: Depth, around: Callable[[Step], obj
         if not links:
             del vars(optimizer)[_LINKS]
 
-    install = functools.partial(private.intercept_decorated, hooked, functools.partial(_step, hooked))
+    step = patches.witnessed("Optimizer.step", functools.partial(_step, hooked))
+    install = functools.partial(private.intercept_decorated, hooked, step)
     return Handle(patches.hold("Optimizer.step", install, hooked), remove)

@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.serialization import config
 
 from swaprt.checkpoint.format import Position
 from swaprt.comm import survival
 from swaprt.compat import splits
 from swaprt.compat.collectives import barrier
+from swaprt.compat.lent_gradients import LentGradients
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
 from swaprt.integrations import first_use, script
@@ -32,7 +34,8 @@ from swaprt.model import deferral
 from swaprt.pipeline import Pipeline
 from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.padding import Tentative
-from swaprt.support.signatures import BatchFunction
+from swaprt.support import patches, whole_files
+from swaprt.support.signatures import BatchFunction, Function
 from swaprt.weights import sharding
 from swaprt.weights.masters import keep_masters
 
@@ -45,9 +48,18 @@ def check_options(options: Mapping[str, object]) -> None:
         raise UsageError(f"{unknown[0]} is no option of a pipelined trainer. Choose from {', '.join(allowed)}.")
 
 
-def mapped_files() -> contextlib.AbstractContextManager[object]:
-    """`torch.load` then reads only the tensors that this rank keeps."""
-    return config.patch({"load.mmap": True})  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def mapped_files() -> Iterator[None]:
+    """`torch.load` then reads only the tensors that this rank keeps. An optimizer takes copies of those."""
+
+    def load(original: Function, f: Any, *args: object, **options: Any) -> object:
+        if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
+            whole_files.spare(f)
+            options["mmap"] = True
+        return original(f, *args, **options)
+
+    with Handle(patches.method("torch.load", torch, load, takes="f")):
+        yield
 
 
 _hosts: weakref.WeakSet[Host] = weakref.WeakSet()
@@ -113,8 +125,10 @@ class Host:
                 host.close()
             with script.splitting(whole, options):
                 self.pipeline = Pipeline(whole, function, example=example, optimizer=optimizers, **options, **more)
+            split = splits.living[self.pipeline._driver.number]
+            self.pipeline._cleanup.enter_context(LentGradients(split))
             if script.current is not None:
-                splits.living[self.pipeline._driver.number].give_up = self.make_whole
+                split.give_up = self.make_whole
             self._built_for, self._example = [model, function, *optimizers], example
             if (transactions := survival.active()) is not None:
                 transactions.on_recovery.append(self._renumbered)

@@ -39,7 +39,7 @@ def longest_batch(trainer: Any, usual: object) -> object | None:
     try:
         with torch.random.fork_rng([]):
             lengths, dataset = _lengths(trainer.train_dataset), trainer.train_dataset
-            rows = heapq.nlargest(trainer.args.train_batch_size, range(len(lengths)), lengths.__getitem__)
+            rows = heapq.nlargest(trainer._train_batch_size, range(len(lengths)), lengths.__getitem__)
             made = trainer.data_collator([dataset[row] for row in rows]) if rows else None
     except Exception:  # the trainer prepares its rows in a way of its own
         return None

@@ -9,7 +9,6 @@ import types
 import warnings
 from typing import Any
 
-import torch
 import transformers
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import DataLoaderDispatcher
@@ -46,7 +45,7 @@ def count_one_process() -> None:
     """Some arguments work out batch sizes as they are made, which is before any trainer has seen them."""
     arguments = transformers.TrainingArguments
     for name, alone in (("world_size", 1), ("parallel_mode", ParallelMode.NOT_PARALLEL)):
-        one = property(functools.partial(_while_being_made, alone, vars(arguments)[name].fget))
+        one = property(functools.partial(_while_being_made, alone, patches.found(arguments, name).fget))
         _for_good.enter_context(patches.attribute(f"TrainingArguments.{name}", arguments, name, one))
 
 
@@ -61,20 +60,20 @@ def as_one_process(args: Any, job: Job) -> None:
     for name, why in _CONFLICTS.items():
         if getattr(args, name, None):
             raise UsageError(f"{name}= {why}. Remove it from the arguments of a pipelined trainer.")
-    if args.use_cpu and job.device.type != "cpu":
+    device = job._world.device.torch if args.use_cpu else job.device  # they differ under `swaprt plan`
+    if args.use_cpu and device.type != "cpu":
         raise UsageError("use_cpu=True conflicts with this rank's GPU. Set CUDA_VISIBLE_DEVICES= to train on CPUs.")
     _read_streams_everywhere()
-    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": job.device}
+    alone = {"distributed_type": DistributedType.NO, "num_processes": 1, "backend": None, "device": device}
     vars(PartialState(args.use_cpu)).update(alone, process_index=script.index(), local_process_index=script.index())
-    vars(args).update(_setup_devices=job.device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
+    vars(args).update(_setup_devices=device, _n_gpu=min(args.n_gpu, 1), distributed_state=PartialState())
     if getattr(args, "activation_offloading", False) and job.is_main:
         warnings.warn(
             "activation_offloading=True has no effect on a pipelined trainer. Its plan swaps activations to the host "
             "when they do not fit, and says so. To have it swap more, lower memory_budget.",
             stacklevel=2,
         )
-    if job.device.type == "cuda":
-        torch.cuda.set_device(job.device)
+    job._world.device.enter_thread()
 
 
 class OnlyProcess(Accelerator):

@@ -34,10 +34,12 @@ _PATCH = "Accelerator's methods"
 
 def install(cls: type, script: Script) -> None:
     prepared = _Prepared(script)
-    patches.method(_PATCH, cls, prepared.model, "prepare_model")
-    patches.method(_PATCH, cls, prepared.optimizer, "prepare_optimizer")
+    patches.method(_PATCH, cls, prepared.model, "prepare_model", "self model device_placement")
+    patches.method(_PATCH, cls, prepared.optimizer, "prepare_optimizer", "self optimizer device_placement")
     patches.method(_PATCH, cls, prepared.load_state, "load_state")
-    patches.method(_PATCH, importlib.import_module("accelerate.checkpointing"), _load_model, "load_model")
+    patches.method(
+        _PATCH, importlib.import_module("accelerate.checkpointing"), _load_model, "load_model", "model filename"
+    )
     if not init().is_main:
         patches.method(_PATCH, cls, lambda *_, **__: None, "init_trackers")
 

@@ -21,13 +21,14 @@ from torch import nn
 from swaprt import build
 from swaprt.compat.files import Files
 from swaprt.compat.splits import shares_in
+from swaprt.devices import gpus
 from swaprt.errors import UsageError
 from swaprt.formats import deferring
 from swaprt.integrations import first_use, script
 from swaprt.integrations.hosting import Host, check_options
 from swaprt.integrations.script import Script
 from swaprt.job import init
-from swaprt.support import patches
+from swaprt.support import patches, versions
 from swaprt.support.imports import when_imported
 from swaprt.support.signatures import Args, Function, Kwargs
 
@@ -43,19 +44,19 @@ def unchanged(options: Mapping[str, Any]) -> Iterator[None]:
     script.current, deferring.on_load = Script(options), _watch
     for name in [name for name in os.environ if name.startswith(_OF_A_JOB)]:
         del os.environ[name]
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(job.device)
     atexit.register(patches.method("torch.distributed.is_initialized", torch.distributed, lambda _: False))
     if job._world.size > 1:
         Files(job._world).install()
     if not job.is_main:
         os.environ["WANDB_MODE"] = "disabled"
         when_imported("huggingface_hub.hf_api", _upload_nothing)
+    for library in versions.RANGES:
+        when_imported(library, lambda module: versions.require(module.__name__))
     when_imported("accelerate.accelerator", _in_accelerate)
-    when_imported("transformers.training_args", _in_training_arguments)
     when_imported("transformers.trainer", _in_transformers)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         when_imported(f"{package}.trainer.trainer", functools.partial(_in_lightning, package))
-    with deferring.deferred():
+    with deferring.deferred(), gpus.explaining_numbers():
         yield
 
 
@@ -92,19 +93,6 @@ def _split_if_large(model: nn.Module, work: first_use.Work, inputs: tuple[Args, 
 
 def _in_accelerate(module: Any) -> None:
     importlib.import_module("swaprt.integrations.preparing").install(module.Accelerator, _script())
-
-
-def _in_training_arguments(module: Any) -> None:
-    def on_this_gpu(original: Function, arguments: Any) -> None:
-        if (device := init().device).type != "cuda":
-            return original(arguments)
-        with contextlib.ExitStack() as stack:
-            for name, result in (("set_device", None), ("device_count", 1)):
-                stack.enter_context(patches.attribute(patch, torch.cuda, name, lambda *_, result=result: result))
-            original(arguments)
-        vars(arguments)["_setup_devices"] = arguments.device if arguments.use_cpu else device
-
-    patches.method(patch := "TrainingArguments.__post_init__", module.TrainingArguments, on_this_gpu)
 
 
 def _in_transformers(module: Any) -> None:

@@ -37,7 +37,7 @@ from swaprt.job import init, share_random_state
 from swaprt.model.meters import is_metric
 from swaprt.model.side_state import DeclaresSideState
 from swaprt.pipeline import Pipeline
-from swaprt.support import tree
+from swaprt.support import patches, tree, versions
 from swaprt.support.signatures import Args, Kwargs
 
 __all__ = ["pipelined"]
@@ -46,6 +46,24 @@ T = TypeVar("T", bound=type)
 _LIBRARIES = "transformers", "trl", "accelerate", "datasets", "peft", "torch"
 _REPORTERS = "transformers.integrations."  # callbacks that write for TensorBoard and the like
 _FULL_EVALUATION = {"bf16_full_eval": torch.bfloat16, "fp16_full_eval": torch.float16}
+OVERRIDDEN = {  # of Trainer's methods, each with the first parameters that the override counts on
+    "_get_dataloader": "",
+    "_load_from_checkpoint": "",
+    "_load_optimizer_and_scheduler": "checkpoint",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
+    "_move_model_to_device": "model device",
+    "_save": "output_dir state_dict",
+    "_save_checkpoint": "model trial",
+    "_save_optimizer_and_scheduler": "output_dir",
+    "_save_rng_state": "output_dir",
+    "_wrap_model": "",
+    "compute_loss": "model inputs",
+    "create_accelerator_and_postprocess": "",
+    "evaluation_loop": "",
+    "get_batch_samples": "",
+    "save_model": "output_dir _internal_call",
+    "training_step": "model",
+}
 
 # A script may make its arguments before it calls anything of swaprt's, and what they work out cannot be undone.
 if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -57,11 +75,20 @@ def pipelined(trainer: T, /, **options: Any) -> T:
     if not isinstance(trainer, type) or not issubclass(trainer, transformers.Trainer):
         raise UsageError("pipelined takes a Trainer class, as in pipelined(SFTTrainer)(model=model, args=args).")
     check_options(options)
+    _check_libraries()
     init()
     count_one_process()
     subclass = () if trainer is transformers.Trainer else (trainer,)
     bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _SavingTogether)
     return type(trainer.__name__, bases, {"_pipeline_options": options, "__module__": __name__})  # type: ignore[return-value]
+
+
+def _check_libraries() -> None:
+    """A method that overrides nothing would never be called."""
+    for library in ("transformers", "accelerate", "trl"):
+        versions.require(library)
+    for name, takes in OVERRIDDEN.items():
+        patches.found(transformers.Trainer, name, f"self {takes}")
 
 
 @contextlib.contextmanager
@@ -357,7 +384,7 @@ class _Pipelined:
         world, save = self._pipeline_host.job._world, self._plain._save_optimizer_and_scheduler
 
         def write() -> None:
-            with world.transport.unhurried():
+            with world.transport.unhurried(), world.call("the trainer's save", None, lambda: None):
                 world.from_main("saving the optimizer", None, lambda: save(output_dir))
 
         with spilling_to(output_dir):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt.errors import RemoteValueError
 from swaprt.support import private, tree
 from swaprt.support.metadata import FLAG_SETTERS, METADATA
 from swaprt.support.signatures import Args, Function, Kwargs
+from swaprt.support.tracebacks import is_users
 
 
 def missing_value(site: str) -> RemoteValueError:
@@ -55,6 +58,7 @@ def make_ghost(site: str, number: int, shape: Any, dtype: Any, device: Any, requ
 
 
 _HARMLESS = METADATA | FLAG_SETTERS | {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
+_ALIASING = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
 _NOTE = "_swaprt_away"
 _in_state_dicts = False
 
@@ -70,6 +74,25 @@ def in_state_dicts() -> Iterator[None]:
         _in_state_dicts = outer
 
 
+class Lender(Protocol):
+    """See `compat.lent_gradients`."""
+
+    def is_lending(self) -> bool: ...
+
+    def read(self, weight: Tensor) -> Tensor | None: ...
+
+    def keep(self, weight: Tensor, gradient: Tensor | None) -> None: ...
+
+
+lenders = WeakIdKeyDictionary()  # by weight
+
+
+def _only_writes(func: Function) -> bool:
+    name = getattr(func, "__name__", "")
+    in_place = (name.endswith("_") and not name.endswith("__")) or name in ("__iadd__", "__isub__", "__imul__")
+    return in_place or func in (*_ALIASING, Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
 class Away(Tensor):
     """Mixed into the class of a parameter or buffer while it lives elsewhere. The object stays the same."""
 
@@ -82,8 +105,11 @@ class Away(Tensor):
         with private.no_torch_function():
             if func in _HARMLESS or private_attribute:
                 return func(*args, **kwargs)
-        if _in_state_dicts and (func is Tensor.detach or (func is Tensor.copy_ and not isinstance(args[1], Away))):
+        if _in_state_dicts and (func in _ALIASING or (func is Tensor.copy_ and not isinstance(args[1], Away))):
             return args[0]
+        if args and isinstance(args[0], Away) and _only_writes(func) and args[0] in lenders:
+            if lenders[args[0]].is_lending():  # an update by hand, which the holder makes too
+                return args[0]
         name, ranks, _ = vars(next(t for t in tree.tensors((args, kwargs)) if isinstance(t, Away)))[_NOTE]
         raise RemoteValueError(
             f"{name} lives on rank {ranks}, so it cannot be used here. Call the model or one of pipe.layers, take this "
@@ -91,12 +117,16 @@ class Away(Tensor):
         )
 
     @property
-    def grad(self) -> None:
-        """None, so that optimizers skip it."""
+    def grad(self) -> Tensor | None:
+        """None, so that optimizers and libraries skip it. The script's own code may have it lent."""
+        lender = lenders.get(self)
+        return lender.read(self) if lender is not None and is_users(sys._getframe(1).f_code.co_filename) else None
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if value is not None:
+        if (lender := lenders.get(self)) is not None:
+            lender.keep(self, value)
+        elif value is not None:
             Away.__torch_function__(setattr, (), (self,))
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -112,7 +142,8 @@ class Away(Tensor):
 
 @functools.cache
 def _away_class(original: type) -> type:
-    return type(f"Away{original.__name__}", (Away, original) if original is not Tensor else (Away,), {})
+    """It keeps the name, by which libraries tell their own parameters."""
+    return type(original.__name__, (Away, original) if original is not Tensor else (Away,), {})
 
 
 def is_away(tensor: Tensor) -> bool:
@@ -131,6 +162,7 @@ def send_away(tensor: Tensor, name: str, where: str, device: torch.device) -> No
     with private.no_torch_function():
         if not is_away(tensor):
             tensor.grad = None
+        if not is_away(tensor) or tensor.device != device:
             private.set_data(tensor, filler(tensor, device))
     vars(tensor)[_NOTE] = name, where, original
     tensor.__class__ = _away_class(original)

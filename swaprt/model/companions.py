@@ -47,6 +47,12 @@ def places(module: nn.Module, parameter: Tensor) -> list[Place]:
     return list({(id(table), name): (table, name) for table, name in found}.values())
 
 
+def of_module(module: nn.Module) -> list[Tensor]:
+    """Those of all its own parameters."""
+    parameters = filter(lambda own: own is not None, private.parameter_slots(module).values())
+    return [table[name] for parameter in parameters for table, name in places(module, parameter)]
+
+
 def companions(anatomy: Anatomy, state: State) -> list[Tensor]:
     found = (table[name] for table, name in places(anatomy.named[state.name.rpartition(".")[0]], state.tensor))
     return list({id(tensor): tensor for tensor in found}.values())

@@ -120,6 +120,8 @@ class KeptTensor:
             return False
         if (now.shape, now.dtype, now.device) != (then.shape, then.dtype, then.device):
             return True
+        if not now.is_cpu and now.is_contiguous():  # to copy it back costs less than to wait for the answer
+            return True
         return not torch.equal(now, then) and not torch.allclose(now, then, 0, 0, equal_nan=True)
 
     def restore(self) -> None:

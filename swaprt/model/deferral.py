@@ -7,6 +7,8 @@ says how to compute the values. So aliases, such as `.data`, share it as they wo
     `copy_` from another deferred tensor    it is now computed as that one is
     any operation of a library's loader     another deferred tensor, so fusing and quantising wait too
     any other operation                     runs on values that are read for it, and kept if it writes to them
+
+Native code that goes past torch's functions, as `torch.tensor(weight)` and `other.data = weight` do, gets values too.
 """
 
 from __future__ import annotations
@@ -101,7 +103,7 @@ def mark(tensor: Tensor) -> Tensor:
     original = getattr(type(tensor), "original", type(tensor))
     if original is Tensor and vars(tensor).pop("_is_param", False):  # how torch makes a parameter of a subclass
         original = nn.Parameter
-    tensor.__class__ = original if pending_of(tensor) is None else _deferred_class(original)
+    private.become(tensor, original if pending_of(tensor) is None else _deferred_class(original))
     return tensor
 
 
@@ -112,7 +114,31 @@ def _made(result: Result, like: Tensor, device: torch.device) -> Tensor:
 
 
 def defer(read: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    _watch_aliases()
     return _made(Result(Step(read)), torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+
+
+@functools.cache
+def _watch_aliases() -> None:
+    """These give the storage of one tensor to another, and ask neither."""
+
+    def set_data(tensor: Tensor, data: Tensor) -> None:
+        if isinstance(data, Deferred):
+            load(data)
+
+    def make_subclass(original: Function, cls: type, data: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if not isinstance(data, Deferred):
+            return original(cls, data, *args, **kwargs)
+        with private.no_python_dispatch():
+            return mark(original(cls, data, *args, **kwargs))
+
+    def make_parameter(original: Function, cls: type, data: Any = None, *args: object, **kwargs: object) -> Tensor:
+        """torch takes a parameter's data from another one only if that is exactly a `Parameter`."""
+        return original(cls, data.detach() if isinstance(data, Deferred) else data, *args, **kwargs)
+
+    patches.detour(name := "Tensor.data and _make_subclass", private.before_setting_data, set_data, "data")
+    patches.method(name, Tensor, make_subclass, private.make_subclass.__name__)
+    patches.method(name, nn.Parameter, make_parameter, "__new__", "cls data")
 
 
 def give(tensor: Tensor, data: Tensor) -> None:
@@ -139,13 +165,11 @@ def still_pending(tensor: Tensor) -> Pending | None:
 
 @contextlib.contextmanager
 def in_a_loader() -> Iterator[None]:
-    """Meanwhile nobody counts on a view sharing memory with its base, and parameters of any class can be deferred."""
+    """Meanwhile nobody counts on a view sharing memory with its base."""
     global _loaders
     _loaders += 1
-    marking = staticmethod(lambda *args, **kwargs: mark(private.make_subclass(*args, **kwargs)))
     try:
-        with patches.attribute("from_pretrained's helpers", Tensor, private.make_subclass.__name__, marking):
-            yield
+        yield
     finally:
         _loaders -= 1
 
@@ -175,6 +199,9 @@ class Deferred(Tensor):
         with private.no_subclass_function():
             if func is Tensor.__repr__:
                 return f"<a tensor that is still in its file, shape {tuple(args[0].shape)}>"
+            if func is private.may_share_data:  # `Module.to` only asks
+                with private.no_python_dispatch():
+                    return func(*args, **kwargs)
             if func != _SET_DATA and _is_harmless(func):
                 return func(*args, **kwargs)
             operands = tree.tensors((args, kwargs))
@@ -198,13 +225,39 @@ class Deferred(Tensor):
                     return _postponed(func, args, kwargs, waiting)
         return _on_values(func, args, kwargs, waiting, keep=trains or func in _COMPUTING)
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: private.Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, private.operator_name(func)
+        with private.no_torch_function():
+            if (
+                name in ("detach", "alias")
+                or name.endswith("_like")
+                or name.startswith(("new_", "prim::", "sym_", "is_"))
+            ):
+                with private.no_python_dispatch():
+                    result = func(*args, **kwargs)
+                return mark(result) if isinstance(result, Tensor) else result
+            if name.endswith("_") and isinstance(args[0], Deferred) and (pending := pending_of(args[0])):
+                pending.values = args[0].with_values()
+            args, kwargs = tree.map_tensors(lambda t: t.with_values() if isinstance(t, Deferred) else t, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def with_values(self) -> Tensor:
+        """A plain tensor to read from."""
+        if (pending := pending_of(self)) is None:
+            with private.no_torch_function(), private.no_python_dispatch():
+                return self.detach()
+        return pending.result.own() if pending.values is None else pending.values
+
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         if (pending := still_pending(self)) is None:
             return copy.deepcopy(self, memo)
-        data = _made(
-            Result(Step(lambda: pending.result.compute().clone(), plain=pending.result.step.plain)), self, self.device
-        )
-        made = memo[id(self)] = mark(private.make_subclass(type(self), data, self.requires_grad))
+        source = pending.result  # as it is now: `copy_` gives the original another
+        data = _made(Result(Step(lambda: source.compute().clone(), plain=source.step.plain)), self, self.device)
+        with private.no_python_dispatch():
+            made = memo[id(self)] = mark(private.make_subclass(type(self), data, self.requires_grad))
         vars(made).update(copy.deepcopy(vars(self), memo))
         return made
 

@@ -129,7 +129,7 @@ class Codec:
             contents.set_random_state(own, self.thaw(frozen["items"], ABSENT)[0])
         elif isinstance(own, dict):
             pairs = [(self.thaw(key, ABSENT), item) for key, item in frozen["items"]]
-            contents.refill(own, {key: self.thaw(item, dict.get(own, key, ABSENT)) for key, item in pairs})
+            contents.refill(own, {key: self.thaw(item, held_or_default(own, key)) for key, item in pairs})
         elif isinstance(own, contents.CONTAINERS):
             contents.refill(own, self.thaw(frozen["items"], list(own)))
         for name in getattr(own, "__dict__", {}).keys() - {name for name, _ in frozen["attributes"]}:
@@ -137,6 +137,13 @@ class Codec:
         for name, item in frozen["attributes"]:
             object.__setattr__(own, name, self.thaw(item, getattr(own, name, ABSENT)))
         return own
+
+
+def held_or_default(table: dict[Any, Any], key: object) -> object:
+    """What a `defaultdict` would make has the functions that cannot travel, such as its own factory."""
+    if key not in table and isinstance(table, defaultdict) and table.default_factory is not None:
+        return table.default_factory()
+    return dict.get(table, key, ABSENT)
 
 
 def _blank(cls: Any, limit: int | None) -> Any:

@@ -26,14 +26,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import enable_reentrant_dispatch
 
+from swaprt.errors import SplitError
 from swaprt.model import head_products, weight_grads
 from swaprt.model.anatomy import Anatomy
+from swaprt.model.labels import on_the_host
 from swaprt.support import private, tree
 from swaprt.support.metadata import METADATA
 from swaprt.support.signatures import Args, Function, Kwargs
 
 MIN_CLASSES = 2048
-WORTH_A_WAIT = 1 << 24  # logits. To count a GPU's labels the host must wait for it, which pays only for so many.
+WORTH_A_WAIT = 1 << 24  # logits. To count labels that a GPU has computed takes a wait, which pays only for so many.
 
 
 def possible_heads(anatomy: Anatomy) -> list[int]:
@@ -117,6 +119,7 @@ class _Postpone(torch.autograd.Function):
 
 _postpone = private.bare_apply(_Postpone)
 _FORMULA = "_swaprt_formula"
+_NEEDING_THE_GRAPH = torch.autograd.grad, torch.autograd.backward, Tensor.retain_grad, Tensor.register_hook
 
 
 class Lazy(Tensor):
@@ -133,6 +136,8 @@ class Lazy(Tensor):
             if torch.is_grad_enabled() == formula.product.gradients and "out" not in kwargs:
                 if (result := _RULES[func](formula, func, *args[1:], **kwargs)) is not NotImplemented:
                     return result
+        if func in _NEEDING_THE_GRAPH:
+            _refuse_if_bypassed(tree.tensors((args, kwargs)))
         return _on_real_ones(func, args, kwargs)
 
     @classmethod
@@ -142,6 +147,17 @@ class Lazy(Tensor):
         with enable_reentrant_dispatch():  # autograd is off here, and later uses of the real ones need their graph
             args, kwargs = tree.map_tensors(lambda t: real(t).detach() if type(t) is Lazy else t, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class Bypassed(SplitError):
+    """The script asks for the gradient of logits that its loss has gone past. They must be real from the start."""
+
+
+def _refuse_if_bypassed(tensors: Sequence[Tensor]) -> None:
+    for product in (_formula(tensor).product for tensor in tensors if type(tensor) is Lazy):
+        if product.fused:
+            product.spelt_out = True
+            raise Bypassed("the gradient of the logits was asked for")
 
 
 def _formula(tensor: Tensor) -> Formula:
@@ -349,6 +365,16 @@ def _in_chunks(formula: Formula, x: Tensor, finish: Function, extras: list[Tenso
     return results.sum() if summed else results
 
 
+def _labelled(target: Tensor, ignored: int, logits: int) -> int | None:
+    """How many rows have a label, if that is cheap enough to find out."""
+    if private.is_fake(target):
+        return None
+    copy = on_the_host(target)
+    return (
+        None if copy is None and logits < WORTH_A_WAIT else int(((target if copy is None else copy) != ignored).sum())
+    )
+
+
 def _loss(formula: Formula, func: Function, target: Any, weight: Any = None, **options: Any) -> Any:
     """For `cross_entropy` and `nll_loss`. Rows without a label are skipped."""
     x, reduction, ignored = formula.x, options.get("reduction", "mean"), options.get("ignore_index", -100)
@@ -358,9 +384,9 @@ def _loss(formula: Formula, func: Function, target: Any, weight: Any = None, **o
     if target.dtype is not torch.int64 or target.shape != x.shape[:-1] or (weight is not None and weight.requires_grad):
         return NotImplemented
     x, labels, rows = x.flatten(0, -2), target.flatten(), None
-    if not private.is_fake(labels) and (labels.is_cpu or len(x) * len(formula.product.weight) >= WORTH_A_WAIT):
-        if len(rows := (labels != ignored).nonzero().flatten()) < len(x):
-            x, labels = x.index_select(0, rows), labels.index_select(0, rows)
+    if (counted := _labelled(target, ignored, len(x) * len(formula.product.weight))) is not None and counted < len(x):
+        rows = torch.nonzero_static(labels != ignored, size=counted).flatten()
+        x, labels = x.index_select(0, rows), labels.index_select(0, rows)
     labels, summed = labels.clone(), reduction != "none"
     if len(x) <= head_products.chunk_rows(formula.product.weight):
         losses = _in_chunks(formula, x, lambda *both: func(*both, weight, **options), [labels])
@@ -369,12 +395,12 @@ def _loss(formula: Formula, func: Function, target: Any, weight: Any = None, **o
         wide, each = torch.promote_types(dtype, torch.float32), options | {"reduction": "none"}
         losses = _in_chunks(formula, x, lambda *both: func(*both, weight, **each).to(wide), [labels], summed)
         if reduction == "mean":
-            counted = labels != ignored
-            losses = losses / (counted if weight is None else weight[labels * counted] * counted).sum()
+            counts = labels != ignored
+            losses = losses / (counts if weight is None else weight[labels * counts] * counts).sum()
         losses = losses.to(dtype)
     if summed:
         return losses
-    if rows is not None and len(rows) < target.numel():
+    if rows is not None:
         losses = losses.new_zeros(target.numel()).index_copy(0, rows, losses)
     return losses.view(target.shape)
 

@@ -10,19 +10,21 @@ import contextlib
 import functools
 import types
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from swaprt.errors import SplitError
 from swaprt.model import ledger
 from swaprt.model.absent import Ghost
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import SCALARS, Contents, is_opaque
-from swaprt.model.freezing import KIND, Codec, Foreign, Frozen, opaque
+from swaprt.model.freezing import KIND, Codec, Foreign, Frozen, held_or_default, opaque
 from swaprt.model.ledger import Change, Ledger
 from swaprt.model.meters import is_average, is_metric
-from swaprt.support import objects, private
+from swaprt.model.snapshot import ABSENT
+from swaprt.support import objects, private, tree
 
 SEARCHED, WIDEST = 3, 64  # steps from the function to a metric, and items of a container on the way
 COPIED = 64 << 20  # bytes of a tensor
@@ -76,6 +78,11 @@ class SideState:
             stack.callback(self.keep().restore)
         return stack
 
+    def spell(self, path: ledger.Path) -> str:
+        (_, number), (_, name), *steps = path
+        rest = (f"[{key!r}]" if kind == ledger.ITEM else f".{key}" for kind, key in steps)
+        return f"{type(self.owners[cast(int, number)]).__name__}.{name}{''.join(rest)}"
+
     def tensors(self) -> list[Tensor]:
         return [value for table in self.tables for value in table.values() if isinstance(value, Tensor)]
 
@@ -101,13 +108,30 @@ class Copier(Codec):
     def thaw_tensor(self, frozen: Frozen) -> Tensor:
         return frozen["tensor"].clone()  # it may arrive under several names
 
+    def freeze(self, value: Any, around: tuple[int, ...] = ()) -> Frozen:
+        is_builtin = isinstance(value, type) and value.__module__ in ("builtins", "collections")  # as a factory
+        return {KIND: "class", "name": tree.class_name(value)} if is_builtin else super().freeze(value, around)
+
+    def thaw(self, frozen: Frozen, own: Any = ABSENT) -> Any:
+        is_class = type(frozen) is dict and frozen.get(KIND) == "class"
+        return tree.find_class(frozen["name"]) if is_class else super().thaw(frozen, own)
+
     def read(self, changes: Sequence[Change]) -> Frozen:
         return [self.freeze((change.path, change.value)) for change in changes]
 
     def write(self, side: SideState, frozen: Frozen) -> None:
-        for change in frozen:
-            with contextlib.suppress(Foreign, LookupError):  # it is only that rank's
-                ledger.put(side.tables, *self.thaw(change))
+        for frozen_path, value in frozen:
+            path = self.thaw(frozen_path)
+            try:
+                holder, (kind, key) = ledger.find(side.tables, path[:-1]), path[-1]
+                is_entry = kind == ledger.ITEM and isinstance(holder, dict)
+                ledger.put(side.tables, path, self.thaw(value, held_or_default(holder, key) if is_entry else ABSENT))
+            except (Foreign, LookupError) as error:
+                what = f"holds {error}" if isinstance(error, Foreign) else "only some ranks have"
+                raise SplitError(
+                    f"The loss function has changed {side.spell(path)}, which {what}, so the other ranks cannot be "
+                    "given it. Keep tensors, numbers and containers of them there, or make it before the first step."
+                ) from None
 
 
 def side_state_of(function: object, anatomy: Anatomy, averages: bool) -> SideState:

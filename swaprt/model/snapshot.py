@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from swaprt.devices import host
+from swaprt.model import companions
 from swaprt.model.anatomy import Anatomy, join
 from swaprt.model.contents import SCALARS, Contents, KeptTensor, same
 from swaprt.support import private
@@ -190,7 +191,9 @@ class Tripwire(Snapshot):
         with private.no_torch_function():
             self._kept = [kept for kept in self._kept if not kept.tensor.is_inference()]
         self._counted = [kept.tensor for kept in self._kept]
-        self._copied = [kept for kept in self._kept if not isinstance(kept.tensor, nn.Parameter)]
+        constant = {id(tensor) for module in modules.values() for tensor in companions.of_module(module)}
+        others = (kept for kept in self._kept if id(kept.tensor) not in constant)  # copies of those would add up
+        self._copied = [kept for kept in others if not isinstance(kept.tensor, nn.Parameter)]
         self._versions: list[int] = []
 
     def arm(self) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from swaprt.plan import tiers
 from swaprt.plan.cleared import cleared_peak
 from swaprt.plan.pricing import Placement, Price, holders, runs
 from swaprt.plan.problem import Problem
@@ -56,6 +58,8 @@ class Plan:
     shapes: str = ""  # of the microbatch that it is made for
     host_bytes: int = 0  # that one host has swapped out
     disk_bytes: int = 0  # the most of that which a swap file would have to take
+    tokens: int = 0  # in a step
+    samples: int = 0
 
     @property
     def seconds(self) -> float:
@@ -68,6 +72,12 @@ class Plan:
     @property
     def fits(self) -> bool:
         return all(rank.peak_bytes <= rank.budget for rank in self.ranks)
+
+    def _verdict(self) -> str:
+        count, unit = (self.tokens, "tokens") if self.tokens else (self.samples, "samples")
+        rate = count / (self.seconds or math.inf)
+        speed = f", at {rate:,.{0 if rate >= 10 else 2}f} {unit} a second" if rate else ""
+        return f"It fits{speed}." if self.fits else "It does not fit."
 
     def __repr__(self) -> str:
         rows = []
@@ -83,7 +93,7 @@ class Plan:
             (
                 f"Plan: {self.schedule}, {self.microbatches} microbatch{'es' * (self.microbatches > 1)}{copies}, "
                 f"{format_seconds(self.step_seconds)} a step ({'from timings' if self.measured else 'from counts'}), "
-                f"bubble {self.bubble:.0%}\n"
+                f"bubble {self.bubble:.0%}. {self._verdict()}\n"
             )
             + table(COLUMNS, rows, left=(0, 1))
             + "".join(f"\n{printable(note)}" for note in self.notes)
@@ -124,19 +134,19 @@ def _note(rank: int, swapping: Swapping) -> str:
 
 def host_bytes(problem: Problem, swapping: Mapping[int, Swapping]) -> tuple[int, int]:
     """What the busiest host has swapped out, and how much of that is frozen weights that their own files can serve."""
-    hosts = [[own for rank, own in swapping.items() if problem.ranks[rank].host == r.host] for r in problem.ranks]
-    copies = problem.replicas if len({rank.host for rank in problem.ranks}) == 1 else 1
-    return max((copies * sum(s.swapped_bytes for s in own), copies * sum(s.in_files for s in own)) for own in hosts)
+    hosts = [[swapping[other] for other in tiers.neighbours(problem, rank) if other in swapping] for rank in swapping]
+    return max(((sum(s.swapped_bytes for s in own), sum(s.in_files for s in own)) for own in hosts), default=(0, 0))
 
 
 def _host_note(problem: Problem, swapping: Mapping[int, Swapping]) -> list[str]:
     if not swapping:
         return []
-    swapped, in_files = host_bytes(problem, swapping)
-    return [
-        f"This takes {format_bytes(swapped)} of host memory, with copies at {format_bytes(problem.swap_bandwidth)} a "
-        f"second. What does not fit there goes more slowly through up to {format_bytes(swapped - in_files)} of disk."
-    ]
+    swapped, pinnable = host_bytes(problem, swapping)[0], problem.host.pinnable
+    taken = f"{format_bytes(swapped)} of {'host memory' if problem.swap_duplex else 'disk'}"
+    if swapped > pinnable:
+        taken = f"{format_bytes(pinnable)} of host memory and {format_bytes(swapped - pinnable)} of files on disk"
+    rate = min(own.bandwidth for own in swapping.values())
+    return [f"This takes {taken}, with copies at {format_bytes(rate)} a second for each rank."]
 
 
 def _hints(problem: Problem) -> list[str]:
@@ -212,6 +222,8 @@ def describe(
         measured=problem.measured,
         reasons=reasons,
         shapes=problem.shapes,
+        tokens=problem.tokens,
+        samples=problem.samples,
         host_bytes=swapped,
         disk_bytes=swapped - in_files,
         notes=notes + _mirror_note(problem, placement) + _hints(problem),

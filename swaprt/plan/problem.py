@@ -84,6 +84,16 @@ class Rank:
 
 
 @dataclass
+class Host:
+    """What the GPUs of one host share when they swap. CPUs swap straight to the disk, so for them it has no limits."""
+
+    pinnable: int = 1 << 62  # bytes. The rest goes to the disk, or is read again from the model's files.
+    bandwidth: float = 1e18  # of all its GPUs' copies together
+    disk_bandwidth: float = 1e18
+    carries_links: bool = False  # what a GPU sends to another takes the same way as what it swaps
+
+
+@dataclass
 class Weight:
     """A parameter or buffer."""
 
@@ -171,9 +181,12 @@ class Problem:
     swap_bandwidth: float = 0.0  # to the next tier, or 0 if nothing may be swapped
     swap_overlap: float = 0.0  # the share of a copy that compute can hide
     swap_duplex: bool = False  # copies in and out run at the same time
+    host: Host = field(default_factory=Host)
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
     parts: int = 0  # in which the rows of one batch overlap the ranks, if a trainer or `model(...)` has it
     shapes: str = ""  # of the microbatch that was recorded
+    tokens: int = 0  # in a step, if the batch has any
+    samples: int = 0
     hints: list[str] = field(default_factory=list)  # for any plan to pass on
     divisible: bool = True  # the batch could be cut into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times

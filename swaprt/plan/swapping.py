@@ -10,14 +10,18 @@ from __future__ import annotations
 
 import bisect
 import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from swaprt.plan import tiers
 from swaprt.plan.pricing import Placement, Price, holders, make_stages, price, runs
 from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Policy
 from swaprt.plan.simulate import peak_bytes
+
+RATE_ROUNDS = 3
 
 
 @dataclass
@@ -33,6 +37,8 @@ class Swapping:
     idle_capacity: int = 0  # between calls, when there are no activations
     paged_bytes: int = 0  # of the swapped bytes: weights, gradients and optimizer state
     in_files: int = 0  # of those: frozen weights that their own files can serve
+    bandwidth: float = 0.0  # at which its copies are priced
+    share: float = 0.0  # of what its host can pin, by what the ranks there swap
 
 
 class Relief(enum.Flag):
@@ -40,14 +46,14 @@ class Relief(enum.Flag):
     RECOMPUTE = enum.auto()
 
 
-def _lightened(problem: Problem, modes: Mapping[str, Relief], window: int) -> Problem:
-    """The problem as it looks with this relief for these units."""
+def _lightened(problem: Problem, placement: Placement, modes: Mapping[str, Relief], window: int) -> Problem:
+    """The problem as it looks with this relief for these units of one rank."""
 
     def change(before: VisitCost, call: VisitCost) -> VisitCost:
         if before.unit in swapped and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
             call = replace(call, incoming_saved=0)
-        if call.unit not in swapped:
-            return call
+        if call.unit not in swapped:  # the others' activations come in meanwhile
+            return replace(call, backward_temp=call.backward_temp + window) if placement[call.unit] in ranks else call
         extra = call.saved + window
         return replace(
             call,
@@ -58,6 +64,7 @@ def _lightened(problem: Problem, modes: Mapping[str, Relief], window: int) -> Pr
         )
 
     swapped = {unit for unit, mode in modes.items() if Relief.SWAP in mode}
+    ranks = {placement[unit] for unit in swapped}
     calls = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode]).calls
     return replace(problem, calls=list(map(change, [VisitCost(""), *calls], calls)))
 
@@ -145,7 +152,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
         shrunk = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode]).calls
         leaving = [call.saved for call in shrunk if Relief.SWAP in modes.get(call.unit, Relief(0))]
         window = max(leaving, default=0) // 2
-        changed = _lightened(problem, modes, window)
+        changed = _lightened(problem, placement, modes, window)
         own = [call for call in changed.calls if placement[call.unit] == rank]
         activations = peak_bytes(make_stages(changed, placement), compute, False)
         swapping, peak = Swapping(), fixed + max(activations, base.update_temp[rank])
@@ -186,17 +193,41 @@ def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) 
     policy = replace(policy, whole=True)
     base = _price_by_groups(unlimited(problem), placement, policy)
     over = [rank for rank, limits in enumerate(problem.ranks) if base.peak[rank] > limits.budget]
-    options = {rank: _best_option(problem, placement, base, rank) for rank in over}
+    options: dict[int, _Option] = {}
+
+    def choose(problem: Problem) -> dict[int, Swapping]:
+        options.update({rank: _best_option(problem, placement, base, rank) for rank in over})
+        return {rank: own.swapping for rank, own in options.items() if own.swapping.swap or own.swapping.paged}
+
+    problem, swapping = _at_true_rates(problem, placement, over, base.step, choose)
     changed = problem
     for option in options.values():
-        changed = _lightened(changed, option.modes, option.swapping.window)
+        changed = _lightened(changed, placement, option.modes, option.swapping.window)
     priced = _price_by_groups(_without_spare_room(changed), placement, policy)
     modes = {unit: mode for option in options.values() for unit, mode in option.modes.items()}
     priced.policy = replace(priced.policy, recompute=tuple(u for u in modes if Relief.RECOMPUTE in modes[u]), rooms=())
     for rank, option in options.items():
         priced.peak[rank] = option.peak
-    swapping = {rank: own.swapping for rank, own in options.items() if own.swapping.swap or own.swapping.paged}
     return _with_paging(problem, priced, swapping), swapping
+
+
+def _at_true_rates(
+    problem: Problem,
+    placement: Placement,
+    swappers: Sequence[int],
+    step: float,
+    choose: Callable[[Problem], dict[int, Swapping]],
+) -> tuple[Problem, dict[int, Swapping]]:
+    """`choose` says what is swapped at a problem's rate. That rate in turn falls as more is swapped."""
+    to_memory = rate = tiers.rate_to_memory(problem, placement, swappers, step)
+    for _ in range(RATE_ROUNDS):
+        swapping = choose(rated := replace(problem, swap_bandwidth=rate))
+        if (rate := tiers.rate_with_the_disk(problem, swapping, to_memory)) >= 0.99 * rated.swap_bandwidth:
+            break
+    for rank, own in swapping.items():
+        own.bandwidth = rated.swap_bandwidth
+        own.share = own.swapped_bytes / (tiers.on_its_host(problem, swapping, rank) or 1)
+    return rated, swapping
 
 
 def _price_by_groups(problem: Problem, placement: Placement, policy: Policy) -> Price:
@@ -230,19 +261,25 @@ def without_state(problem: Problem) -> Problem:
 
 def with_state_swapped(problem: Problem, placement: Placement, priced: Price) -> tuple[Price, dict[int, Swapping]]:
     """`priced` is for the problem `without_state`. Its schedule stays, with any deferred weight gradients."""
-    whole, swapping = price(unlimited(problem), placement, priced.policy), {}
-    priced = replace(priced, peak=list(priced.peak), resident=whole.resident)
-    for rank, limits in enumerate(problem.ranks):
-        weights = _Weights(problem, placement, rank, 0)
-        activations = priced.timeline.peak.get(rank, 0)
-        fixed = whole.resident[rank] + problem.everywhere
-        if (peak := fixed + max(activations, whole.update_temp[rank])) > limits.budget and weights.states:
-            rest, spare = fixed - weights.movable, weights.between_steps() + weights.largest
-            capacity = min(max(weights.working, limits.budget - rest - activations), weights.movable)
-            idle = min(max(weights.stepping, limits.budget - rest - spare), weights.movable)
-            swapping[rank] = replace(weights.paging(capacity, idle, []), activation_bytes=limits.budget)
-            peak = rest + max(capacity + activations, idle + spare)
-        priced.peak[rank] = peak
+    whole = price(unlimited(problem), placement, priced.policy)
+    priced, ranks = replace(priced, peak=list(priced.peak), resident=whole.resident), range(len(problem.ranks))
+
+    def choose(problem: Problem) -> dict[int, Swapping]:
+        swapping = {}
+        for rank, limits in enumerate(problem.ranks):
+            weights = _Weights(problem, placement, rank, 0)
+            activations = priced.timeline.peak.get(rank, 0)
+            fixed = whole.resident[rank] + problem.everywhere
+            if (peak := fixed + max(activations, whole.update_temp[rank])) > limits.budget and weights.states:
+                rest, spare = fixed - weights.movable, weights.between_steps() + weights.largest
+                capacity = min(max(weights.working, limits.budget - rest - activations), weights.movable)
+                idle = min(max(weights.stepping, limits.budget - rest - spare), weights.movable)
+                swapping[rank] = replace(weights.paging(capacity, idle, []), activation_bytes=limits.budget)
+                peak = rest + max(capacity + activations, idle + spare)
+            priced.peak[rank] = peak
+        return swapping
+
+    _, swapping = _at_true_rates(problem, placement, ranks, math.inf, choose)  # no link is in use while it steps
     return _with_paging(problem, priced, swapping), swapping
 
 

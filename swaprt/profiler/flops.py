@@ -23,7 +23,7 @@ _STREAMING = re.compile(
     r"empty|range|linspace|eye|rand|normal|uniform|bernoulli|exponential|multinomial|dropout|pool|pad|sample|"
     r"sort|topk|cum|sum|mean|var|std|max|min|all|any|prod|tri[lu]$|tri[lu]_|roll|flip|repeat|mask|where|hist|"
     r"bincount|bucket|unique|nonzero|scalar|lift|select|slice|split|unfold|diag|shuffle|im2col|col2im|isin|"
-    r"equal|assert|elu|glu|sigmoid|swish|hard|mish|softplus|threshold|floor_divide|resize|set_|device|sym_"
+    r"dequantize|equal|assert|elu|glu|sigmoid|swish|hard|mish|softplus|threshold|floor_divide|resize|set_|device|sym_"
 )
 
 
@@ -63,6 +63,11 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
+def workspace(operator: private.Operator, args: Args) -> int:
+    """The bytes that it writes and reads again on the way. A 4-bit product dequantises its whole weight each time."""
+    return math.prod(args[2]) * args[0].itemsize if private.operator_name(operator) == _QUANTISED[0] else 0
+
+
 @functools.cache
 def formula(operator: private.Operator) -> Formula | None:
     """How to count `operator` from its arguments and result, or None if that is not known."""
@@ -73,7 +78,9 @@ def formula(operator: private.Operator) -> Formula | None:
         # Backward is twice forward whatever the kernel: what a fused one recomputes is not counted.
         return (lambda a, out: 2 * _attention(*a[1:4])) if "backward" in name else lambda a, out: _attention(*a[:3])
     streaming = operator.is_view or {torch.Tag.pointwise, torch.Tag.inplace_view} & set(operator.tags)
-    if streaming or (operator.namespace in ("aten", "prim") and "linalg" not in name and _STREAMING.search(name)):
+    if streaming or (
+        operator.namespace in ("aten", "prim", "bitsandbytes") and "linalg" not in name and _STREAMING.search(name)
+    ):
         return lambda args, out: 0
     if name == "linalg_vector_norm" or (name.endswith("_") and hasattr(torch.Tensor, name)):
         return lambda args, out: 0

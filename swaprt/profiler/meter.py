@@ -159,7 +159,8 @@ class Meter(private.TorchDispatchMode):
             if block.fresh and not block.counted and not operator.is_view and not any(tensor is g for g in gradients):
                 block.counted = True
                 self._live += block.size
-        self._peak = max(self._peak, self._live)
+        workspace = flops.workspace(operator, args)
+        self._peak = max(self._peak, self._live + workspace)
         if self.standins.real and self._forward:
             self.real_bytes = max(self.real_bytes, self._live + self.standins.fetched_bytes())
         formula = flops.formula(operator)
@@ -171,7 +172,7 @@ class Meter(private.TorchDispatchMode):
         if moved and "embedding" not in private.operator_name(operator):  # a lookup reads only its rows
             moved += sum(min(_size(t), self.block(t).size) for t in operands)
             fixed += sum(min(_size(t), self.block(t).size) for t in operands if self._is_weight(t))
-        work = self.parts[self._part]
+        moved, fixed, work = moved + 2 * workspace, fixed + 2 * workspace, self.parts[self._part]
         dtype = tree.dtype_name(operands[0].dtype) if count else ""  # autocast has cast it by now
         (work.forward if self._forward else work.backward).add(count, dtype, moved, fixed)
         if self._forward:

@@ -117,6 +117,10 @@ class StandIns(TorchFunctionMode):
     def is_weight(self, tensor: Tensor) -> bool:
         return private.storage_id(tensor) in self._originals
 
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether its contents are known, as those of what comes from the inputs alone are."""
+        return not _is_unknown(tensor) and not self._is_spoilt(tensor)
+
     def original(self, tensor: Tensor) -> Tensor:
         return self._originals.get(private.storage_id(tensor), tensor)
 

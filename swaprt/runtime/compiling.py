@@ -14,9 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from swaprt.hooks.handle import Handle
 from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy, why_sealed
-from swaprt.support import private
+from swaprt.split.interception import current
+from swaprt.support import patches, private
 from swaprt.support.signatures import Function
 from swaprt.swap.slots import cell_of
 
@@ -50,6 +52,24 @@ def _queueing_linear() -> Function:
     return linear
 
 
+def _drop_checkpoints(graph: fx.GraphModule) -> None:
+    """The compiler keeps a checkpointed region as a graph within the graph. The plan decides what is recomputed."""
+    for node in private.checkpoint_nodes(graph):
+        body, *inputs = node.args
+        inner = getattr(graph, body.target).graph
+        if not inner.find_nodes(op="get_attr", sort=False):
+            with graph.graph.inserting_before(node):
+                results = graph.graph.graph_copy(
+                    inner, dict(zip(inner.find_nodes(op="placeholder"), inputs, strict=True))
+                )
+            for item in list(node.users):  # each takes one result
+                item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
+                graph.graph.erase_node(item)
+            graph.graph.erase_node(node)
+            graph.graph.erase_node(body)
+    graph.recompile()
+
+
 def _queue_products(graph: fx.GraphModule, on_a_gpu: bool) -> None:
     for node in graph.graph.find_nodes(op="call_function", target=F.linear):
         if node.kwargs or node.args[1].op != "placeholder":
@@ -59,6 +79,10 @@ def _queue_products(graph: fx.GraphModule, on_a_gpu: bool) -> None:
         if trains and x.requires_grad and weight_grads.qualifies(weight, on_a_gpu):
             node.target, node.args = _queueing_linear(), (result.dtype, *node.args)
     graph.recompile()
+
+
+def _call(function: Function, /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
 
 
 class Compiler:
@@ -73,11 +97,14 @@ class Compiler:
         )
 
         def backend(graph: fx.GraphModule, inputs: list[Tensor]) -> Function:
+            if current.keeping:
+                _drop_checkpoints(graph)
             _queue_products(graph, on_a_gpu)
             with private.compiling_like_eager():
                 return inner(graph, inputs)
 
         self._backend = backend
+        self._compiled_call = torch.compile(_call, backend=backend, **self._options)
         self._layers: dict[str, Function] = {}
 
     def layer(self, name: str, call: Function) -> Function:
@@ -89,6 +116,12 @@ class Compiler:
             compiled = torch.compile(call, backend=self._backend, **self._options)
             self._layers[name] = functools.partial(self._run, list(module.parameters()), call, compiled)
         return self._layers[name]
+
+    def _region(self, checkpoint: Function, function: Any = None, *args: object, **kwargs: object) -> object:
+        """If the compiler cannot take a checkpoint as a whole, it leaves out all that runs in it."""
+        if function is not None and private.checkpoint_region() is None and current.keeping:
+            function = functools.partial(self._compiled_call, function)
+        return checkpoint(function, *args, **kwargs)
 
     def _run(
         self, weights: list[Tensor], call: Function, compiled: Function, /, *args: object, **kwargs: object
@@ -104,7 +137,10 @@ class Compiler:
         for weight, _ in routed:
             weight.__class__ = nn.Parameter
         try:
-            return compiled(*args, **kwargs)
+            with Handle(
+                patches.detour("torch.utils.checkpoint", private.intercept_checkpoint_calls, self._region, "call")
+            ):
+                return compiled(*args, **kwargs)
         finally:
             for weight, cls in routed:
                 weight.__class__ = cls

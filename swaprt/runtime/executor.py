@@ -30,11 +30,12 @@ from torch import Tensor
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
-from swaprt.devices.device import Mark
+from swaprt.devices.device import Device, Mark
 from swaprt.errors import LinkError, PeerLeftError, SplitError
-from swaprt.model import logits, randomness, weight_grads
+from swaprt.model import labels, logits, randomness, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
+from swaprt.model.findings import Findings
 from swaprt.model.logits import Heads
 from swaprt.model.side_state import SideState
 from swaprt.plan.schedule import BACKWARD, Action
@@ -51,7 +52,7 @@ from swaprt.runtime.recomputing import Recomputation
 from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Passes, Timetable
-from swaprt.runtime.watch import Watch, WatchedRun
+from swaprt.runtime.watch import GuardFailure, Watch, WatchedRun
 from swaprt.split.tape import Handover
 from swaprt.support import private, tracebacks, tree
 from swaprt.support.objects import named_by
@@ -83,7 +84,7 @@ class Call:
     step: int = 0  # for messages
     order: Sequence[int] = ()  # in which the microbatches run, unless it is their own
     regrouped: bool = False  # their rows have been sorted by length
-    guarded: bool = False  # even a lone rank must be able to take back what no recording has foreseen
+    trimmed: bool = False  # they have lost padding, which is proved harmless only on the recorded path
     uneven: bool = False  # the schedule follows their sizes
     frugal: bool = False  # it recomputes all that the script has checkpointed
     compiled: bool = False  # its layers may run compiled
@@ -147,7 +148,7 @@ class Execution:
         self._cutoff = len(call.microbatches)  # the first microbatch that is given up
         self._named = [c for c in named_by(call.function) if isinstance(c, list | dict) and len(c) <= LONG]
         self._shares_batch = timetable.ranks.count(world.rank) > 1
-        self._upload = world.device.upload if world.device.asynchronous else None
+        self._upload = functools.partial(_uploaded, world.device) if world.device.asynchronous else None
         self._last = len(timetable.ranks) - 1
         self._graphs = call.graphs or Graphs(world.device.torch, ())
         self._flights = self._graphs.for_backward() if call.resumed else self._graphs.flights
@@ -330,11 +331,13 @@ class Execution:
                 result = tree.map_tensors(logits.real, result) if program.heads else result
                 finished = last
             finally:
-                run.on_unit = run.call_layer = None
+                run.on_unit = run.on_function = run.call_layer = None
                 torch.clear_autocast_cache()  # or microbatches would share the graph of a weight's cast
                 self.glue.after_stage(number, finished)
             if flight.lap is not None:
                 flight.lap.end_forward()
+            if last and call.trimmed and [entry[0] for entry in run.tape] != record.keys[:-1]:
+                raise GuardFailure("the function has left the path on which its padding does not matter", Findings())
         if self.flags is not None and call.training:
             self.flags.check(in_flight=(stage, microbatch - 1) in self._flights)
         if last and fresh:
@@ -379,7 +382,7 @@ class Execution:
 
     def _own_copy(self, tensor: Tensor) -> Tensor:
         """A batch's tensor on the device, in memory that the function may write to."""
-        placed = self.world.device.upload(tensor)
+        placed = _uploaded(self.world.device, tensor)
         return tensor.clone() if placed is tensor else placed
 
     def _send_values(self, stage: int, microbatch: int) -> None:
@@ -490,6 +493,10 @@ class Execution:
 
 def _label(what: str, stage: int, microbatch: int) -> str:
     return f"the {what} of microbatch {microbatch} for stage {stage}"
+
+
+def _uploaded(device: Device, tensor: Tensor) -> Tensor:
+    return labels.note(device.upload(tensor), tensor)
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -17,6 +17,7 @@ from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
 from swaprt.runtime.program import Program
+from swaprt.support import private
 
 
 def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -64,6 +65,20 @@ class ExternalParameters:
             self._kept = None
             for leaf, gradient in kept.values():
                 leaf.grad = gradient
+
+    @contextlib.contextmanager
+    def watching(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+        """Around a call. It finds those of the optimizers' parameters that no walk of a graph has."""
+        others = [
+            p for own in optimizers for group in own.param_groups for p in group["params"] if id(p) not in self._own
+        ]
+
+        def gradients() -> list[object]:
+            return [None if p.grad is None else (id(p.grad), private.version(p.grad)) for p in others]
+
+        before = gradients()
+        yield
+        self._found.update((p, True) for p, old, new in zip(others, before, gradients(), strict=True) if old != new)
 
     def refuse(self, *optimizers: Optimizer) -> None:
         for optimizer in optimizers if self._found else ():

@@ -258,7 +258,7 @@ class Digests:
                     if sample.is_cpu:
                         samples.append(sample)
                     else:
-                        self._late.append(self._device.host_buffer(len(sample)).copy_(sample, non_blocking=True))
+                        self._late.append(self._device.download(sample))
             elif isinstance(leaf, np.ndarray):
                 part = leaf.flat[:: leaf.size // SAMPLED | 1]
                 texts = [item for item in part if type(item) in SCALARS] if leaf.dtype.hasobject else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swaprt.devices.device import Device
 from swaprt.errors import UsageError
 from swaprt.runtime.microbatches import Microbatch, Microbatches, split
 from swaprt.support import tree
 
 WORTH_TELLING = 0.1  # of a batch's elements
+PROBE_PADDING = 9  # columns on each padded side of a probe
 _KEY = re.compile(r"(.*)(?:\['([^']*)'\]|\.(\w+))")
 
 
@@ -25,12 +27,19 @@ class Trim(NamedTuple):
     margin: int  # columns of padding that stay on each side. Shifted labels may be predicted from one.
 
 
-TRIMS = Trim(True, 0), Trim(True, 1), Trim(False, 0), Trim(False, 1)  # best first
+BEST = Trim(True, 0)
 UNTRIMMED = Trim(False, 1 << 30)
 
 
+class Traits(NamedTuple):
+    sides: frozenset[tuple[int, int]]  # each mask's place among the leaves, with 0 or -1 for a side that is padded
+    fills: frozenset[tuple[int, float | None]]  # each leaf's place, with what it has where there is padding
+    edges: frozenset[int]  # leaves that have something else at a row's first token after padding, such as a label
+    several: bool  # rows
+
+
 class Tentative(str):
-    """The name of a mask whose padding is dropped only where a check finds that exact, and is otherwise left alone."""
+    """The name of a mask whose padding is dropped where that is proved exact, and is otherwise kept without a word."""
 
 
 @dataclass
@@ -106,26 +115,67 @@ class Padding:
                 leaves = [made.get(id(old), new) for old, new in zip(part.leaves, leaves, strict=True)]
         return Trimmed(leaves, part.structure, part.size, part)
 
-    def traits(self, parts: Sequence[Microbatch]) -> Hashable:
-        """What a check of one batch must share with another to hold for it: the padded sides, and what fills them."""
-        found: set[Hashable] = set()
+    def traits(self, parts: Sequence[Microbatch]) -> Traits:
+        """What a proof for one batch rests on. A batch with no padding has no sides."""
+        sides, fills, edges = set[tuple[int, int]](), dict[int, set[float]](), set[int]()
         for part in parts:
             for mask, covered in self._masks(part).items():
-                if (empty := part.leaves[mask] == 0).any():
-                    found.update((mask, side) for side in (0, -1) if empty[:, side].any())
-                    for index in covered:
-                        if (leaf := part.leaves[index]).shape == empty.shape:
-                            cells = leaf[empty.to(leaf.device)]
-                            found.add((mask, index, cells[0].item() if (cells == cells[0]).all() else None))
-        return frozenset(found), max(part.size for part in parts) > 1
+                if not (empty := (part.leaves[mask] == 0).cpu()).any():
+                    continue
+                sides.update((mask, side) for side in (0, -1) if empty[:, side].any())
+                for index in covered:
+                    if (leaf := part.leaves[index]).shape == empty.shape:
+                        cells = (leaf := leaf.detach().cpu())[empty]
+                        fills.setdefault(index, set()).update((cells.min().item(), cells.max().item()))
+                        firsts = leaf[:, 1:][empty[:, :-1] & ~empty[:, 1:]]
+                        edges.update([index] * bool((firsts != cells[0]).any()))
+        filled = frozenset((index, own.pop() if len(own) == 1 else None) for index, own in fills.items())
+        return Traits(frozenset(sides), filled, frozenset(edges), max(part.size for part in parts) > 1)
+
+    def probe(self, parts: Sequence[Microbatch], traits: Traits, lengths: Sequence[int]) -> Microbatch:
+        """A small batch with these traits and rows of these lengths, which leaves a dependence the least room to hide.
+
+        All of its real tokens count, as labels for one. A filling that varies is as large as it gets.
+        """
+        part = max(parts, key=lambda own: sum(int((own.leaves[mask] == 0).sum()) for mask in self._masks(own)))
+        made, fills = part.with_rows([0] * len(lengths)), dict(traits.fills)
+        for mask, covered in self._masks(part).items():
+            before, after = (PROBE_PADDING * ((mask, side) in traits.sides) for side in (0, -1))
+            row = int((real := (part.leaves[mask] != 0).cpu()).sum(1).argmax())
+            tokens, places = real[row].nonzero().flatten(), torch.arange(before + max(lengths) + after, device="cpu")
+            counts = torch.tensor(lengths if before or after else [max(lengths)] * len(lengths), device="cpu")[:, None]
+            first = before + (0 if after else max(lengths) - counts)
+            inside = (places >= first) & (places < first + counts)
+            columns = tokens[(places - first + torch.arange(len(lengths), device="cpu")[:, None]) % max(len(tokens), 1)]
+            for index in covered:
+                leaf = part.leaves[index].detach().cpu()
+                cells = leaf[row % len(leaf)][columns[: len(made.leaves[index])]]
+                if index in fills and leaf.shape == real.shape:
+                    fill = leaf[~real].max() if fills[index] is None and not real.all() else fills[index] or 0
+                    counted = inside & ((places != first) | (index in traits.edges) | (not before))
+                    cells = torch.where(cells == fill, leaf[real].max(), cells).masked_fill(~counted, fill)
+                made.leaves[index] = cells
+        return made
 
 
 def hint(example: object, count: int) -> list[str]:
     """For a pipeline that was given no `padding`."""
     parts = split(example, count)
     for key in dict.fromkeys(key for _, key in _names(parts[0].structure) if key.endswith("mask")):
-        trimmed = Padding(key).split(example, count, TRIMS[0])
+        trimmed = Padding(key).split(example, count, BEST)
         gain = 1 - sum(map(Microbatch.elements, trimmed)) / sum(map(Microbatch.elements, parts))
         if gain >= WORTH_TELLING:
             return [f'padding="{key}" would drop {gain:.0%} of the example, if that key is its mask of padding.']
     return []
+
+
+def on_the_host(batch: object, device: Device) -> object:
+    """With its tables of integers there, for one wait in all. Each mask on a GPU would take one of its own."""
+    items = list(batch) if isinstance(batch, Microbatches) else batch
+    tables = {id(t): t for t in tree.tensors(items) if _is_table(t) and not t.is_cpu and not t.is_floating_point()}
+    if not tables:
+        return batch
+    copies = {key: device.download(table) for key, table in tables.items()}
+    device.wait_for(device.mark())
+    moved = tree.map_tensors(lambda tensor: copies.get(id(tensor), tensor), items)
+    return Microbatches(moved) if isinstance(batch, Microbatches) else moved

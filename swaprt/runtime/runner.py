@@ -24,7 +24,7 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.model.findings import Findings
 from swaprt.model.ledger import Ledger
 from swaprt.model.side_state import Copier, Kept, SideState
-from swaprt.model.snapshot import Key
+from swaprt.model.snapshot import Key, value_of
 from swaprt.runtime import flags, replicas
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.deployment import Deployment
@@ -37,6 +37,7 @@ from swaprt.runtime.results import Collector, Summary
 from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
 from swaprt.runtime.watch import GuardFailure, Watch
+from swaprt.support.objects import all_tensors
 from swaprt.weights.merging import Merging
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums, add_late
@@ -64,6 +65,7 @@ class Closing(NamedTuple):
     undoable: bool
     noted: Findings | None  # changes that nothing expected, and that stand
     glue: list[Key]  # what the call has changed in glue, from the last stage
+    plain: list[Key]  # of that: what holds no tensor, such as a configuration
     built: dict[Key, Print]  # state that all replicas must agree on
     drew: bool
     side: bool  # it has changed the function's side state
@@ -151,8 +153,8 @@ class Runner:
         said = layouts.take_apart(copier.read(ledger.update()), "A metric") if is_source else ()
         outline, tensors = transport.tell_all(source, "a metric", *said)
         transport.flush()
-        if not is_source:
-            copier.write(side, layouts.put_together(Outline(*outline), tensors))
+        frozen = () if is_source else layouts.put_together(Outline(*outline), tensors)
+        self._world.together("taking in metrics", lambda: copier.write(side, frozen))
 
     def _retry(self, deployment: Deployment, execution: Execution, closings: Sequence[Closing]) -> Exception:
         objections = {rank: closing.objection for rank, closing in enumerate(closings) if closing.objection}
@@ -181,7 +183,7 @@ class Runner:
         attributes, followed = self._weights.attributes, set[Key]()
         for rank, closing in enumerate(closings):
             attributes.holders |= dict.fromkeys(closing.glue, frozenset([rank]))
-            followed |= call.programs[0].record.findings.carried.intersection(closing.glue)
+            followed |= call.programs[0].record.findings.carried.intersection(closing.glue).union(closing.plain)
         attributes.copy_to(attributes.everyone, followed)
         attributes.holders |= dict.fromkeys(followed, attributes.everyone)
 
@@ -216,7 +218,7 @@ class Runner:
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
         heads = {weight: execution.heads.linear for program in programs for weight in program.heads}
         strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
-        strict |= bool(call.order) or call.regrouped or call.guarded
+        strict |= bool(call.order) or call.regrouped or call.trimmed
         strict |= any(own.record.regions or own.recompute or own.heads for own in programs)
         at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
@@ -231,6 +233,7 @@ class Runner:
                 randomness.preserved(world.device, findings.python_random),
                 self.watch.during_call(programs, noted, strict, plan.replicas > 1, at_leisure),
                 contextlib.nullcontext() if call.resumed else glue.during_call(),
+                self.external.watching(weights.optimizers if call.adds_gradients else ()),
                 contextlib.ExitStack() as swapping,
             ):
                 paging = functools.partial(
@@ -258,7 +261,8 @@ class Runner:
                 _objection(execution),
                 self.watch.undoable() and all(microbatch.undoable() for microbatch in call.microbatches),
                 None if self.watch.noted is noted else self.watch.noted,
-                self._changed_in_glue(execution, programs),
+                glue_keys := self._changed_in_glue(execution, programs),
+                [key for key in glue_keys if not all_tensors(value_of(anatomy.distinct, key))],
                 replicas.prints_of(weights.attributes.freezer(), anatomy.distinct, built)
                 if (built := self.watch.built)
                 else {},

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.errors import SplitError
+from swaprt.model import labels
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
@@ -72,6 +73,12 @@ class WatchedRun(Run):
     def _check_kept(self, layer: str) -> None:
         if layer not in self.program.pure and layer not in self.program.record.kept:
             self.undoubled = layer
+
+    def plain(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        result = func(*args, **kwargs)
+        if self.program.heads:
+            labels.follow(func, args, kwargs, result)
+        return result
 
     def begin_site(self, key: str, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> None:
         if self.accesses.first_read and 0 < self.replayed == self.count:

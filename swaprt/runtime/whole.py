@@ -6,16 +6,15 @@ and repeats what the call has done to its arguments.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from swaprt.devices.device import Device
-from swaprt.model import ledger, randomness
+from swaprt.model import randomness
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.freezing import Frozen
 from swaprt.model.randomness import RandomState
@@ -27,7 +26,6 @@ from swaprt.split.arguments import Arguments, Tag
 from swaprt.split.effects import Effects, Listener, Reporter, Teller
 from swaprt.split.replay import Run
 from swaprt.support import private, tree
-from swaprt.support.objects import named_by
 from swaprt.support.signatures import Args, Kwargs
 
 
@@ -57,17 +55,6 @@ class WholeBatch(Microbatch):
 
     def undoable(self) -> bool:
         return self.arguments.undoable()
-
-
-def captures_in(modules: Iterable[nn.Module]) -> list[object]:
-    """The lists and dicts that forward hooks name, and the attributes of simple objects that hooks belong to."""
-    hooks = private.forward_hooks(modules)
-    found = [thing for hook in hooks for thing in named_by(hook) if isinstance(thing, list | dict)]
-    for owner in (getattr(hook, "__self__", hook) for hook in hooks):
-        if not ledger.are_leaves([owner]) and (attributes := getattr(owner, "__dict__", None)) is not None:
-            if ledger.are_leaves(v for v in attributes.values() if not isinstance(v, list | dict | RemovableHandle)):
-                found.append(attributes)
-    return list({id(thing): thing for thing in found}.values())
 
 
 class Report(NamedTuple):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from swaprt.hooks import kernels
 from swaprt.hooks.calls import intercept
-from swaprt.model import logits
+from swaprt.model import captures, logits
 from swaprt.model.absent import is_away
 from swaprt.model.accesses import reporting
 from swaprt.model.anatomy import Anatomy, why_sealed
@@ -30,7 +30,7 @@ from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns, no_tensor_swaps
-from swaprt.split import carrying, interception, replay, rows, tape, tiles
+from swaprt.split import carrying, interception, replay, rows, sketches, tape, tiles
 from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
 from swaprt.split.probe import Rehearsal, first_difference
@@ -112,6 +112,22 @@ class Discovery:
                 probe(function, last=True)
         return probe.found()
 
+    def sketch(self) -> sketches.Sketch:
+        """It raises whatever keeps the function from running on fake tensors."""
+        with self._experiment({}) as (_, standins), private.eager():
+            sketcher, batch, side = sketches.Sketcher(standins), self._fresh_batch(standins), self.side.ledger()
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_backward), standins.unmetered():
+                with kernels.intercepted(sketcher.launch), sketcher, standins:
+                    result = self.function(self.anatomy.model, batch)
+            with private.no_torch_function():
+                sketcher.see_result(result)
+                del result
+                for change in side.update():
+                    for _, leaf in objects.reachable(change.value):
+                        sketcher.see("a metric or a log", leaf)
+                sketcher.see_what_is_kept()
+        return sketcher.sketch
+
     @contextlib.contextmanager
     def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:
         anatomy = self.anatomy
@@ -121,6 +137,7 @@ class Discovery:
             stack.enter_context(interception.intercepting_functions())
             stack.enter_context(untouched(anatomy, self.device))
             stack.enter_context(self.side.untouched())
+            stack.enter_context(captures.put_back(anatomy.modules, self.function))
             stack.enter_context(no_tensor_swaps())
             standins = StandIns(self.device, self.real, self.fetch)
             standins.may_guess &= not self.findings.exact
@@ -180,7 +197,7 @@ class Discovery:
         recorder.side, side = self.side, self.side.ledger()
         recorder.heads = {id(anatomy.states[index].tensor): index for index in self._heads - self.findings.written}
         with self.side.untouched(), meter.running():
-            with recorder.watching_attributes(), recorder.lazy.running():
+            with contextlib.suppress(logits.Bypassed), recorder.watching_attributes(), recorder.lazy.running():
                 result = self._run(recorder, standins, batch)
             if self._needs_real_logits(recorder):
                 return None
@@ -299,3 +316,7 @@ class Discovery:
             )
             recorder.carries_over(why)
         return not suspects
+
+
+def _no_backward(_: None) -> Tensor:
+    raise sketches.Unsketchable("it takes a gradient itself")

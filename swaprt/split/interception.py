@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -23,6 +24,7 @@ class Stage(Protocol):
     inside: bool
     route: Route
     count: int
+    on_function: Callable[[object], None] | None
 
     def tie(self, first: int, why: str) -> None: ...
 
@@ -67,7 +69,10 @@ def call_function(cls: type, apply: Function, args: Args, kwargs: Kwargs) -> Any
                 return args[0](*args[2:])
     if run is None or private.is_checkpoint_internal(cls):
         return apply(*args, **kwargs)
-    return run.function(cls.__name__, apply, args, kwargs)
+    result = run.function(cls.__name__, apply, args, kwargs)
+    if run.on_function is not None:
+        run.on_function(result)
+    return result
 
 
 def call_transform(name: str, apply: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -104,11 +109,18 @@ def report_access(key: Key, use: int) -> None:
         run.access(key, use)
 
 
+def _set_unless_idle(original: Function, target: Tensor, source: Tensor) -> None:
+    """To register a parametrization, as some layers do in every call, sets the weight to itself. That is no update."""
+    if target is not source:
+        original(target, source)
+
+
 def intercepting_functions() -> Handle:
     """Intercept custom Functions, transforms and checkpoints for as long as any such handle is held."""
+    parametrize = "torch.nn.utils.parametrize", nn.utils.parametrize
     return Handle(
-        patches.hold("torch.autograd.Function.apply", lambda: private.intercept_function_apply(call_function)),
-        patches.hold("torch.func transforms", lambda: private.intercept_transforms(call_transform)),
-        patches.hold("torch.utils.checkpoint", lambda: private.intercept_checkpoints(_kept_region)),
-        patches.hold("torch.nn.utils.parametrize", private.skip_idle_sets),
+        patches.detour("torch.autograd.Function.apply", private.intercept_function_apply, call_function),
+        patches.detour("torch.func transforms", private.intercept_transforms, call_transform),
+        patches.detour("torch.utils.checkpoint", private.intercept_checkpoints, _kept_region),
+        patches.method(*parametrize, _set_unless_idle, private.SET_PARAMETRIZED, takes="dest src"),
     )

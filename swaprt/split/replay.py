@@ -102,6 +102,7 @@ class Run(TorchFunctionMode):
         self.accesses = Accesses()
         self.unwatched = False  # it is the only stage, and nobody will look at its tape
         self.on_unit: Callable[[str, list[Tensor]], None] | None = None
+        self.on_function: Callable[[object], None] | None = None  # gets the result of each custom Function
         self.call_layer: Callable[[str, Any, Any, Any], object] | None = None
         self.handover: Handover | None = None
         self._random, self._on, self._any_missing = given.random, True, bool(given.shared)

@@ -2,7 +2,7 @@
 
 The function runs on fake tensors, with one row repeated a prime number of times. An axis whose length that number
 divides is then an axis of rows, however it has been reshaped, and each operator shows whether it works along one.
-A fixed pattern of indices, such as a shift by one row, does not show here. A check on real values finds it.
+Any choice among the rows of a value, such as a shift by one, counts as that too.
 """
 
 from __future__ import annotations
@@ -128,12 +128,22 @@ class RowProbe(Run):
         if len(self.axes_of(results[0])) > 1:
             return True
         if operator.is_view or name in _REARRANGING:
-            return False
+            return private.is_fake(operands[0]) and self._chooses_rows(name, named, operands[0], results[0])
         if "batch_norm" in name:
             return bool(named.get("training", "no_" not in name))
         return not self.axes_of(results[0]) or not _along(name, named, operands[0]).isdisjoint(
             self.axes_of(operands[0])
         )
+
+    def _chooses_rows(self, name: str, named: Kwargs, source: Tensor, result: Tensor) -> bool:
+        if not (axes := self.axes_of(source)):
+            return False
+        if name == "index":
+            index = named["indices"][axes[0]] if axes[0] < len(named["indices"]) else None
+            if index is not None and index.dtype is not torch.bool:
+                with private.no_dispatch_modes():
+                    return private.is_fake(index) or index.flatten().tolist() != list(range(source.shape[axes[0]]))
+        return not self.axes_of(result)
 
 
 def _draws(named: Kwargs) -> bool:

@@ -12,7 +12,8 @@ from swaprt.support.signatures import Args, Function, Kwargs
 
 _HOOKS = Tensor.register_hook, Tensor.retain_grad
 BACKWARD = Tensor.backward, torch.autograd.backward
-TYING = frozenset([*_HOOKS, *BACKWARD, torch.autograd.grad])
+_STRIDING = Tensor.as_strided, torch.as_strided
+TYING = frozenset([*_HOOKS, *BACKWARD, *_STRIDING, torch.autograd.grad])
 CALLS_BACKWARD = "the loss function calls backward itself. Return the loss instead"
 
 
@@ -20,6 +21,9 @@ def tied_from(func: Function, args: Args, kwargs: Kwargs, born: Callable[[Tensor
     """The first site before which there may be no cut, and why. `born` gives a value's site, and otherwise -1."""
     if func in BACKWARD:
         return 0, CALLS_BACKWARD
+    if func in _STRIDING:
+        site = born(args[0])
+        return None if site < 0 else (site + 1, "as_strided reads the memory around a tensor, which does not travel")
     if func in _HOOKS:
         site = born(args[0])
         return None if site < 0 else (site + 1, "a gradient hook must be set on the rank that makes its tensor")

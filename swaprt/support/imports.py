@@ -13,23 +13,29 @@ from typing import Any
 
 class _Watcher(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, work: Callable[[ModuleType], object]) -> None:
-        self._name, self._work = name, work
+        self._name, self._work, self._asking = name, work, False
 
     def stop(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name:
+        """Libraries also ask for a spec only to see whether a package is there, so the wait ends when one is run."""
+        if name != self._name or self._asking:
             return None
-        self.stop()
-        spec: Any = importlib.util.find_spec(name)
-        if spec is not None:
+        self._asking = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._asking = False
+        if spec is not None and spec.loader is not None:
             run = spec.loader.exec_module
 
             def run_and_tell(module: ModuleType) -> None:
                 run(module)
-                self._work(module)
+                if self in sys.meta_path:
+                    self.stop()
+                    self._work(sys.modules.get(name, module))  # it may have put another object in its place
 
             spec.loader.exec_module = run_and_tell
         return spec

@@ -1,15 +1,22 @@
 """Every change that swaprt makes to another library's classes and functions, with its reason.
 
-A patch is in force for as long as anybody holds it. docs/design.md has the same table for users.
+A patch is in force for as long as anybody holds it. One that does not find what it is to change, with the expected
+parameters, is an error. `swaprt doctor` also shows that the library still calls what was changed.
+docs/design.md has the same table for users.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import os
+import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
+from swaprt.support import versions
 from swaprt.support.signatures import Function
 
 Undo = Callable[[], object]
@@ -43,6 +50,9 @@ TABLE = {
     # Under `swaprt.deferred()`, and while a pipelined trainer is built
     "from_pretrained's helpers": "they get tensors that are still in their files, and spread no model over the GPUs",
     # For the rest of the process
+    "torch.save and save_file": "a file that several ranks write, or that weights are read from, is replaced whole",
+    "torch.load": "a file that it maps, so that each rank reads only its share, must not be written into",
+    "Tensor.data and _make_subclass": "they would take the stand-in of a weight that is still in its file",
     "torch.distributed collectives": "ranks may close their pipelines on either side of a barrier",
     "TrainingArguments.world_size": "arguments work out batch sizes as they are made, before any trainer exists",
     "TrainingArguments.parallel_mode": "some arguments would drop the last batch of a job that looks distributed",
@@ -51,14 +61,47 @@ TABLE = {
     "torch.distributed.is_initialized": "each rank must take itself for the only process",
     "functions that change files": "rank 0 makes each change, while the others wait",
     "Trainer.__new__": "a trainer of transformers becomes its pipelined subclass",
-    "TrainingArguments.__post_init__": "it would take every GPU, and make the first one the current device",
+    "Trainer's methods": "that subclass overrides them, and `swaprt doctor` sees whether they are called",
     "Accelerator's methods": "a prepared model is split at its first call, and only rank 0 has trackers",
     "lightning Trainer.__init__": "it gets a `PipelineStrategy`",
     "uploads to the hub": "only rank 0 makes them",
+    # Under `swaprt plan`
+    "torch.cuda": "the script must take the branches that it would take on a GPU",
+    "functions that would change files": "no file that exists is changed or removed",
 }
 
 _holders = Counter[tuple[str, Hashable]]()
 _undo: dict[tuple[str, Hashable], Undo] = {}
+WITNESS_VARIABLE = "SWAPRT_WITNESS_PATCHES"  # with it, each patch notes below whether it has been called
+reached: dict[tuple[str, str], bool] | None = {} if WITNESS_VARIABLE in os.environ else None
+
+
+def found(owner: object, name: str, takes: str = "") -> Any:
+    """What a class or a module has under this name: a function whose first parameters are those that it `takes`."""
+    home = owner.__name__ if isinstance(owner, types.ModuleType) else f"{owner.__module__}.{owner.__qualname__}"  # type: ignore[attr-defined]
+    library = home.partition(".")[0]
+    if (own := inspect.getattr_static(owner, name, None)) is None:
+        raise versions.unusable(library, f"{home} has no {name}")
+    if wanted := takes.split():
+        parameters = list(inspect.signature(getattr(own, "__func__", own)).parameters)
+        if parameters[: len(wanted)] != wanted:
+            raise versions.unusable(
+                library, f"{home}.{name} takes ({', '.join(parameters)}), not ({', '.join(wanted)})"
+            )
+    return own
+
+
+def witnessed(name: str, function: Function, part: str = "") -> Function:
+    """The function that a patch puts in. A patch of several parts names each."""
+    if (seen := reached) is None:
+        return function
+    seen.setdefault((name, part), False)
+
+    def noting(*args: object, **kwargs: object) -> object:
+        seen[name, part] = True
+        return function(*args, **kwargs)
+
+    return noting
 
 
 def hold(name: str, install: Callable[[], Undo], target: Hashable = None) -> Undo:
@@ -78,11 +121,16 @@ def hold(name: str, install: Callable[[], Undo], target: Hashable = None) -> Und
     return release
 
 
+def detour(name: str, intercept: Callable[[Function], Undo], around: Function, part: str = "") -> Undo:
+    """Hold the patch that `intercept(around)` makes."""
+    return hold(name, lambda: intercept(witnessed(name, around, part)), part)
+
+
 def in_force() -> set[str]:
     return {name for name, _ in _undo}
 
 
-def method(name: str, owner: object, around: Function, attribute: str = "") -> Undo:
+def method(name: str, owner: object, around: Function, attribute: str = "", takes: str = "") -> Undo:
     """Hold the patch that sends a function of `owner` to `around(original, *args, **kwargs)`.
 
     Unless its `attribute` is given, that is the end of `name`.
@@ -90,13 +138,22 @@ def method(name: str, owner: object, around: Function, attribute: str = "") -> U
     attribute = attribute or name.rpartition(".")[2]
 
     def install() -> Undo:
-        own = vars(owner)[attribute]
+        own, target = found(owner, attribute, takes), witnessed(name, around, attribute)
+        had = attribute in vars(owner)
         original = own.__func__ if isinstance(own, classmethod | staticmethod) else own
-        patched: Function = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+        patched: Function = functools.wraps(original)(lambda *args, **kwargs: target(original, *args, **kwargs))
         setattr(owner, attribute, patched if original is own else type(own)(patched))
-        return lambda: setattr(owner, attribute, own)
+        return lambda: setattr(owner, attribute, own) if had else delattr(owner, attribute)
 
     return hold(name, install, (owner, attribute))
+
+
+def _witnessed_value(name: str, value: Any) -> object:
+    if isinstance(value, property):
+        return value.getter(witnessed(name, value.__get__))
+    if isinstance(value, staticmethod):
+        return staticmethod(witnessed(name, value.__func__))
+    return witnessed(name, value) if callable(value) else value
 
 
 @contextlib.contextmanager
@@ -105,7 +162,7 @@ def attribute(name: str, owner: object, key: str, value: object) -> Iterator[Non
 
     def install() -> Undo:
         had, previous = key in vars(owner), vars(owner).get(key)
-        setattr(owner, key, value)
+        setattr(owner, key, value if reached is None else _witnessed_value(name, value))
         return lambda: setattr(owner, key, previous) if had else delattr(owner, key)
 
     release = hold(name, install, object())

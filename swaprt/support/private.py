@@ -18,9 +18,13 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from swaprt.support import patches
 from swaprt.support.signatures import Args, Function, Kwargs
+from swaprt.support.versions import require, unusable
 
 __all__ = ["TorchDispatchMode"]
+
+require("torch")
 
 Operator = Any  # torch._ops.OpOverload, whose types leave out most of what it has
 
@@ -81,7 +85,8 @@ view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """Give `tensor` the storage of `data`. Its identity and hooks stay, even if it was on the meta device."""
     if not tensor.is_meta or data.is_meta:
-        Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]  # past a `Parameter.data` that is watched
+        with no_python_dispatch() if hasattr(data, "with_values") else contextlib.nullcontext():
+            Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]  # past a `Parameter.data` that is watched
         return
     wide = gradient_dtype(tensor) if has_wide_gradient(tensor) else None
     renew(tensor, data)
@@ -93,10 +98,47 @@ def renew(tensor: Tensor, data: Tensor) -> None:
     """Also forgets its gradient and its `grad_dtype`, which once set would not follow `module.to(dtype)`."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     torch._C._swap_tensor_impl(tensor, data.detach().requires_grad_(tensor.requires_grad))
+    _restore_hooks(tensor, hooks)
+
+
+def _restore_hooks(tensor: Tensor, hooks: tuple[Any, Any]) -> None:
     if hooks[0] is not None:
         tensor._backward_hooks = hooks[0]
     if hooks[1] is not None:
         tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+no_python_dispatch: Any = torch._C._DisableTorchDispatch
+
+
+def become(tensor: Tensor, cls: type) -> None:
+    """Change its class. torch notes only as it makes a tensor whether that has a `__torch_dispatch__`."""
+    with no_torch_function(), no_python_dispatch():
+        dispatches = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+        if dispatches != torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            hooks, wide = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks), has_wide_gradient(tensor)
+            with torch.inference_mode(tensor.is_inference()):
+                torch._C._swap_tensor_impl(tensor, make_subclass(cls, tensor, tensor.requires_grad))
+            _restore_hooks(tensor, hooks)
+            if wide:
+                tensor.grad_dtype = torch.float32
+    tensor.__class__ = cls
+
+
+may_share_data = torch._has_compatible_shallow_copy_type
+
+
+def before_setting_data(work: Callable[[Tensor, Tensor], None]) -> Callable[[], None]:
+    """Call `work(tensor, data)` in `tensor.data = data`, if one of them has a `__torch_dispatch__`."""
+    operator, library = torch.ops.aten._has_compatible_shallow_copy_type.default, torch.library.Library("aten", "IMPL")
+
+    def compare(tensor: Tensor, data: Tensor) -> bool:
+        work(tensor, data)
+        with no_torch_function():
+            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, data)
+
+    library.impl(operator, compare, "PythonTLSSnapshot")
+    return library._destroy
 
 
 def gradient_dtype(weight: Tensor) -> torch.dtype:
@@ -143,7 +185,7 @@ def storage_id(tensor: Tensor) -> int:
 
 def has_own_memory(tensor: Tensor) -> bool:
     """Not so a subclass that wraps other tensors."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or hasattr(type(tensor), "with_values")
 
 
 def reads_no_values(name: str, is_attribute: bool) -> bool:
@@ -197,8 +239,8 @@ def python_references(tensor: Tensor) -> int:
     return sys.getrefcount(tensor) - (_SHARED if tensor._use_count() > 1 else _ALONE)  # type: ignore[attr-defined]
 
 
-def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, order)) if tensors else []
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=dtype)) if tensors else []
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
@@ -278,7 +320,7 @@ def gradient_of(result: Tensor, leaf: Tensor, seed: Tensor) -> Tensor:
 
 def intercept_backward(around: Function) -> Callable[[], None]:
     """Send each backward pass to `around(run, roots, wanted)`, where it is `wanted` only for these tensors, if any."""
-    engine = torch.autograd._engine_run_backward
+    engine = patches.found(torch.autograd, "_engine_run_backward", "t_outputs")
 
     def run_engine(
         roots: Any, gradients: Any, retain: bool, create: bool, wanted: Any, *more: Any, **options: Any
@@ -335,26 +377,27 @@ def checkpoint_region() -> object:
 def intercept_checkpoints(region: Callable[[], contextlib.AbstractContextManager[object] | None]) -> Callable[[], None]:
     """Where `region` gives a context, an ordinary non-reentrant checkpoint only runs its function in that."""
     module: Any = torch.utils.checkpoint
-    original = module._checkpoint_without_reentrant_generator
+    name = "_checkpoint_without_reentrant_generator"
+    by_keyword = hasattr(module, f"{name}_impl")  # from torch 2.14 on. The old name stays, but nothing calls it.
+    name += "_impl" * by_keyword
+    original = patches.found(module, name, f"fn {'args kwargs ' * by_keyword}preserve_rng_state context_fn")
 
     def plainly(context: contextlib.AbstractContextManager[object]) -> Iterator[None]:
         with context:
             yield
 
-    def steps(
-        function: Function,
-        same_draws: bool = True,
-        contexts: Function = module.noop_context_fn,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def steps(*args: Any, **kwargs: Any) -> Any:
+        same_draws, contexts = (kwargs["preserve_rng_state"], kwargs["context_fn"]) if by_keyword else args[1:3]
         if same_draws and contexts is module.noop_context_fn and (context := region()) is not None:
             return plainly(context)
-        return original(function, same_draws, contexts, *args, **kwargs)
+        return original(*args, **kwargs)
 
-    module._checkpoint_without_reentrant_generator = steps
-    return lambda: setattr(module, "_checkpoint_without_reentrant_generator", original)
+    setattr(module, name, steps)
+    return lambda: setattr(module, name, original)
+
+
+def intercept_checkpoint_calls(around: Function) -> Callable[[], None]:
+    return intercept_plain(inspect.unwrap(torch.utils.checkpoint.checkpoint), around)
 
 
 def is_checkpoint_internal(function: type) -> bool:
@@ -395,12 +438,7 @@ def _release_function_apply() -> None:
         del _APPLY_OWNER.apply
 
 
-def skip_idle_sets() -> Callable[[], None]:
-    """To register a parametrization, as some layers do in every call, sets the weight to itself. That is no update."""
-    parametrize: Any = nn.utils.parametrize
-    original = parametrize._maybe_set
-    parametrize._maybe_set = lambda target, source: None if target is source else original(target, source)
-    return lambda: setattr(parametrize, "_maybe_set", original)
+SET_PARAMETRIZED = "_maybe_set"  # in torch.nn.utils.parametrize
 
 
 def intercept_transforms(around: Function) -> Callable[[], None]:
@@ -413,7 +451,7 @@ def intercept_transforms(around: Function) -> Callable[[], None]:
         "jvp": (eager_transforms, "_jvp_with_argnums"),
         "vjp": (eager_transforms, "_vjp_with_argnums"),
     }
-    originals = {name: getattr(*place) for name, place in places.items()}
+    originals = {name: patches.found(*place) for name, place in places.items()}
 
     def intercepted(name: str) -> Function:
         return lambda *args, **kwargs: around(name, originals[name], args, kwargs)
@@ -499,10 +537,11 @@ def operator_arguments(operator: Operator) -> list[tuple[str, bool]]:
 
 
 def named_arguments(operator: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    """With the defaults of those that were left out."""
+    """In their order, with the defaults of those that were left out."""
     declared = operator._schema.arguments
     defaults = {own.name: own.default_value for own in declared if own.has_default_value()}
-    return defaults | dict(zip((own.name for own in declared), args, strict=False)) | kwargs
+    named = defaults | dict(zip((own.name for own in declared), args, strict=False)) | kwargs
+    return {own.name: named[own.name] for own in declared if own.name in named}
 
 
 def decompose(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -594,6 +633,12 @@ def compiling_like_eager() -> Iterator[None]:
         yield
 
 
+def checkpoint_nodes(graph: Any) -> list[Any]:
+    """Of a compiled graph. One that recomputes by a policy of the script's is left out."""
+    nodes = graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint)
+    return [node for node in nodes if "_checkpoint_context_fn" not in getattr(graph, node.args[0].target).meta]
+
+
 def example_value(node: Any) -> Any:
     return node.meta["example_value"]
 
@@ -670,6 +715,8 @@ def emptied(tables: list[dict[Any, Any]]) -> Iterator[None]:
 
 def intercept_decorated(function: Any, around: Function) -> Callable[[], None]:
     """Send a function that torch has decorated to `around(bare, *args, **kwargs)`. Returns what undoes this."""
+    if "func" not in function.__code__.co_freevars:
+        raise unusable("torch", f"{function.__name__} is decorated in another way")
     cell = function.__closure__[function.__code__.co_freevars.index("func")]
     bare = cell.cell_contents
     cell.cell_contents = functools.update_wrapper(functools.partial(around, bare), bare)
@@ -721,6 +768,20 @@ def hooked_step(optimizer: Any) -> Any:
 
 def when_cuda_starts(work: Callable[[], object]) -> None:
     torch.cuda._lazy_call(work)
+
+
+def has_context(index: int) -> bool:
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+
+
+def default_device_mode() -> type:
+    """The class behind `set_default_device`, and `with torch.device(...)`."""
+    from torch.utils._device import DeviceContext
+
+    return DeviceContext
+
+
+PARSE_TO: Any = torch._C._nn._parse_to  # `Module.to` has it read its arguments
 
 
 def allocator_settings() -> str:

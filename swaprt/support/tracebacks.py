@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sysconfig
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 
 FULL_VARIABLE = "SWAPRT_FULL_TRACEBACKS"
 _PREFIX = "swaprt: "
@@ -21,14 +22,25 @@ def annotate(error: BaseException, text: str) -> None:
     error.add_note(_PREFIX + text)
 
 
+@functools.cache
 def is_users(file: str) -> bool:
     """Whether this source file is neither swaprt's, nor Python's, nor an installed library's."""
-    return not file.startswith(_LIBRARIES)
+    if file.startswith(_LIBRARIES):
+        return False
+    path = Path(file)
+    return not any(own.name in _installed_in(own.parent) for own in (path, *path.parents))
 
 
-def users_line() -> str:
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """The packages that pip has put there, as it does for `--user` and `--target`."""
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines()}
+
+
+def users_line(innermost: FrameType | None = None) -> str:
     """The innermost one that is running, as in a traceback."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(innermost)]
     file, line = next((entry for entry in frames if is_users(entry[0])), frames[0])
     return f"{file}, line {line}"
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt.support import private
+from swaprt.support import private, tree
 from swaprt.swap.pager import Pager
 from swaprt.swap.slots import DataSlot, cell_of
 from swaprt.swap.store import Ticket, geometry, storage_bytes, view_of
@@ -87,13 +87,33 @@ class Stash:
                 witness.data = tensor.new_empty(0)
             return source, where, witness, private.version(tensor)
 
+    def release_weights(self, result: object) -> None:
+        """A custom Function may keep a view of a weight as an attribute of its context, where no hook sees it.
+
+        That would keep the weight from being evicted until backward, so the context gets a stand-in.
+        """
+
+        def released(tensor: Tensor) -> Tensor:
+            slot = self._paged_under(tensor) if type(tensor) is Tensor and not tensor.requires_grad else None
+            return tensor if slot is None else slot.proxy(geometry(tensor))
+
+        with private.no_torch_function():
+            for context in {tensor.grad_fn for tensor in tree.tensors(result)}:
+                for name, kept in list(getattr(context, "__dict__", {}).items()):
+                    if type(kept) in (Tensor, tuple, list) and any(map(self._paged_under, tree.tensors(kept))):
+                        setattr(context, name, tree.map_tensors(released, kept))
+
+    def _paged_under(self, tensor: Tensor) -> DataSlot | None:
+        key = private.storage_id(tensor)
+        slot = self._pager.by_storage.get(key)
+        return slot if slot is not None and private.storage_id(slot.parameter) == key else None
+
     def _source(self, tensor: Tensor) -> Saved | DataSlot | None:
-        cell, key = cell_of(tensor), private.storage_id(tensor)
-        if cell is not None:
+        if (cell := cell_of(tensor)) is not None:
             return cell.data
-        if (slot := self._pager.by_storage.get(key)) is not None and private.storage_id(slot.parameter) == key:
+        if (slot := self._paged_under(tensor)) is not None:
             return slot
-        storage = tensor.untyped_storage()
+        storage, key = tensor.untyped_storage(), private.storage_id(tensor)
         if key in self._weights or storage.nbytes() < SMALLEST or tensor.device != self._store.device.torch:
             return None
         known = self._by_storage.get((key, private.version(tensor)))

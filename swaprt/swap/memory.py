@@ -36,6 +36,7 @@ class Memory:
         self._world, self._anatomy = world, anatomy
         self._folder = choose_folder(swap_dir) if swap_dir and isinstance(swap_dir, str | os.PathLike) else None
         self.streamable: list[Optimizer] = []
+        self.pinnable = 0  # by all ranks of this host. A CPU has no such tier.
         self.swapper: Swapper | None = None
         self.plan = SwapPlan()
         self._paged: frozenset[int] = frozenset()
@@ -62,8 +63,9 @@ class Memory:
         if swapping is None:
             return
         if self.swapper is None:
-            self.swapper = Swapper(world.device, self.folder(), swapping, world.hosts.count(world.hosts[world.rank]))
-        self.swapper.configure(swapping, self.streamable)
+            self.swapper = Swapper(world.device, self.folder(), swapping)
+        share = swapping.share or 1 / world.hosts.count(world.hosts[world.rank])
+        self.swapper.configure(swapping, self.streamable, int(share * self.pinnable))
         if swapping.paged:
             self._paged = plan.pageable - {state.index for pair in self._anatomy.overlapping() for state in pair}
 

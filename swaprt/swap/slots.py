@@ -17,7 +17,7 @@ from swaprt.model import absent, weight_grads
 from swaprt.support import private, tree
 from swaprt.support.metadata import FLAG_SETTERS, METADATA
 from swaprt.support.signatures import Args, Function, Kwargs
-from swaprt.swap.store import Geometry, Origin, Store, Ticket
+from swaprt.swap.store import Geometry, Origin, Store, Ticket, view_of
 
 _GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -55,17 +55,19 @@ class Slot:
         """None leaves a stand-in."""
         raise NotImplementedError
 
-    def proxy(self) -> Tensor:
-        dtype, _, shape, stride = self.where
+    def proxy(self, view: Geometry = ()) -> Tensor:
+        """For the tensor, or for a `view` of it that is only read."""
+        dtype, _, shape, stride = view or self.where
         made = private.make_storageless(Proxy, shape, strides=stride, dtype=dtype, device=self.pager.store.device.torch)
-        made.slot = self
+        made.slot, made.view_at = self, view
         return made
 
 
 class Proxy(Tensor):
-    """A gradient or optimizer state that is swapped out. Any operation on it runs on the real one."""
+    """A gradient, an optimizer's state or a view of a weight that may be swapped out. Operations get the real one."""
 
     slot: Slot
+    view_at: Geometry
 
     @classmethod
     def __torch_function__(
@@ -81,7 +83,11 @@ class Proxy(Tensor):
         cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         def real(tensor: Any) -> Any:
-            return tensor.slot.pager.fetch(tensor.slot, changing=True) if type(tensor) is Proxy else tensor
+            if type(tensor) is not Proxy:
+                return tensor
+            fetched = tensor.slot.pager.fetch(tensor.slot, changing=not tensor.view_at)
+            with private.no_torch_function():
+                return view_of(fetched, tensor.view_at) if tensor.view_at else fetched
 
         args, kwargs = tree.map_tensors(real, (args, kwargs or {}))
         return func(*args, **kwargs)

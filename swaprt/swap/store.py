@@ -187,6 +187,7 @@ class Store:
         """Bytes a second, by a round trip. A small one would time a GPU's host, and not its copies."""
         size = min(max(self.window // 2, PROBES[0]), PROBES[1])
         data, times = torch.ones(size, dtype=torch.uint8, device=self.device.torch), []
+        self.pool.allowed += 2 * size * bool(self.pool.allowed)  # a full pool must not make this time the disk
         for _ in range(3):
             start = time.perf_counter()
             ticket = self.put(data)

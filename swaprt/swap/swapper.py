@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt.devices import host
 from swaprt.devices.device import Device
 from swaprt.hooks.handle import Handle
 from swaprt.plan.schedule import BACKWARD, FORWARD, Action
@@ -26,9 +25,7 @@ from swaprt.swap.store import Origin, Store
 
 
 class Swapper:
-    def __init__(self, device: Device, folder: Path, swapping: Swapping, sharing: int) -> None:
-        # Ranks on a host share half of its free memory for their pinned pools. A CPU has no such tier.
-        self._pinnable = host.free_bytes() // (2 * sharing) if device.asynchronous else 0
+    def __init__(self, device: Device, folder: Path, swapping: Swapping) -> None:
         self.store = Store(device, folder, swapping.window)
         self.pager, self.usage, self.swapping = Pager(self.store), Usage(), swapping
         self._optimizers: Sequence[Optimizer] = ()
@@ -41,9 +38,9 @@ class Swapper:
         self._uses: dict[str, list[Slot]] = {}
         device.return_freed_memory()
 
-    def configure(self, swapping: Swapping, streamable: Sequence[Optimizer]) -> None:
+    def configure(self, swapping: Swapping, streamable: Sequence[Optimizer], pinnable: int) -> None:
         self.swapping, self.store.window = swapping, swapping.window
-        self.store.reserve(swapping.swapped_bytes * 9 // 8, self._pinnable)
+        self.store.reserve(swapping.swapped_bytes * 9 // 8, pinnable)
         self.pager.capacity, self.usage.allowed = swapping.capacity, swapping.activation_bytes
         self._streams.remove()
         self._optimizers = streamable if swapping.paged else ()
@@ -141,7 +138,7 @@ class Swapper:
             if observe is not None:
                 observe(unit, operands)
 
-        run.on_unit = on_unit
+        run.on_unit, run.on_function = on_unit, stash.release_weights if self.pager.cells else None
         try:
             with torch.autograd.graph.saved_tensors_hooks(stash.pack, stash.unpack):
                 yield

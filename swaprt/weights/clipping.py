@@ -25,7 +25,12 @@ def _values(gradient: Any) -> Tensor:
 
 
 def norms(
-    world: World, tensors: Sequence[Tensor], counted: Collection[int], order: float, gradients: bool = True
+    world: World,
+    tensors: Sequence[Tensor],
+    counted: Collection[int],
+    order: float,
+    gradients: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, list[int]]:
     """Of the tensors or of their gradients, in float64, with the positions of those that have one. All ranks call it.
 
@@ -38,7 +43,7 @@ def norms(
     found, positions = list[Tensor](), list[int]()
     for share in in_shares([tensors[places[0]] for places in own.values()]):
         values = [_values(tensor.grad if gradients else tensor) for tensor in share]
-        for tensor, norm in zip(share, private.norms(values, order), strict=True):
+        for tensor, norm in zip(share, private.norms(values, order, dtype), strict=True):
             found += [norm.to(device.torch)] * len(own[id(tensor)])
             positions += own[id(tensor)]
     numbers = torch.stack(found).double() if found else None

@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from swaprt.errors import CheckpointError
+from swaprt.support import whole_files
 
 Location = str | os.PathLike[str]  # a file, a folder or a hub id
 
@@ -37,10 +38,11 @@ class Stored(NamedTuple):
 
 
 class _Held:
-    """A file that stays readable even if its name is given to another, and that notices a write."""
+    """A file that stays readable even if its name is given to another, and that notices another program's write."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
+        whole_files.spare(path)
         weakref.finalize(self, os.close, self._descriptor)
         self.name, self._stamp = f"/proc/self/fd/{self._descriptor}", self._now()
         self.checksums: dict[str, int] = {}
@@ -79,10 +81,7 @@ class TensorFiles:
         with contextlib.suppress(OSError, SafetensorError):
             if _checksum(mapped := self._mapped(path, held.name, key)) == held.checksums.get(key):
                 return mapped
-        raise CheckpointError(
-            f"{path} has been changed or truncated since the model was loaded, and {key} is read from it as it is "
-            "needed. Nothing that was trained is lost. Put the file back as it was, and go on or load the model again."
-        )
+        raise _changed(path, key)
 
     def _mapped(self, path: Path, name: str | Path, key: str) -> Tensor:
         file = self._open.get(path) or self._open.setdefault(path, safe_open(name, "pt"))
@@ -94,6 +93,13 @@ class TensorFiles:
 
     def close(self) -> None:
         self._open, self._read = {}, 0
+
+
+def _changed(path: Path, key: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} has been changed or truncated since the model was loaded, and {key} is read from it as it is "
+        "needed. Nothing that was trained is lost. Put the file back as it was, and go on or load the model again."
+    )
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -189,11 +195,18 @@ def _dtype(name: str) -> torch.dtype:
 
 def _list_pickled(home: Path) -> dict[str, Stored]:
     """The file is mapped, unless it is from before torch 1.6. A dict in a dict gives its keys a prefix."""
+    held = _Held(home)
+
+    def read(key: str, mapped: Tensor) -> Tensor:
+        if held.was_written():
+            raise _changed(home, key)
+        return mapped.detach()
+
     pending = [("", torch.load(home, "cpu", weights_only=True, mmap=zipfile.is_zipfile(home)))]
     found = {}
     for key, value in pending:
         if isinstance(value, Mapping):
             pending += [(f"{key}.{name}" if key else str(name), item) for name, item in value.items()]
         elif isinstance(value, Tensor):
-            found[key] = Stored(tuple(value.shape), value.dtype, value.detach)
+            found[key] = Stored(tuple(value.shape), value.dtype, functools.partial(read, key, value))
     return found

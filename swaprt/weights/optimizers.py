@@ -17,6 +17,7 @@ from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
 from swaprt.profiler.optimizers import Traits
+from swaprt.support import tree
 
 # Each that a pipeline of this process has known, with a number that is the same on all ranks
 _numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -34,6 +35,15 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
         if isinstance(inner := vars(optimizer).get(name), Optimizer) and inner.state is optimizer.state:
             return unwrapped(inner)
     return optimizer
+
+
+def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that it holds, and that have a state of their own."""
+    held = tree.flatten({name: own for name, own in vars(optimizer).items() if name not in ("state", "param_groups")})[
+        0
+    ]
+    found = [own for own in held if isinstance(own, Optimizer) and own.state is not optimizer.state]
+    return list(dict.fromkeys(found))
 
 
 def inseparable(optimizer: Optimizer) -> UsageError:

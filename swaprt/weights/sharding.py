@@ -5,7 +5,6 @@ Gradients are still summed on all replicas, so that a script may read them, clip
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -89,6 +88,7 @@ def make_whole(weights: Weights, optimizers: Sequence[Optimizer]) -> None:
         }
         arrived = weights.send(routes, lambda state: on_the_host(optimizer.state[state.tensor]))  # noqa: B023
         for state, entry in arrived.items():
-            optimizer.state[state.tensor] = entry
-            with contextlib.suppress(torch.OutOfMemoryError):  # the next plan may share it out again
+            try:
                 train_state.write_entry(optimizer, state.tensor, entry, state.tensor.device)
+            except torch.OutOfMemoryError:  # it waits on the host, and the next plan may share it out again
+                optimizer.state[state.tensor] = entry

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
@@ -98,6 +99,12 @@ class Weights:
         with companions.following(self.anatomy, state, device := device or self.world.device.torch):
             train_state.write(state, new, self.optimizers.all, device)
         self._trim(state)
+
+    def take_over(self, optimizer: Optimizer) -> None:
+        """It may have been given the state of all weights before they were placed."""
+        for state in (state for state in self.anatomy.parameters if state.tensor in optimizer.state):
+            entry = optimizer.state[state.tensor] if self.holds(state.index) else None
+            train_state.write_entry(optimizer, state.tensor, entry, self.world.device.torch)
 
     def park(self, state: State, new: TrainState) -> None:
         """On the host, until the next move takes it in."""

@@ -48,6 +48,21 @@ def write_entry(optimizer: Optimizer, tensor: Tensor, entry: dict[str, Any] | No
         # Like torch, leave the step count on the host unless the optimizer's kernels need it.
         counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
         optimizer.state[tensor] = {
-            key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: t.to(device), value)
-            for key, value in masters.fitted(entry, tensor).items()
+            key: value if key == "step" and counts_on_host else tree.map_tensors(lambda t: _on(device, t), value)
+            for key, value in unmapped(masters.fitted(entry, tensor)).items()
         }
+
+
+def _on(device: torch.device, tensor: Tensor) -> Tensor:
+    """What bitsandbytes pages looks like the host's memory, and the device can reach it where it is."""
+    return tensor if getattr(tensor, "is_paged", False) else tensor.to(device)
+
+
+def unmapped(entry: dict[str, Any]) -> dict[str, Any]:
+    """With copies of the tensors that lie in a file."""
+
+    def own(tensor: Tensor) -> Tensor:
+        plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not vars(tensor)
+        return tensor.clone() if plain and not tensor.untyped_storage().resizable() else tensor
+
+    return {key: tree.map_tensors(own, value) for key, value in entry.items()}

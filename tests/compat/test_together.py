@@ -88,6 +88,10 @@ def test_torchs_functions_on_gradients(job, options):
         "torch.distributed collectives",
         "TrainingArguments.world_size",
         "DataLoaderDispatcher.state",
+        "TrainingArguments.parallel_mode",
+        "torch.save and save_file",
+        "torch.load",
+        "Tensor.data and _make_subclass",
     }
 
 

@@ -196,6 +196,19 @@ def test_a_request_that_overtakes_the_news_of_a_recovery(tmp_path, monkeypatch):
     assert moved.plan.placement == made.plan.placement | {"l7": 0} and len(moved.times.speeds) == 2
 
 
+def test_a_job_that_stands_still_for_a_minute_says_once_where_each_rank_is():
+    health, said = Health(timeout=1800), {}
+    for now in range(300):
+        health.hear(Heartbeat(0, activity="pipe.step()", waiting=True, progress=now // 200, place="train.py:7"), now)
+        health.hear(Heartbeat(1, 1, place="data.py:31"), now)
+        said[now] = health.notice(now)
+        assert not health.diagnose(now)
+    assert [now for now in said if said[now]] == [60, 260]
+    _, first, second = said[60].splitlines()
+    assert "rank 0 waits" in first and "pipe.step()" in first and first.endswith("train.py:7")
+    assert "rank 1 is" in second and second.endswith("data.py:31")
+
+
 def test_slow_work_is_not_taken_for_a_stall():
     health = Health(timeout=10)
     for now in range(100):  # rank 0 waits all the time, while rank 1 gets on with a long save

@@ -5,6 +5,7 @@ Results come from torch's CUDA allocator, so its peaks are a real card's, but fo
 
 import contextlib
 import ctypes
+import itertools
 import threading
 import warnings
 
@@ -13,9 +14,7 @@ import torch
 from fake_gpus import missing, waits
 
 _C, _KEY, CPU = torch._C, torch._C.DispatchKey, torch.device("cpu")
-ABOVE_KERNELS = (
-    _C.DispatchKeySet(_KEY.Python).add(_KEY.PythonTLSSnapshot).add(_KEY.AutocastCPU).add(_KEY.AutocastCUDA)
-)
+ABOVE_KERNELS = _C.DispatchKeySet(_KEY.Python).add(_KEY.PythonTLSSnapshot).add(_KEY.AutocastCPU).add(_KEY.AutocastCUDA)
 
 # These launch nothing, so CUDA's own stay.
 _KEPT = {"empty", "empty_strided", "set_", "resize_", "is_set_to", "record_stream", "is_pinned", "_pin_memory"}
@@ -110,6 +109,7 @@ def _kernel(op, compute):
     outs = [own.name for own in schema.arguments if own.kwarg_only and own.alias_info and own.alias_info.is_write]
     in_place = bool(schema.returns) and schema.returns[0].alias_info is not None
     names = [own.name for own in schema.arguments]
+    declared_tensors = [isinstance(own.type, torch.TensorType) for own in schema.arguments]
     rate = names.index("dropout_p") if "dropout_p" in names else None
     random = torch.Tag.nondeterministic_seeded in op.tags and "backward" not in name
 
@@ -117,11 +117,14 @@ def _kernel(op, compute):
         if error := waits.STUB.fake_launch(ctypes.c_void_p(_C._cuda_getCurrentRawStream(device.index))):
             raise torch.cuda.CudaError(error)
         given = {key: CPU if key == "device" else each(on_host, value) for key, value in options.items()}
+        # A number may arrive where a tensor is declared, and the operator has another overload for that.
+        numbers = any(type(value) in (bool, int, float) for value in itertools.compress(args, declared_tensors))
+        chosen = op.overloadpacket if numbers and compute is op else compute
         if random and (rate is None or (len(args) > rate and args[rate])):
             with _drawing_from(given.pop("generator", None) or torch.cuda.default_generators[device.index]):
-                result = compute(*each(on_host, args), **given)
+                result = chosen(*each(on_host, args), **given)
         else:
-            result = compute(*each(on_host, args), **given)
+            result = chosen(*each(on_host, args), **given)
         if outs:
             return _filled([options[out] for out in outs], [given[out] for out in outs], len(schema.returns))
         if in_place or not schema.returns:

@@ -41,8 +41,8 @@ def in_trl(module):
 
 
 def in_swaprt(hardware):
-    """Probes that fill a GPU would take a CPU minutes. At these rates a toy model is split as a large one is."""
-    rates = hardware.Rates(2e9, 1e10, 1e-6, True, dict.fromkeys(hardware.HALF_DTYPES, 8e9))
+    """Probes that fill a GPU would take a CPU minutes. At about a CPU's rates, a toy model is worth splitting."""
+    rates = hardware.Rates(5e10, 1e10, 5e-6, True, dict.fromkeys(hardware.HALF_DTYPES, 1e11))
     measure, nominal = hardware.measure_rates, hardware._nominal
     hardware.measure_rates = lambda device: rates if device.asynchronous else measure(device)
     hardware._nominal = lambda device: rates if device.type == "cuda" else nominal(device)

@@ -1,6 +1,5 @@
 """Python runs this as it starts. Each library is changed as it is imported, so other programs start as fast as ever."""
 
-import atexit
 import gc
 import importlib
 
@@ -22,6 +21,5 @@ def change(name):
 
 if ACTIVE:
     gc.set_threshold(200_000)  # importing torch makes many objects, and no garbage
-    atexit.register(gc.freeze)
     for library, name in CHANGES.items():
         when_imported(library, change(name))

@@ -25,9 +25,12 @@ def _package(frame):
 
 
 def _asker():
-    """The innermost frame outside torch. swaprt does not count where it only passes another's call on."""
+    """The innermost frame outside torch. swaprt does not count where it only passes another's call on.
+
+    The derivative of an operator is autograd's, whoever has started backward.
+    """
     frame, skipped = sys._getframe(), set(_MACHINERY)
-    while frame.f_back is not None:
+    while frame.f_back is not None and frame.f_code.co_name != "_engine_run_backward":
         if _package(frame) == "swaprt" and "(*args" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
             skipped.add("swaprt")
         if _package(frame) not in skipped:

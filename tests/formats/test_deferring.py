@@ -2,6 +2,7 @@
 
 import copy
 import os
+import subprocess
 from unittest import mock
 
 import pytest
@@ -200,12 +201,14 @@ def test_frozen_weights_stream_from_their_files_and_a_change_to_one_is_named(job
                 files = {path: path.read_bytes() for path in folder.glob("*.safetensors")}
                 from_files = job.device == torch.device("cpu")  # a GPU has them in its pool on the host
                 for path in files if from_files and job.rank == 1 else ():
-                    os.truncate(path, 100)
+                    subprocess.run(
+                        ["truncate", "-s", "100", path], check=True
+                    )  # the script's own write would do no harm
                 if from_files:
                     with pytest.raises(CheckpointError, match=r"\.safetensors has been changed or truncated"):
                         twins.pipe.evaluate(batch)
                 for path, contents in files.items():
-                    path.write_bytes(contents)
+                    subprocess.run(["dd", f"of={path}", "status=none"], input=contents, check=True)
                     path.unlink()
                 twins.train(batch)
 

@@ -61,8 +61,17 @@ def alone():
     with mock.patch.dict(os.environ):
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del os.environ[name]
-        with mock.patch("torch.distributed.is_initialized", lambda: False):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch("torch.distributed.is_initialized", lambda: False))
+            if (device := swaprt.init()._world.device.torch).type == "cuda":  # it would take all GPUs, from the first
+                os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+                stack.enter_context(mock.patch("torch.cuda.set_device"))
+                stack.enter_context(mock.patch.multiple(hub().TrainingArguments, n_gpu=1, device=property(own_device)))
             yield
+
+
+def own_device(args):
+    return args._setup_devices and swaprt.init().device
 
 
 def off_the_double():
@@ -599,8 +608,9 @@ def test_padding_is_dropped_only_where_that_changes_nothing(job, counted):
 
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             output = model(**inputs)
-            self.means.append(output.logits.detach().square().mean() * (counted == "in a log"))
-            return output.loss + output.logits.square().mean() * (counted == "in the loss")
+            if counted == "in a log":
+                self.means.append(output.logits.detach().square().mean())
+            return output.loss + output.logits.square().mean() if counted == "in the loss" else output.loss
 
     def after(trainer):
         if (pipe := getattr(trainer, "pipeline", None)) is not None:

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 from jobs import TESTS, Running, environment, swaprt, wait_until
+from ranks import GPU, ON_GPUS, SWAPRT
 from safetensors.torch import load_file
 from test_trainers import sentence, tokenizer
 from torch.testing import assert_close
@@ -17,11 +18,12 @@ from zoo import GROUPED, hub
 
 SCRIPTS = TESTS / "scripts" / "unchanged"
 TRAINING = shlex.split(
-    "--use_cpu true --bf16 false --max_steps 4 --save_steps 2 --logging_steps 1 --learning_rate 3e-3 "
+    f"--use_cpu {not ON_GPUS} --bf16 false --max_steps 4 --save_steps 2 --logging_steps 1 --learning_rate 3e-3 "
     "--adam_epsilon 1e-3 --per_device_train_batch_size 4 --disable_tqdm true"
 )
 CLOCKS = re.compile(r"'[\w/]*(runtime|per_second|_time)': [^,}]*")
 NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
+CUT = "--replicas", "1"  # or a model so small would often be copied
 SMALL_BUDGET = "--memory-budget", "3MiB"  # so that the other models count as large
 slow = pytest.mark.slow
 
@@ -62,9 +64,11 @@ def printed(done, output):
     return [(NUMBER.sub("#", line), [float(n) for n in NUMBER.findall(line)]) for line in text.splitlines()]
 
 
-def assert_same_lines(found, expected):
+def assert_same_lines(found, expected, tolerance):
     assert [line for line, _ in found] == [line for line, _ in expected], (found, expected)
-    assert [numbers for _, numbers in found] == [pytest.approx(numbers, rel=3e-3, abs=1e-5) for _, numbers in expected]
+    assert [numbers for _, numbers in found] == [
+        pytest.approx(numbers, rel=tolerance, abs=1e-5) for _, numbers in expected
+    ]
 
 
 def contents(folder):
@@ -74,26 +78,51 @@ def contents(folder):
     return names, lines, weights
 
 
-def compare(folder, sources, command, flags=(), resumed=True, tolerance=1e-3):
-    """`command(output, checkpoint)` has what follows `python`. Returns what swaprt said."""
+def assert_same_training(found, expected, first, tolerance):
+    """Of each file's weights, by how far they have moved from the `first` ones."""
+    for name in found:
+        start = first if expected[name].keys() <= first.keys() else {}
+        own, plain = (
+            [file[key].double() - start.get(key, 0) for key in sorted(file)] for file in (found[name], expected[name])
+        )
+        if not start:  # only what starts at zero shows how far it has moved
+            moved = [index for index, key in enumerate(sorted(found[name])) if "lora_B" in key or "lora.up" in key]
+            own, plain = ([side[index] for index in moved] or side for side in (own, plain))
+        own, plain = (torch.cat([part.flatten() for part in side]) for side in (own, plain))
+        assert (error := (own - plain).norm() / plain.norm()) < tolerance, f"{name} has moved {error:.1%} otherwise"
+
+
+def compare(folder, sources, command, flags=(), resumed=True, tolerance=0.01, first=None, logs=3e-3, env=()):
+    """`command(output, checkpoint)` has what follows `python`. `first` is the folder of the model that it trains.
+
+    Returns what swaprt said.
+    """
+
+    def start(*arguments, **more):
+        variables = environment(folder) | dict(env) | more
+        options = {"env": variables, "capture_output": True, "text": True, "timeout": 500, "cwd": sources}
+        return ended(subprocess.run(list(map(str, arguments)), **options))
 
     def run(name, resume=()):
-        arguments = ["run", "--nproc", 2, *flags, *command(folder / name, [str(folder / own) for own in resume])]
-        return ended(swaprt(folder, *arguments, cwd=sources))
+        return start(
+            *SWAPRT, "run", "--nproc", 2, *flags, *command(folder / name, [str(folder / own) for own in resume])
+        )
 
-    arguments = [sys.executable, *map(str, command(folder / "plain", []))]
-    plain = subprocess.run(arguments, env=environment(folder), capture_output=True, text=True, timeout=200, cwd=sources)
-    ended(plain)
-    split = run("split")
+    card = (environment(folder) | dict(env)).get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    plain, split = start(sys.executable, *command(folder / "plain", []), CUDA_VISIBLE_DEVICES=card), run("split")
     assert "swaprt: splitting" in split.stderr and "no model was split" not in split.stderr
-    assert_same_lines(printed(split, folder / "split"), printed(plain, folder / "plain"))
+    assert "--replicas" not in flags or not re.search(r"Plan: .* replicas", split.stderr)
+    assert_same_lines(printed(split, folder / "split"), printed(plain, folder / "plain"), logs)
     (*found, weights), (*expected, plain_weights) = contents(folder / "split"), contents(folder / "plain")
     assert found == expected and weights
-    assert_close(weights, plain_weights, rtol=tolerance, atol=tolerance / 10)
+    before = load_file(first / "model.safetensors") if first else {}
+    if logs < 0.01:
+        assert_close(weights, plain_weights, rtol=1e-3, atol=1e-4)
+    assert_same_training(weights, plain_weights, before, tolerance)
     if resumed:
         run("resumed", ["split/checkpoint-2"])
         later = contents(folder / "resumed")[2]
-        assert_close(later, {name: plain_weights[name] for name in later}, rtol=tolerance, atol=tolerance / 10)
+        assert_same_training(later, plain_weights, before, tolerance)
         assert any("/" not in name for name in later)
     return split.stderr
 
@@ -107,7 +136,7 @@ def test_a_loop_with_accelerate(tmp_path, sources, resumed):
     def command(output, checkpoint):
         return [SCRIPTS / "clm_no_trainer.py", sources / "model", sources / "text", output, *checkpoint]
 
-    said = compare(tmp_path, sources, command, SMALL_BUDGET, resumed)
+    said = compare(tmp_path, sources, command, SMALL_BUDGET, resumed, first=sources / "model")
     assert said.count("splitting LlamaForCausalLM") == 2 and said.count("updates:   0%") == 1
 
 
@@ -130,7 +159,7 @@ def test_a_script_with_a_trainer(tmp_path, sources, lora):
         given = ["--model", sources / "model", "--data", sources / "text", "--lora", lora, "--output_dir", output]
         return [SCRIPTS / "clm.py", *given, *TRAINING, "--gradient_accumulation_steps", "2", *resuming(checkpoint)]
 
-    compare(tmp_path, sources, command)
+    compare(tmp_path, sources, command, CUT, first=sources / "model")
 
 
 WAYS = {
@@ -138,6 +167,7 @@ WAYS = {
     "lora": ["--use_peft", "--lora_dropout", "0", "--lora_r", "4", "--lora_target_modules", "q_proj", "v_proj"],
 }
 WAYS["4 bits"] = [*WAYS["lora"], "--load_in_4bit"]
+ROUNDED = {"tolerance": 0.08, "logs": 0.02}  # for what computes in bfloat16
 KINDS = {
     "sft": ["--dataset_name", "text"],
     "dpo": ["--dataset_name", "pairs"],
@@ -164,9 +194,47 @@ def test_trls_own_scripts(tmp_path, sources, kind, way):
         return ["-m", f"trl.scripts.{kind}", *given, *KINDS[kind], *WAYS[way], *synced, *resuming(checkpoint)]
 
     beside = kind == "dpo" and way == "full"  # its reference is large enough to be split
-    flags = ["--memory-budget", "80MiB"] * beside
-    said = compare(tmp_path, sources, command, flags, tolerance=0.1 if "bits" in way else 1e-3)
+    flags, limits = [*CUT, *["--memory-budget", "80MiB"] * beside], ROUNDED if "bits" in way else {}
+    said = compare(tmp_path, sources, command, flags, first=sources / ("wide" if beside else "model"), **limits)
     assert ("LlamaForCausalLM and LlamaForCausalLM" in said) == beside
+
+
+@slow
+@pytest.mark.parametrize("way", WAYS)
+def test_the_comparison_fails_for_a_learning_rate_that_is_a_fifth_off(tmp_path, sources, way):
+    found = []
+    for rate in ("3e-3", "2.4e-3"):
+        given = ["--model_name_or_path", "model", "--dtype", "float32", "--output_dir", tmp_path / rate, *TRAINING]
+        command = [sys.executable, "-m", "trl.scripts.sft", *given, *KINDS["sft"], *WAYS[way], "--learning_rate", rate]
+        env = environment(tmp_path) | ({"CUDA_VISIBLE_DEVICES": "0"} if ON_GPUS else {})
+        ended(subprocess.run(command, env=env, capture_output=True, text=True, timeout=200, cwd=sources))
+        found.append(contents(tmp_path / rate)[2])
+    with pytest.raises(AssertionError, match="has moved"):
+        assert_same_training(*found, load_file(sources / "model/model.safetensors"), ROUNDED["tolerance"])
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("bits", [16, 4])
+def test_the_readmes_first_command_gives_one_gpus_losses_on_two(tmp_path, sources, bits):
+    """A pretrained model learns Python's manual, in bfloat16 and with checkpointing, which are TRL's defaults."""
+    from pydoc_data.topics import topics
+
+    (data := tmp_path / "manual").mkdir()
+    (data / "train.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in topics.values()))
+
+    def command(output, checkpoint):
+        given = ["--model_name_or_path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dataset_name", data, "--use_peft"]
+        given += ["--dtype", "bfloat16", "--lora_dropout", 0, "--max_length", 64, *["--load_in_4bit"] * (bits == 4)]
+        settings = [*TRAINING, "--use_cpu", False, "--bf16", True, "--learning_rate", 1e-3]
+        settings += ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 3]
+        return ["-m", "trl.scripts.sft", *given, "--output_dir", output, *settings, *resuming(checkpoint)]
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    cards = {"CUDA_VISIBLE_DEVICES": GPU.get("CUDA_VISIBLE_DEVICES", "0,1")}
+    compare(tmp_path, sources, command, CUT, env=cards, **ROUNDED)
 
 
 @slow

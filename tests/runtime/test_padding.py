@@ -1,6 +1,9 @@
 """Dropping padding, running uneven microbatches by size, and cuts that the model cannot take."""
 
 import copy
+import traceback
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -8,12 +11,14 @@ import torch.nn.functional as F
 from nets import Block, Net, mse, pairs
 from ranks import on_ranks
 from torch import nn
-from twins import Twins
+from twins import Twins, shared_folder
 from zoo import DECODER, hub
 
 import swaprt
+from swaprt.driver.trimming import Trimming
 from swaprt.errors import UsageError
 from swaprt.plan import ordering
+from swaprt.runtime.padding import UNTRIMMED
 
 LENGTHS = [5, 24, 9, 3, 17, 6, 12, 4]
 
@@ -97,33 +102,122 @@ def test_dropout_does_not_hide_that_it_is_exact(job):
 
 
 def gpt2():
-    return hub().GPT2LMHeadModel(hub().GPT2Config(**DECODER))
+    return hub().GPT2LMHeadModel(hub().GPT2Config(**DECODER, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
 
 
-def pooled(model, batch):
-    return model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state.mean(1).square().mean()
+def hidden(model, batch):
+    return model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+
+
+def beside(term):
+    return lambda model, batch: own_loss(model, batch) + term(hidden(model, batch), batch)
+
+
+DEPENDING = {
+    "pad tokens as labels": (llama, own_loss, {"ignored": False}),
+    "learnt positions": (gpt2, own_loss, {"side": "left"}),
+    "a mean over all positions": (llama, beside(lambda h, _: h.mean(1).square().mean()), {}),
+    "a factor of zero": (llama, beside(lambda h, _: (0.0 * h).square().mean()), {}),
+    "a hinge that is not reached": (llama, beside(lambda h, _: (h.abs() - 1e3).relu().mean()), {}),
+    "a length": (llama, beside(lambda h, batch: (h[..., 0] * batch["attention_mask"]).sum() / h.shape[1] / 1e4), {}),
+    "the last position": (llama, beside(lambda h, _: h[:, -1].mean() / 1e4), {}),
+    "a count of hits": (llama, beside(lambda h, batch: (h.argmax(-1) == batch["input_ids"]).float().mean()), {}),
+}
 
 
 @on_ranks(2, rig="cpu")
-def test_it_is_refused_where_it_would_change_the_loss(job):
-    for model, loss_fn, batch in [
-        (llama(), own_loss, padded(ignored=False)),
-        (llama(), pooled, padded()),
-        (gpt2(), own_loss, padded("left")),
-    ]:
-        with pytest.raises(UsageError, match="padding='attention_mask' would change"):
-            swaprt.Pipeline(model, loss_fn, example=batch, microbatches=4, **OPTIONS)
+def test_it_stays_wherever_the_loss_may_depend_on_it(job):
+    for name, (build, loss_fn, options) in DEPENDING.items():
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            with Twins(build, loss_fn, padded(**options), microbatches=2, **OPTIONS | {"schedule": "1f1b"}) as twins:
+                WIDTHS.clear()
+                twins.train(padded(**options))
+        assert set(WIDTHS) == {24}, name
+        assert job.any(any("drops nothing" in str(warning.message) for warning in said)), name
     with pytest.raises(UsageError, match=r"padding='mask' must name.*attention_mask"):
         swaprt.Pipeline(llama(), own_loss, example=padded(), padding="mask")
 
 
-@on_ranks(2, rig="cpu")
-def test_a_later_batch_of_another_kind_is_checked_too(job):
-    with Twins(llama, own_loss, padded(lengths=[24] * 8), microbatches=4, **OPTIONS) as twins:
+@on_ranks(2, rig="cpu", what=["labels", "a penalty"])
+def test_a_proof_holds_only_for_its_kind_of_batch_and_its_path(job, what):
+    def loss_fn(model, batch):
+        WIDTHS.append(batch["input_ids"].shape[1])
+        output = model(**batch, output_hidden_states=True)
+        return output.loss + output.hidden_states[-1].square().mean() if begun else output.loss
+
+    begun = False
+    with Twins(llama, loss_fn, padded(), microbatches=4, **OPTIONS) as twins, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        WIDTHS.clear()
         twins.train(padded())
-        with pytest.raises(UsageError, match="would change the numbers at step 1"):
-            twins.pipe.step(padded(ignored=False))
+        assert min(WIDTHS) < 12
+        begun = what == "a penalty"
+        twins.train(*[padded(ignored=begun)] * 2)
+        begun = False
         twins.train(padded())
+
+
+def classifier():
+    return hub().BertForSequenceClassification(hub().BertConfig(**DECODER))
+
+
+def experts():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "use_cache": False}
+    return hub().Qwen3MoeForCausalLM(hub().Qwen3MoeConfig(**DECODER | sizes))
+
+
+STOCK = {
+    "SFTTrainer": (llama, {}),
+    "SFTTrainer with adapters in bfloat16": (llama, {"bf16": True, "gradient_checkpointing": True}),
+    "Trainer with GPT-2 in bfloat16": (gpt2, {"bf16": True}),
+    "Trainer with eager attention": (lambda: llama(attn_implementation="eager"), {"label_smoothing_factor": 0.1}),
+    "Trainer with experts": (experts, {}),
+    "Trainer with a classifier": (classifier, {}),
+    "DPOTrainer": (llama, {}),
+}
+
+
+@on_ranks(2, rig="cpu gpu", way=list(STOCK))
+def test_stock_trainers_drop_it(job, way):
+    import trl
+    from test_trainers import lora, texts, tokenizer
+
+    from swaprt.integrations.transformers import pipelined
+
+    (build, settings), kind = STOCK[way], way.split()[0]
+    batch = padded() | ({"labels": torch.arange(8) % 2} if "classifier" in way else {})
+    given = {"train_dataset": [{key: value[row] for key, value in batch.items()} for row in range(8)]}
+    if kind != "Trainer":
+        data = texts("prompt", "completion") if kind == "SFTTrainer" else texts("prompt", "chosen", "rejected")
+        given = {"train_dataset": data, "processing_class": tokenizer()}
+        given |= {"peft_config": lora()} if "adapters" in way or kind == "DPOTrainer" else {}
+    config = getattr(trl, kind.replace("Trainer", "Config")) if kind != "Trainer" else hub().TrainingArguments
+    settings = {
+        "max_steps": 1,
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "bf16": False,
+    } | settings
+    with shared_folder(job) as folder:
+        args = config(folder, **settings, use_cpu=job.device.type == "cpu", save_strategy="no", disable_tqdm=True)
+        trainer = pipelined(getattr(hub() if kind == "Trainer" else trl, kind), replicas=1)(build(), args=args, **given)
+        with mock.patch.object(Trimming, "_margin", autospec=True, side_effect=noting(found := [])):
+            trainer.train()
+        with trainer.pipeline as pipe:
+            assert pipe._driver.planner.cutter.trim != UNTRIMMED, job._world.exchange("testing", list[str], found)
+
+
+def noting(found, original=Trimming._margin):
+    def margin(*args):
+        try:
+            found.append(str(result := original(*args)))
+        except Exception:
+            found.append(traceback.format_exc())
+            raise
+        return result
+
+    return margin
 
 
 @on_ranks(2, rig="cpu")

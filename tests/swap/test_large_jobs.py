@@ -75,7 +75,7 @@ def test_swapping_only_the_optimizers_state_keeps_deferred_gradients(job):
         twins.train(tokens(8, 16), tokens(8, 16))
         plan = twins.pipe.plan
         assert plan.swaps and plan.policy.split and all(rank.resident_bytes <= rank.budget for rank in plan.ranks)
-        assert "of host memory, with copies at" in str(plan) and plan.host_bytes > 0
+        assert "of disk, with copies at" in str(plan) and plan.host_bytes > 0
 
 
 class Gated(nn.Module):

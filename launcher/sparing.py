@@ -1,0 +1,150 @@
+"""For `swaprt plan`, which runs a script up to its training: no file that exists is changed or removed.
+
+A write to one goes to a scratch copy, which later reads see. A removal does nothing. The script may make new files, but
+saves no tensors there once it has a model whose weights are made up. Programs that it starts can write to no file.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import ctypes
+import functools
+import io
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from swaprt.compat.files import caches
+from swaprt.support import patches, whole_files
+from swaprt.support.imports import when_imported
+from swaprt.support.signatures import Function
+
+_PATCH = "functions that would change files"
+_SKIPPED = {os: "remove unlink rmdir truncate chmod chown utime", shutil: "rmtree"}
+_NEW_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38  # Linux's, for Landlock
+_CHANGING = 1 << 1 | 1 << 4 | 1 << 5  # the rights to write to a file, and to remove a folder or a file
+
+
+class _Files:
+    def __init__(self, scratch: str, made_up: Callable[[], bool]) -> None:
+        self._scratch, self._made_up = scratch, made_up
+        self._free = {scratch, "/dev", "/proc", *caches()}  # with what the script has made
+        self._copies: dict[str, str] = {}
+        self._removed: set[str] = set()
+
+    def _existed(self, given: Any, follow: bool = True) -> str | None:
+        """Its full name, if it is one of the user's."""
+        if not isinstance(given, str | bytes | os.PathLike):
+            return None
+        path = (os.path.realpath if follow else os.path.abspath)(os.fsdecode(given))
+        if not self._free.isdisjoint(map(str, (path, *Path(path).parents))):
+            return None
+        if os.path.lexists(path) or path in self._copies:
+            return path
+        self._free.add(path)
+        return None
+
+    def _copy_of(self, path: str, filled: bool) -> str:
+        if path not in self._copies:
+            copy = os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(path))
+            if filled and os.path.isfile(path):
+                shutil.copyfile(path, copy)
+            self._copies[path] = copy
+        return self._copies[path]
+
+    def _to_open(self, given: Any, writes: bool, empties: bool) -> Any:
+        if writes and (path := self._existed(given)) is not None and not os.path.isdir(path):
+            return self._copy_of(path, not empties)
+        known = self._copies and isinstance(given, str | bytes | os.PathLike)
+        return self._copies.get(os.path.realpath(os.fsdecode(given)), given) if known else given
+
+    def open(self, original: Function, file: Any, mode: str = "r", *args: object, **options: object) -> object:
+        return original(self._to_open(file, mode.strip("rbt") != "", "w" in mode), mode, *args, **options)
+
+    def os_open(self, original: Function, path: Any, flags: int, *args: object, **options: object) -> object:
+        writes, empties = bool(flags & (os.O_WRONLY | os.O_RDWR)), bool(flags & os.O_TRUNC)
+        return original(
+            path if options.get("dir_fd") else self._to_open(path, writes, empties), flags, *args, **options
+        )
+
+    def connect(self, original: Function, database: Any, *args: object, **options: object) -> object:
+        return original(self._to_open(database, True, False), *args, **options)
+
+    def into_a_folder(self, original: Function, owner: object, save_directory: Any, *args: Any, **options: Any) -> Any:
+        """For a method that writes from native code."""
+        folder = tempfile.mkdtemp(dir=self._scratch) if self._existed(save_directory) else save_directory
+        return original(owner, folder, *args, **options)
+
+    def skip(self, original: Function, path: Any, *args: object, **options: object) -> object:
+        if options.get("dir_fd") or (own := self._existed(path, follow=False)) is None:
+            return original(path, *args, **options)
+        self._removed.add(own)
+        return None
+
+    def mkdir(self, original: Function, path: Any, *args: object, **options: object) -> object:
+        own = self._existed(path, follow=False)
+        gone = own is not None and not self._removed.isdisjoint(map(str, (own, *Path(own).parents)))
+        return None if gone else original(path, *args, **options)
+
+    def rename(self, original: Function, src: Any, dst: Any, **options: object) -> None:
+        old, replaced = self._existed(src, follow=False), self._existed(dst, follow=False)
+        if old is not None:
+            self._removed.add(old)
+            if os.path.isfile(old):
+                self._copies[os.path.realpath(os.fsdecode(dst))] = self._copies.get(old) or self._copy_of(old, True)
+        elif replaced is not None:
+            shutil.move(src, self._copy_of(replaced, False))
+        else:
+            original(src, dst, **options)
+
+    def publish(self, new: str, path: str) -> None:
+        if self._made_up():
+            shutil.move(new, self._copy_of(path, False))
+            self._free.discard(path)
+        else:
+            os.replace(new, path)
+
+
+def _forbid_writes() -> None:
+    """In a new process, by Landlock. A kernel without that answers with an error, and nothing changes."""
+    system, rights = ctypes.CDLL(None), ctypes.c_uint64(_CHANGING)
+    rules = system.syscall(_NEW_RULESET, ctypes.byref(rights), 8, 0)
+    for folder in filter(os.path.isdir, ("/dev", *caches())):
+        system.syscall(_ADD_RULE, rules, 1, (ctypes.c_uint64 * 2)(_CHANGING, os.open(folder, os.O_PATH)), 0)
+    system.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    system.syscall(_RESTRICT_SELF, rules, 0)
+
+
+def _start(original: Function, *args: object, **options: object) -> object:
+    return original(*args, **options | {"preexec_fn": _forbid_writes})
+
+
+@contextlib.contextmanager
+def what_exists(made_up: Callable[[], bool]) -> Iterator[None]:
+    """The patches stay, for what the script does as the process ends."""
+    with tempfile.TemporaryDirectory(prefix="swaprt-plan-") as scratch:
+        files, patch = _Files(os.path.realpath(scratch), made_up), functools.partial(patches.method, _PATCH)
+        for owner, names in _SKIPPED.items():
+            for name in names.split():
+                patch(owner, files.skip, name)
+        for owner in (builtins, io):
+            patch(owner, files.open, "open")
+        for name, own in {"open": files.os_open, "mkdir": files.mkdir}.items():
+            patch(os, own, name)
+        for name in ("rename", "replace"):
+            patch(os, files.rename, name)
+        patch(subprocess.Popen, _start, "__init__")
+        patch(os, lambda _, command: subprocess.call(command, shell=True) << 8, "system")
+        when_imported("sqlite3", lambda module: patch(module, files.connect, "connect"))
+        when_imported(
+            "transformers.tokenization_utils_base",
+            lambda module: patch(module.PreTrainedTokenizerBase, files.into_a_folder, "save_pretrained"),
+        )
+        whole_files.install()
+        whole_files.publish = files.publish
+        yield
