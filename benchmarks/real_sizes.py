@@ -56,7 +56,7 @@ ROWS |= {
         "70b-lora": (LLAMA_70B, 4, 64, 2048, "lora", 84.9),
         "70b-qlora": (LLAMA_70B, 2, 16, 2048, "qlora", 42.4),
         "8b-64k": (LLAMA_8B, 4, 16, 65536, "lora", 272.4),
-        "30b-moe-lora": (QWEN_MOE, 2, 16, 2048, "lora", 0.0),
+        "30b-moe-lora": (QWEN_MOE, 2, 16, 2048, "lora", 6.96),
     }.items()
 }
 

@@ -74,6 +74,7 @@ def with_torch(folder: Path) -> None:
         torch.save(model.to(device).state_dict(), folder / "weights.pt")
         safetensors.torch.save_file({"x": x}, folder / "x")
         safetensors.torch.save({"x": x})
+        safetensors.torch.save_model(nn.Linear(1, 1), str(folder / "x"))
         torch.func.vmap(torch.sin)(x)
         nn.utils.parametrize.register_parametrization(nn.Linear(1, 1), "weight", nn.Identity())
         torch.distributed.all_reduce(torch.zeros(1))
@@ -100,8 +101,9 @@ def with_transformers(folder: Path) -> None:
             return iter([dict.fromkeys(["input_ids", "labels"], torch.arange(4))] * 2)
 
     for steps in (1, 2):
+        each: dict[str, Any] = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
         arguments = transformers.TrainingArguments(
-            str(folder / "run"), max_steps=steps, eval_strategy="epoch", disable_tqdm=True, report_to=[]
+            str(folder / "run"), max_steps=steps, disable_tqdm=True, report_to=[], **each
         )
         trainer = transformers.Trainer(load(), arguments, train_dataset=Stream(), eval_dataset=Stream())
         trainer.train(resume_from_checkpoint=steps > 1)

@@ -1,7 +1,8 @@
 """For `swaprt plan`, which runs a script up to its training: no file that exists is changed or removed.
 
-A write to one goes to a scratch copy, which later reads see. A removal does nothing. The script may make new files, but
-saves no tensors there once it has a model whose weights are made up. Programs that it starts can write to no file.
+A write to one goes to a scratch copy, which later reads see. A removal does nothing. The script may make new files.
+Those that it makes once it has a model whose weights are made up are taken away at the end, or a real run might
+use them. Programs that it starts can write to no file.
 """
 
 from __future__ import annotations
@@ -33,7 +34,9 @@ _CHANGING = 1 << 1 | 1 << 4 | 1 << 5  # the rights to write to a file, and to re
 class _Files:
     def __init__(self, scratch: str, made_up: Callable[[], bool]) -> None:
         self._scratch, self._made_up = scratch, made_up
-        self._free = {scratch, "/dev", "/proc", *caches()}  # with what the script has made
+        self._unwatched = {scratch, "/dev", "/proc", *caches()}
+        self._free = set(self._unwatched)  # with what the script has made
+        self._passing: list[str] = []  # what it has made that must not stay
         self._copies: dict[str, str] = {}
         self._removed: set[str] = set()
 
@@ -49,6 +52,21 @@ class _Files:
         self._free.add(path)
         return None
 
+    @contextlib.contextmanager
+    def _making(self, given: Any, passing: bool = False) -> Iterator[None]:
+        named = isinstance(given, str | bytes | os.PathLike) and (passing or self._made_up())
+        path = Path(os.path.abspath(os.fsdecode(given))) if named and not os.path.lexists(given) else None
+        yield
+        if path and os.path.lexists(path) and self._unwatched.isdisjoint(map(str, path.parents)):
+            self._passing.append(str(path))
+
+    def clear_away(self, unlink: Function, rmdir: Function) -> None:
+        for path in map(Path, reversed(self._passing)):
+            if path.is_symlink() or path.is_file():
+                unlink(path)
+            elif path.is_dir() and not any(path.iterdir()):
+                rmdir(path)
+
     def _copy_of(self, path: str, filled: bool) -> str:
         if path not in self._copies:
             copy = os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(path))
@@ -59,18 +77,29 @@ class _Files:
 
     def _to_open(self, given: Any, writes: bool, empties: bool) -> Any:
         if writes and (path := self._existed(given)) is not None and not os.path.isdir(path):
-            return self._copy_of(path, not empties)
+            return self._copy_of(path, not empties and path not in self._removed)
         known = self._copies and isinstance(given, str | bytes | os.PathLike)
         return self._copies.get(os.path.realpath(os.fsdecode(given)), given) if known else given
 
     def open(self, original: Function, file: Any, mode: str = "r", *args: object, **options: object) -> object:
-        return original(self._to_open(file, mode.strip("rbt") != "", "w" in mode), mode, *args, **options)
+        with self._making(file if (writes := mode.strip("rbt") != "") else None):
+            return original(self._to_open(file, writes, "w" in mode), mode, *args, **options)
 
     def os_open(self, original: Function, path: Any, flags: int, *args: object, **options: object) -> object:
         writes, empties = bool(flags & (os.O_WRONLY | os.O_RDWR)), bool(flags & os.O_TRUNC)
-        return original(
-            path if options.get("dir_fd") else self._to_open(path, writes, empties), flags, *args, **options
-        )
+        if options.get("dir_fd"):
+            return original(path, flags, *args, **options)
+        with self._making(path if writes else None):
+            return original(self._to_open(path, writes, empties), flags, *args, **options)
+
+    def save(self, original: Function, owner: object, path: Any, *args: object, **options: object) -> object:
+        """For a method that writes a file from native code."""
+        with self._making(path):
+            return original(owner, self._to_open(path, True, True), *args, **options)
+
+    def link(self, original: Function, src: Any, dst: Any, *args: object, **options: object) -> object:
+        with self._making(dst):
+            return None if self._existed(dst, follow=False) in self._removed else original(src, dst, *args, **options)
 
     def connect(self, original: Function, database: Any, *args: object, **options: object) -> object:
         return original(self._to_open(database, True, False), *args, **options)
@@ -89,7 +118,8 @@ class _Files:
     def mkdir(self, original: Function, path: Any, *args: object, **options: object) -> object:
         own = self._existed(path, follow=False)
         gone = own is not None and not self._removed.isdisjoint(map(str, (own, *Path(own).parents)))
-        return None if gone else original(path, *args, **options)
+        with self._making(path):
+            return None if gone else original(path, *args, **options)
 
     def rename(self, original: Function, src: Any, dst: Any, **options: object) -> None:
         old, replaced = self._existed(src, follow=False), self._existed(dst, follow=False)
@@ -97,10 +127,15 @@ class _Files:
             self._removed.add(old)
             if os.path.isfile(old):
                 self._copies[os.path.realpath(os.fsdecode(dst))] = self._copies.get(old) or self._copy_of(old, True)
+            elif not os.path.lexists(dst):
+                with self._making(dst, passing=True):
+                    os.symlink(old, dst)
+                self._free.discard(os.path.abspath(os.fsdecode(dst)))
         elif replaced is not None:
             shutil.move(src, self._copy_of(replaced, False))
         else:
-            original(src, dst, **options)
+            with self._making(dst):
+                original(src, dst, **options)
 
     def publish(self, new: str, path: str) -> None:
         if self._made_up():
@@ -129,13 +164,16 @@ def what_exists(made_up: Callable[[], bool]) -> Iterator[None]:
     """The patches stay, for what the script does as the process ends."""
     with tempfile.TemporaryDirectory(prefix="swaprt-plan-") as scratch:
         files, patch = _Files(os.path.realpath(scratch), made_up), functools.partial(patches.method, _PATCH)
+        clear_away = functools.partial(files.clear_away, os.unlink, os.rmdir)
         for owner, names in _SKIPPED.items():
             for name in names.split():
                 patch(owner, files.skip, name)
         for owner in (builtins, io):
             patch(owner, files.open, "open")
-        for name, own in {"open": files.os_open, "mkdir": files.mkdir}.items():
-            patch(os, own, name)
+        patch(os, files.os_open, "open")
+        patch(os, files.mkdir, "mkdir")
+        for name in ("symlink", "link"):
+            patch(os, files.link, name)
         for name in ("rename", "replace"):
             patch(os, files.rename, name)
         patch(subprocess.Popen, _start, "__init__")
@@ -145,6 +183,10 @@ def what_exists(made_up: Callable[[], bool]) -> Iterator[None]:
             "transformers.tokenization_utils_base",
             lambda module: patch(module.PreTrainedTokenizerBase, files.into_a_folder, "save_pretrained"),
         )
+        when_imported("tokenizers", lambda module: patch(module.Tokenizer, files.save, "save"))
         whole_files.install()
         whole_files.publish = files.publish
-        yield
+        try:
+            yield
+        finally:
+            clear_away()

@@ -49,7 +49,7 @@ class Stored:
 class SavedOptimizer:
     kind: str
     groups: list[Any]  # encoded, with the parameters by name, or None if they are outside the model
-    outside: Any = None  # encoded: its state for each of those
+    outside: Any = None  # encoded: its state for each of those, and then any that belongs to no parameter
 
 
 @dataclass

@@ -120,9 +120,10 @@ def _counterparts(weights: Weights, saved: Sequence[SavedOptimizer]) -> list[int
 def _install_settings(reader: Reader, weights: Weights, optimizer: Optimizer, saved: SavedOptimizer) -> None:
     for group, saved_group in zip(optimizer.param_groups, reader.value(saved.groups), strict=True):
         group.update({key: value for key, value in saved_group.items() if key != "params"})
-    for parameter, entry in zip(
-        outside_parameters(weights, optimizer), reader.value(saved.outside) or (), strict=False
-    ):
+    parameters, entries = outside_parameters(weights, optimizer), reader.value(saved.outside) or ()
+    for general in entries[len(parameters) :]:
+        optimizer.state.update(general)
+    for parameter, entry in zip(parameters, entries, strict=False):
         if parameter is not None:
             write_entry(optimizer, parameter, entry, parameter.device)
 

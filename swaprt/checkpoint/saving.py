@@ -30,7 +30,7 @@ from swaprt.errors import CheckpointError, SwaprtError
 from swaprt.model import randomness
 from swaprt.weights import train_state
 from swaprt.weights.average import MovingAverage
-from swaprt.weights.optimizers import parameters_of, placed
+from swaprt.weights.optimizers import general_state, parameters_of, placed
 from swaprt.weights.store import Weights
 
 VISIBLE_SECONDS = 60.0  # for a network file system to show what another host wrote
@@ -60,7 +60,8 @@ def describe_optimizers(weights: Weights, encode: Callable[[object, str], object
         groups = [group | {"params": [names.get(id(p)) for p in group["params"]]} for group in optimizer.param_groups]
         encoded = [encode(group, f"optimizer {number}/{index}") for index, group in enumerate(groups)]
         entries = [None if p is None else optimizer.state.get(p) for p in outside_parameters(weights, optimizer)]
-        outside = encode(entries, f"outside {number}")
+        general = general_state(optimizer)
+        outside = encode([*entries, general] if general else entries, f"outside {number}")
         described.append(SavedOptimizer(type(optimizer).__name__, encoded, outside))
     return described
 

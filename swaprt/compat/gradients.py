@@ -134,15 +134,22 @@ def clip_for_accelerate(
     return total
 
 
+def _announce_a_change() -> None:
+    for split in between_calls():
+        split.on_new_gradients()
+
+
 def clip_with_norm(
     _: Function, parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
+    _announce_a_change()
     clipping.scale_down(_listed(parameters), float(max_norm), total_norm)
 
 
 def clip_by_value(
     original: Function, parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
+    _announce_a_change()
     clipping.in_turns("clipping", _listed(parameters), lambda share: original(share, clip_value, foreach))
 
 
@@ -183,8 +190,7 @@ def unscale(
 
 def clear(original: Function, owner: nn.Module | Optimizer, set_to_none: bool = True) -> object:
     """`zero_grad`, which a buddy may have to repeat."""
-    for split in between_calls():
-        split.on_zero_grad()
+    _announce_a_change()
     if journal.current is None:
         return original(owner, set_to_none)
 

@@ -25,7 +25,7 @@ class Split:
     def __init__(self, number: int, weights: Weights, calls: Calls) -> None:
         self.number, self.weights, self.calls = number, weights, calls
         self.adopt: Function = lambda *_: None  # an optimizer, whose state must then move with the layers
-        self.on_zero_grad: Callable[[], None] = lambda: None
+        self.on_new_gradients: Callable[[], None] = lambda: None
         self.give_up: Callable[[], None] | None = None  # makes the model whole again, if the script did not split it
 
     def spread(self, states: Iterable[State]) -> list[State]:

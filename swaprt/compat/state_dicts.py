@@ -18,7 +18,7 @@ from swaprt.model.snapshot import untouched
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.swap.slots import cell_of, on_the_host
 from swaprt.weights import masters
-from swaprt.weights.optimizers import parameters_of, wrapped_by
+from swaprt.weights.optimizers import general_state, parameters_of, wrapped_by
 from swaprt.weights.train_state import unmapped
 
 StateDict = dict[str, Any]
@@ -140,7 +140,7 @@ def _with_whole_state(shares: list[Share], optimizer: Optimizer, everywhere: boo
             arrived = split.weights.send(routes, lambda state: on_the_host(own.get(state.tensor)))
             entries |= {state.tensor: entry for state, entry in arrived.items()}
         whole = {p: entries[p] for p in parameters_of(optimizer) if entries.get(p) is not None}
-        optimizer.state = cast(Any, _WholeState(whole))
+        optimizer.state = cast(Any, _WholeState(whole | general_state(optimizer)))
         try:
             return work()
         finally:

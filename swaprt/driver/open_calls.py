@@ -47,6 +47,7 @@ class OpenCall:
     counts: list[int]  # by microbatch: its outputs that need gradients
     size: float  # of its activations on this rank
     refusal: str  # why it can have no backward pass
+    outputs: Sequence[weakref.ref[Tensor]] = ()
 
 
 class Resuming(NamedTuple):
@@ -119,6 +120,7 @@ class OpenCalls:
             self.open.add(own)
             plain = [tensors[index] for tensors, index in places]
             attached = Resume.apply(lambda gradients: self._backward(own, gradients), plain, _anchor(), *inputs)
+            own.outputs = list(map(weakref.ref, attached))
             for (tensors, index), tensor in zip(places, attached, strict=True):
                 tensors[index] = tensor
 
@@ -133,6 +135,7 @@ class OpenCalls:
 
         def note() -> Resuming:
             self._check(own)
+            _refuse_watched_outputs(own, gradients)
             norms = [_norm(gradient) for gradient in gradients if gradient is not None]
             given = [gradient is not None for gradient in gradients]
             return Resuming(own.number, given, graphs.retained, graphs.trains, math.hypot(*map(float, norms)))
@@ -210,3 +213,14 @@ def _compare(notes: Sequence[Resuming], name: str) -> None:
                 f"Ranks 0 and {rank} differ in their backward passes through {name}. Every rank must compute the same "
                 "loss from the same outputs, with the same labels."
             )
+
+
+def _refuse_watched_outputs(own: OpenCall, gradients: Sequence[Tensor | None]) -> None:
+    """What flows from one output to another, as from a loss to its logits, stays inside the call."""
+    for reference, gradient in zip(own.outputs, gradients, strict=True):
+        if gradient is None and (output := reference()) is not None:
+            if output.retains_grad or private.has_gradient_hooks(output):
+                raise SplitError(
+                    f"A result of {own.name} has retain_grad() or a hook, and would get no gradient from a loss that "
+                    "the model has computed itself. Compute the loss from that result, outside the model."
+                )

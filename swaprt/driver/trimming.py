@@ -1,14 +1,17 @@
 """Finds the best way to drop a batch's padding that is proved to change nothing. See `split.sketches`.
 
 A proof holds for one recorded path, and for all batches of the same traits. Each call checks the traits on the host,
-and the last stage checks the path.
+and the last stage checks the path. It holds up to the widest batch that has been seen to take the probe's branches.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -17,6 +20,7 @@ from swaprt.driver.driver import Driver
 from swaprt.runtime.executor import Call
 from swaprt.runtime.microbatches import Microbatch, Microbatches, split, weigh
 from swaprt.runtime.padding import UNTRIMMED, Padding, Traits, Trim
+from swaprt.split.branches import Step, unproved
 from swaprt.split.sketches import Sketch, agree
 from swaprt.weights.store import Weights
 
@@ -24,12 +28,20 @@ LENGTHS = 7, 3, 6, 4  # of a probe's rows. Sorting by length gives each another 
 MOST_PROOFS = 8  # for one kind of batch. A function that keeps changing its path keeps its padding.
 
 
+@dataclass
+class _Proof:
+    trim: Trim
+    widest: int = 0  # of the batches that it has been shown to cover
+    too_wide: float = math.inf
+    steps: set[Step] = field(default_factory=set)  # of the probe. Only rank 0 has them.
+
+
 class Trimming:
     """Every rank calls each method."""
 
     def __init__(self, driver: Driver, weights: Weights, padding: Padding) -> None:
         self._driver, self._weights, self._padding = driver, weights, padding
-        self._known: dict[Hashable, Trim] = {}
+        self._known: dict[Hashable, _Proof] = {}
         self._proofs = Counter[Hashable]()
 
     def way(self, call: Call, batch: object, may_regroup: bool = True) -> Trim:
@@ -37,24 +49,46 @@ class Trimming:
         if not (traits := self._padding.traits(call.microbatches)).sides:
             return Trim(False, 0)  # which drops nothing
         regroups = may_regroup and call.any_order and len(call.microbatches) > 1 and not isinstance(batch, Microbatches)
-        kind = traits, regroups, call.training
+        kind, world = (traits, regroups, call.training), self._weights.world
         if (key := (kind, *(program.number for program in dict.fromkeys(call.programs)))) not in self._known:
             self._proofs[kind] += 1
-            found = self._weights.world.from_main(
-                "looking at what padding changes", Trim, lambda: self._find(call, traits, regroups, self._proofs[kind])
-            )
-            self._known[key] = Trim(*found)
-        return self._known[key]
+            proof, attempt = _Proof(UNTRIMMED), self._proofs[kind]
+            find = functools.partial(self._find, call, traits, regroups, attempt, proof.steps)
+            proof.trim = Trim(*world.from_main("looking at what padding changes", Trim, find))
+            self._known[key] = proof
+        proof, (width, part) = self._known[key], self._padding.widest(call.microbatches)
+        if proof.trim != UNTRIMMED and proof.widest < width < proof.too_wide:
+            if world.from_main("following a wider batch", bool, lambda: self._covers(call, part, proof.steps)):
+                proof.widest = width
+            else:
+                proof.too_wide = width
+        return proof.trim if width <= proof.widest else UNTRIMMED
 
-    def _find(self, call: Call, traits: Traits, regroups: bool, attempt: int) -> Trim:
+    def _find(self, call: Call, traits: Traits, regroups: bool, attempt: int, steps: set[Step]) -> Trim:
         try:
-            margin, problem = (
-                self._margin(call, traits) if attempt <= MOST_PROOFS else (None, "its path keeps changing")
-            )
+            margin, problem = None, "its path keeps changing"
+            if attempt <= MOST_PROOFS:
+                margin, problem = self._margin(call, traits, steps)
             if margin is not None:
                 return Trim(regroups and self._may_regroup(call, traits, margin), margin)
         except Exception as error:  # the function needs real values, for one
             problem = f"it cannot be followed ({type(error).__name__}: {error})"
+        self._explain(call, problem)
+        return UNTRIMMED
+
+    def _covers(self, call: Call, part: Microbatch, steps: set[Step]) -> bool:
+        try:
+            with torch.set_grad_enabled(call.training):
+                new = unproved(trial_on(self._weights, call.function, call.side, part).steps(), steps)
+            if not new:
+                return True
+            problem = f"what line {min(new).line} of {min(new).file} does depends on the batch's width"
+        except Exception as error:
+            problem = f"it cannot be followed ({type(error).__name__}: {error})"
+        self._explain(call, problem)
+        return False
+
+    def _explain(self, call: Call, problem: str) -> None:
         if not self._padding.tentative:
             warnings.warn(
                 f"padding={self._padding.name!r} drops nothing from batches like that of step {call.step}, since the "
@@ -62,16 +96,16 @@ class Trimming:
                 "-100, a mean must be over real tokens, and padding on the left needs position_ids.",
                 stacklevel=2,
             )
-        return UNTRIMMED
 
     def _sketch(self, call: Call, part: Microbatch) -> Sketch:
         with torch.set_grad_enabled(call.training):
             return trial_on(self._weights, call.function, call.side, part).sketch()
 
-    def _margin(self, call: Call, traits: Traits) -> tuple[int | None, str]:
+    def _margin(self, call: Call, traits: Traits, steps: set[Step]) -> tuple[int | None, str]:
         """The fewest columns of padding that must stay, or why no such number will do."""
         probe = self._padding.probe(call.microbatches, traits, LENGTHS[: 1 + traits.several])
         padded, problem = self._sketch(call, probe), ""
+        steps |= padded.steps
         for margin in (0, 1):
             if not (problem := padded.difference(self._sketch(call, self._padding.trimmed(probe, margin)))):
                 return margin, ""

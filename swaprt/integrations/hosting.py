@@ -126,7 +126,7 @@ class Host:
             with script.splitting(whole, options):
                 self.pipeline = Pipeline(whole, function, example=example, optimizer=optimizers, **options, **more)
             split = splits.living[self.pipeline._driver.number]
-            self.pipeline._cleanup.enter_context(LentGradients(split))
+            self.pipeline._cleanup.enter_context(LentGradients(split, in_step=script.current is not None))
             if script.current is not None:
                 split.give_up = self.make_whole
             self._built_for, self._example = [model, function, *optimizers], example

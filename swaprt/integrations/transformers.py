@@ -18,6 +18,7 @@ import transformers
 from accelerate import PartialState
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from swaprt.checkpoint.format import Position
 from swaprt.comm.survival import Changes, surviving
@@ -34,6 +35,7 @@ from swaprt.integrations.longest import longest_batch
 from swaprt.integrations.one_process import OnlyProcess, as_one_process, count_one_process
 from swaprt.integrations.stopping import Stopping
 from swaprt.job import init, share_random_state
+from swaprt.model.contents import LONG
 from swaprt.model.meters import is_metric
 from swaprt.model.side_state import DeclaresSideState
 from swaprt.pipeline import Pipeline
@@ -48,7 +50,8 @@ _REPORTERS = "transformers.integrations."  # callbacks that write for TensorBoar
 _FULL_EVALUATION = {"bf16_full_eval": torch.bfloat16, "fp16_full_eval": torch.float16}
 OVERRIDDEN = {  # of Trainer's methods, each with the first parameters that the override counts on
     "_get_dataloader": "",
-    "_load_from_checkpoint": "",
+    "_load_best_model": "",
+    "_load_from_checkpoint": "resume_from_checkpoint",
     "_load_optimizer_and_scheduler": "checkpoint",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
     "_move_model_to_device": "model device",
@@ -113,12 +116,13 @@ class _Loss(DeclaresSideState):
         self._trainer = trainer
 
     def owners(self) -> list[object]:
-        return [self._trainer]
+        return [self._trainer, self._trainer.state]
 
     def skipped(self) -> list[object]:
-        return [
+        own = [
             value for name, value in vars(self._trainer).items() if name.endswith("_dataset") or _is_machinery(value)
         ]
+        return [*own, *self._trainer.state.log_history[:LONG]]
 
     def __call__(self, _: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         trainer = self._trainer
@@ -394,8 +398,28 @@ class _Pipelined:
         if self.args.should_save:
             self._plain._save_rng_state(output_dir)
 
-    def _load_from_checkpoint(self, *args: object, **kwargs: object) -> None:
-        self._pipeline_host.once_filled(self.model, lambda: self._plain._load_from_checkpoint(*args, **kwargs))
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: object, **kwargs: object) -> None:
+        """Adapters are loaded at once, since PEFT then replaces those in 16 bits by new ones in float32."""
+
+        def load() -> None:
+            with self._keeping_adapters():
+                self._plain._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+        adapters = os.path.isfile(os.path.join(resume_from_checkpoint, ADAPTER_CONFIG_NAME))
+        if adapters and not any(weight.is_meta for weight in self.model.parameters()):
+            load()
+        else:
+            self._pipeline_host.once_filled(self.model, load)
+
+    def _load_best_model(self) -> None:
+        with self._keeping_adapters():
+            self._plain._load_best_model()
+
+    def _keeping_adapters(self) -> contextlib.AbstractContextManager[object]:
+        """A weight that has been placed cannot be replaced. In 16 bits it has the same values."""
+        if self.pipeline is None or not hasattr(self.model, "active_peft_config"):
+            return contextlib.nullcontext()
+        return wrap(self.model, "load_adapter", lambda own, *a, **k: own(*a, **k | {"autocast_adapter_dtype": False}))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         def load() -> None:

@@ -251,6 +251,9 @@ class Deferred(Tensor):
                 return self.detach()
         return pending.result.own() if pending.values is None else pending.values
 
+    def read_for_good(self) -> None:
+        load(self)
+
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         if (pending := still_pending(self)) is None:
             return copy.deepcopy(self, memo)

@@ -132,6 +132,11 @@ class Padding:
         filled = frozenset((index, own.pop() if len(own) == 1 else None) for index, own in fills.items())
         return Traits(frozenset(sides), filled, frozenset(edges), max(part.size for part in parts) > 1)
 
+    def widest(self, parts: Sequence[Microbatch]) -> tuple[int, Microbatch]:
+        """Of those that have padding, with its columns."""
+        masks = [(part.leaves[mask], part) for part in parts for mask in self._masks(part)]
+        return max(((mask.shape[1], part) for mask, part in masks if not mask.all()), key=lambda entry: entry[0])
+
     def probe(self, parts: Sequence[Microbatch], traits: Traits, lengths: Sequence[int]) -> Microbatch:
         """A small batch with these traits and rows of these lengths, which leaves a dependence the least room to hide.
 

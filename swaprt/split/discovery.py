@@ -33,6 +33,7 @@ from swaprt.profiler.standins import StandIns, no_tensor_swaps
 from swaprt.split import carrying, interception, replay, rows, sketches, tape, tiles
 from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
+from swaprt.split.branches import Branches, Step
 from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import Record
 from swaprt.split.recorder import LATER, Recorder
@@ -117,7 +118,7 @@ class Discovery:
         with self._experiment({}) as (_, standins), private.eager():
             sketcher, batch, side = sketches.Sketcher(standins), self._fresh_batch(standins), self.side.ledger()
             with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_backward), standins.unmetered():
-                with kernels.intercepted(sketcher.launch), sketcher, standins:
+                with kernels.intercepted(sketcher.launch), sketcher, Branches(sketcher.sketch.steps), standins:
                     result = self.function(self.anatomy.model, batch)
             with private.no_torch_function():
                 sketcher.see_result(result)
@@ -127,6 +128,16 @@ class Discovery:
                         sketcher.see("a metric or a log", leaf)
                 sketcher.see_what_is_kept()
         return sketcher.sketch
+
+    def steps(self) -> set[Step]:
+        """Of a batch that is too large for a sketch."""
+        steps = set[Step]()
+        with self._experiment({}) as (_, standins), private.eager():
+            batch = self._fresh_batch(standins)
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_backward), standins.unmetered():
+                with Branches(steps), standins:
+                    self.function(self.anatomy.model, batch)
+        return steps
 
     @contextlib.contextmanager
     def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:

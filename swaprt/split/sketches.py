@@ -29,6 +29,7 @@ from torch import Tensor
 
 from swaprt.profiler import recipes
 from swaprt.profiler.standins import StandIns, written_by
+from swaprt.split.branches import Step
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
 
@@ -53,6 +54,7 @@ class Sketch:
 
     seen: list[tuple[str, list[float]]] = field(default_factory=list)
     results: dict[Any, float] = field(default_factory=dict)  # the entries of its loss
+    steps: set[Step] = field(default_factory=set)
 
     def difference(self, other: Sketch) -> str:
         for (what, one), (_, two) in zip(self.seen, other.seen, strict=False):
@@ -225,6 +227,9 @@ class Sketcher(private.TorchDispatchMode):
         if name in ("native_dropout", "_fused_dropout"):
             return [self._values(next(iter(named.values()))), 1.0]
         if torch.Tag.nondeterministic_seeded in operator.tags:
+            shaping = "self" if name.endswith(("_", "_like")) else ""
+            for key in [key for key in named if key != shaping and not isinstance(named[key], bool)]:
+                self.see(f"the distribution of {name}", named[key])
             return [_DRAWN] * len(made)
         if "empty" in name:
             return [0.0]

@@ -60,6 +60,7 @@ TABLE = {
     # Under `swaprt run`
     "torch.distributed.is_initialized": "each rank must take itself for the only process",
     "functions that change files": "rank 0 makes each change, while the others wait",
+    "Parameter.grad": "the rank that has a gradient which the script reads must send it to the others",
     "Trainer.__new__": "a trainer of transformers becomes its pipelined subclass",
     "Trainer's methods": "that subclass overrides them, and `swaprt doctor` sees whether they are called",
     "Accelerator's methods": "a prepared model is split at its first call, and only rank 0 has trackers",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import functools
@@ -749,6 +750,12 @@ UNSCALE = "_unscale_grads_"  # the method of a GradScaler that looks for overflo
 
 
 def has_state_dict_hook(optimizer: Any, hook: Function) -> bool:
+    """A wrapper that has skipped `Optimizer.__init__` gets the tables for hooks here, as one that is unpickled does."""
+    if not hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
+        for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            setattr(optimizer, name, collections.OrderedDict())
+            setattr(type(optimizer), name, {})  # its step now reads these, also for its other instances
+        torch.optim.Optimizer.__setstate__(optimizer, {"defaults": getattr(optimizer, "defaults", {})})
     return hook in optimizer._optimizer_state_dict_pre_hooks.values()
 
 

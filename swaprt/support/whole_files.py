@@ -33,10 +33,13 @@ def install() -> None:
     """For the rest of the process. These two write from native code."""
 
     def in_safetensors(module: Any) -> None:
-        intercept = functools.partial(private.intercept_plain, patches.found(module, "save_file", "tensors filename"))
-        patches.detour(_PATCH, intercept, _save_file, "save_file")
-        intercept = functools.partial(private.intercept_plain, patches.found(module, "save", "tensors"))
-        patches.detour(_PATCH, intercept, lambda own, tensors, *a, **k: own(_with_values(tensors), *a, **k), "bytes")
+        for name, takes, around in (
+            ("save_file", "tensors filename", _save_file),
+            ("save_model", "model", _save_model),
+            ("save", "tensors", lambda own, tensors, *a, **k: own(_with_values(tensors), *a, **k)),
+        ):
+            intercept = functools.partial(private.intercept_plain, patches.found(module, name, takes))
+            patches.detour(_PATCH, intercept, around, f"safetensors' {name}")
 
     patches.detour(_PATCH, functools.partial(private.intercept_plain, torch.serialization.save), _save, "save")
     when_imported("safetensors.torch", in_safetensors)
@@ -86,7 +89,7 @@ def _save(original: Function, obj: object, f: Any, *args: object, **options: obj
     if isinstance(f, str | os.PathLike) and "://" not in str(f):
         with _replacing(f) as new:
             original(obj, new, *args, **options)
-    elif type(f) is io.BufferedWriter and isinstance(f.name, str) and os.path.isfile(f.name) and not f.tell():
+    elif type(f) is io.BufferedWriter and _is_new(f):
         with _replacing(f.name) as new:
             with open(new, "wb") as own:  # so that what the script writes next follows in the same file
                 os.dup2(own.fileno(), f.fileno(), inheritable=False)
@@ -94,6 +97,22 @@ def _save(original: Function, obj: object, f: Any, *args: object, **options: obj
             f.flush()
     else:
         original(obj, f, *args, **options)
+
+
+def _is_new(file: io.BufferedWriter) -> bool:
+    """Whether it was opened to be written from its start, and is the file that has its name."""
+    if file.mode != "wb" or not isinstance(file.name, str) or not os.path.isfile(file.name) or file.tell():
+        return False
+    own = os.fstat(file.fileno())
+    return os.path.samestat(own, os.stat(file.name))
+
+
+def _save_model(original: Function, model: torch.nn.Module, *args: object, **options: object) -> None:
+    """It finds the tied weights by their memory."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if hasattr(tensor, "with_values"):
+            tensor.read_for_good()  # type: ignore[attr-defined]
+    original(model, *args, **options)
 
 
 def _save_file(original: Function, tensors: Any, filename: Any, *args: object, **options: object) -> None:

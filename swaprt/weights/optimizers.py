@@ -7,6 +7,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,6 +24,11 @@ from swaprt.support import tree
 _numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _next_number = itertools.count()
 placed = WeakIdKeyDictionary()  # the parameters that any pipeline has had
+
+
+def general_state(optimizer: Optimizer) -> dict[Any, Any]:
+    """The entries of its state that belong to no weight, such as a count of steps."""
+    return {key: value for key, value in cast(dict[Any, Any], optimizer.state).items() if not isinstance(key, Tensor)}
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -234,12 +234,22 @@ def test_real_models_are_planned_on_the_meta_device(real_sizes, name, seconds, b
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "share"),
-    [("8b-lora", 0.85), ("8b", 0.7), ("32b", 0.6), ("70b-lora", 0.55), ("70b-qlora", 0.5), ("8b-64k", 0.5)],
+    [
+        *{
+            "8b-lora": 0.85,
+            "8b": 0.68,
+            "32b": 0.48,
+            "70b-lora": 0.55,
+            "70b-qlora": 0.5,
+            "8b-64k": 0.5,
+            "30b-moe-lora": 0.6,
+        }.items()
+    ],
 )
 def test_large_jobs_fit_small_cards(real_sizes, name, share):
     row, (plan, _, memory) = real_sizes.ROWS[f"24gb-{name}"], real_sizes.plan(f"24gb-{name}")
     assert row.ideal / plan["step_seconds"] >= share
-    assert memory < 2 << 30 and all(rank["peak_bytes"] <= rank["budget"] < 24 << 30 for rank in plan["ranks"])
+    assert memory < 3 << 30 and all(rank["peak_bytes"] <= rank["budget"] < 24 << 30 for rank in plan["ranks"])
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 import torch
 from jobs import environment, swaprt
 from ranks import ROOT, SWAPRT
+from safetensors.torch import load_file
 from zoo import GROUPED, hub
 
 from swaprt.comm.failures import is_out_of_memory
@@ -19,7 +20,7 @@ from swaprt.support.tracebacks import is_users
 slow = pytest.mark.slow
 AT_RISK = "out/kept notes.txt old.txt log.txt config.txt copy.txt array.npy result.pt shell.txt shell2.txt"
 DESTRUCTIVE = """
-import logging, os, pathlib, shutil, sqlite3, subprocess, numpy, safetensors.torch, torch, transformers
+import logging, os, pathlib, shutil, sqlite3, subprocess, numpy, safetensors.torch, tokenizers, torch, transformers
 shutil.rmtree("out"), os.makedirs("out/deep"), os.remove("notes.txt"), os.rename("old.txt", "older.txt")
 logging.basicConfig(filename="log.txt"), logging.error("started")
 pathlib.Path("config.txt").write_text("new")
@@ -31,6 +32,10 @@ os.system("rm shell.txt; echo > shell2.txt"), subprocess.run(["touch", "-c", "no
 model, ids = transformers.AutoModelForCausalLM.from_pretrained("base"), torch.arange(12)[None]
 for name in ("result.pt", "new.pt"):
     torch.save(model.state_dict(), name)
+numpy.save("cache.npy", model.lm_head.weight.detach().numpy()), model.save_pretrained("resized/deep")
+tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
+os.remove("latest"), os.symlink("base", "latest"), os.remove("lock"), open("lock", "x").close()
+shutil.move("results", "results-old"), open("results-old/table", "w").close()
 model.save_pretrained("base"), model.save_pretrained("out/deep")
 print("before the loop")
 optimizer = torch.optim.AdamW(model.parameters())
@@ -48,18 +53,8 @@ def test_a_plan_changes_no_file_and_trains_nothing(tmp_path):
     base(work)
     (work / "out").mkdir()
     (work / "runs.db").touch()
-    for name in [
-        "out/kept",
-        "notes.txt",
-        "old.txt",
-        "log.txt",
-        "config.txt",
-        "copy.txt",
-        "array.npy",
-        "result.pt",
-        "shell.txt",
-        "shell2.txt",
-    ]:
+    (work / "results").mkdir()
+    for name in f"{AT_RISK} tokenizer.json latest lock results/table".split():
         (work / name).write_text("a week of training")
     (work / "train.py").write_text(DESTRUCTIVE)
     before = {path: path.read_bytes() for path in work.rglob("*") if path.is_file()}
@@ -68,9 +63,35 @@ def test_a_plan_changes_no_file_and_trains_nothing(tmp_path):
         done.stderr
     )
     assert {path: path.read_bytes() for path in before} == before
-    assert not [
-        path for path in work.rglob("*") if path not in before and path.suffix in (".pt", ".safetensors", ".part")
-    ]
+    assert {path for path in work.rglob("*") if not path.is_dir()} == before.keys()
+    assert not (work / "resized").exists() and not (work / "results-old").is_symlink()
+
+
+SAVING = """
+import accelerate, safetensors.torch, torch, transformers
+model, ids = transformers.AutoModelForCausalLM.from_pretrained("base"), torch.arange(12)[None]
+safetensors.torch.save_model(transformers.AutoModelForCausalLM.from_pretrained("base"), "copy.safetensors")
+model, optimizer = (accelerator := accelerate.Accelerator()).prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+for step in range(3):
+    accelerator.backward(model(ids, labels=ids).loss)
+    with open("norms.pt", "ab") as file:
+        norms = [model.lm_head.weight.grad.norm(), model.model.embed_tokens.weight.grad.norm()]
+        torch.save(norms, file, _use_new_zipfile_serialization=False)
+    optimizer.step(), optimizer.zero_grad()
+"""
+
+
+@slow
+def test_a_script_appends_single_gradients_to_a_file(tmp_path):
+    base(tmp_path)
+    (tmp_path / "train.py").write_text(SAVING)
+    found = []
+    for start in ([sys.executable], [*SWAPRT, "run", "--nproc", "2", "--replicas", "1"]):
+        subprocess.run([*start, "train.py"], cwd=tmp_path, env=environment(tmp_path), check=True, timeout=200)
+        with (tmp_path / "norms.pt").open("rb") as file:
+            found.append([[torch.load(file) for _ in range(3)], load_file(tmp_path / "copy.safetensors")])
+        (tmp_path / "norms.pt").unlink()
+    torch.testing.assert_close(*found)
 
 
 ON_A_GPU = """

@@ -1,6 +1,7 @@
 """What scripts that were not written for swaprt do, under its defaults: nothing is lost, and nothing is wrong."""
 
 import collections
+import contextlib
 import copy
 import io
 import json
@@ -216,6 +217,23 @@ def test_metrics_in_nested_tables_reach_all_ranks_or_are_named(job):
                 trainer.train()
 
 
+@on_ranks(2, rig="cpu")
+def test_what_compute_loss_adds_to_the_trainers_state_counts_once(job):
+    class Noting(hub().Trainer):
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs).loss
+            self.state.num_input_tokens_seen += inputs["input_ids"].numel()
+            self.state.log_history.append({"own loss": loss.item()})
+            return loss
+
+    def after(trainer):
+        own = [entry["own loss"] for entry in trainer.state.log_history if "own loss" in entry]
+        return torch.tensor([trainer.state.num_input_tokens_seen, *own])
+
+    train = uneven(14)
+    compare(job, Noting, hub().TrainingArguments, llama, lambda: {"train_dataset": train}, after=after)
+
+
 # Optimizers and saves
 
 
@@ -240,11 +258,59 @@ class Both(torch.optim.Optimizer):
         self.param_groups = [group for part in self.parts for group in part.param_groups]
 
 
-@on_ranks(2, rig="cpu", optim=["both", "adafactor", "adamw_bnb_8bit"], replicas=[2, 1])
+class Counting(torch.optim.Optimizer):
+    """It keeps its count of steps under a name, as MADGRAD does."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.state["k"] = self.state.get("k", 0) + 1
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.sub_(weight.grad, alpha=0.03 * self.state["k"])
+
+
+class Bare(torch.optim.Optimizer):
+    """It does not call its base's constructor, as the usual Lookahead does not."""
+
+    def __init__(self, model):
+        self.inner = inner = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        self.param_groups, self.defaults, self.state = inner.param_groups, inner.defaults, {}
+
+    def step(self, closure=None):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+    def zero_grad(self, set_to_none=True):
+        self.inner.zero_grad(set_to_none)
+
+
+OWN = {"both": Both, "counting": Counting, "bare": Bare}
+
+
+@on_ranks(2, rig="cpu")
+def test_a_checkpoint_has_the_optimizers_state_that_belongs_to_no_weight(job):
+    with Twins(Net, mse, pairs(), Counting) as twins, shared_folder(job) as folder:
+        twins.train(pairs(), pairs())
+        twins.pipe.save(folder / "saved")
+        twins.optimizers[0].state["k"] = 0
+        twins.pipe.load(folder / "saved")
+        twins.train(pairs())
+
+
+@on_ranks(2, rig="cpu", optim=[*OWN, "adafactor", "adamw_bnb_8bit"], replicas=[2, 1])
 def test_a_trainer_saves_and_resumes_any_optimizer(job, optim, replicas):
     class Own(hub().Trainer):
         def create_optimizer(self, *args):
-            self.optimizer = self.optimizer or Both(self.model)
+            self.optimizer = self.optimizer or OWN[optim](self.model)
             return self.optimizer
 
     def resumed(trainer):
@@ -257,8 +323,8 @@ def test_a_trainer_saves_and_resumes_any_optimizer(job, optim, replicas):
             if value.is_floating_point()
         ]
 
-    train, settings = uneven(24), {"save_steps": 2, "max_steps": 3} | ({} if optim == "both" else {"optim": optim})
-    kind, make = Own if optim == "both" else hub().Trainer, lambda: {"train_dataset": train}
+    train, settings = uneven(24), {"save_steps": 2, "max_steps": 3} | ({} if optim in OWN else {"optim": optim})
+    kind, make = Own if optim in OWN else hub().Trainer, lambda: {"train_dataset": train}
     tolerance = 0.05 if "8bit" in optim else 2e-3
     compare(job, kind, hub().TrainingArguments, llama, make, settings, {"replicas": replicas}, tolerance, resumed)
 
@@ -307,6 +373,36 @@ def test_pissa_is_converted_to_lora_as_it_is_saved(job):
         assert_close(*map(safetensors.torch.load_file, saved), rtol=1e-3, atol=1e-5)
         twins.train(text())
         assert is_cut(twins.pipe)
+
+
+@on_ranks(2, rig="cpu")
+def test_adapters_in_16_bits_resume_and_go_back_to_the_best(job):
+    import peft
+
+    from swaprt.integrations.transformers import pipelined
+
+    def train(name, resume=None):
+        torch.manual_seed(0)
+        with swaprt.deferred():
+            base = hub().AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.bfloat16)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]), autocast_adapter_dtype=False)
+        settings = {"max_steps": 2, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "optim": "sgd"}
+        settings |= {"learning_rate": 1.0, "load_best_model_at_end": True, "use_cpu": job.device.type == "cpu"}
+        args = hub().TrainingArguments(folder / name, **settings, disable_tqdm=True)
+        (trainer := kind(model, args, train_dataset=data, eval_dataset=data)).train(resume)
+        found = [value.float().flatten().cpu() for key, value in model.state_dict().items() if "lora_B" in key]
+        trainer.pipeline.close()
+        job.any(False)
+        return torch.cat(found), {weight.dtype for weight in model.parameters() if weight.requires_grad}
+
+    data, kind = uneven(8), pipelined(hub().Trainer, replicas=1)
+    with shared_folder(job) as folder:
+        llama().save_pretrained(folder / "base")
+        job.any(False)
+        whole, _ = train("whole")
+        resumed, dtypes = train("resumed", str(folder / "whole/checkpoint-1"))
+    assert dtypes == {torch.float32}, "as in one process"
+    assert (resumed - whole).norm() < 0.05 * whole.norm()
 
 
 # Stand-ins
@@ -381,6 +477,18 @@ def test_hooks_that_fill_the_scripts_list_and_one_that_comes_later(job, call):
         assert_close(found, (expected[0][job.rank :: 2], expected[1] * job.rank))
 
 
+@on_ranks(2, rig="cpu")
+def test_a_result_that_would_miss_its_gradient_is_refused(job):
+    model, batch = llama(), {key: value.to(job.device) for key, value in text().items()}
+    with swaprt.Pipeline(model, example=batch, placement=HALVES_OF_LLAMA):
+        (output := model(**batch)).logits.retain_grad()
+        with pytest.raises(SwaprtError, match="Compute the loss from that result"):
+            output.loss.backward()
+        (logits := model(**batch).logits).retain_grad()
+        logits.sum().backward()
+        assert logits.grad.eq(1).all()
+
+
 # What the model reaches
 
 
@@ -417,9 +525,11 @@ def test_a_weight_outside_the_model_that_only_a_later_batch_uses_is_refused(job)
         pipe.step(pairs(8))
         optimizer.step()
         late.append(True)
-        with pytest.raises(SwaprtError, match="not part of the model"):
-            pipe.step(pairs(8))
+        pipe.step(pairs(8))
+        used = scale.grad is not None
+        with pytest.raises(SwaprtError, match="not part of the model") if used else contextlib.nullcontext():
             optimizer.step()
+        assert job.any(used)
     assert scale == 1
 
 
@@ -479,6 +589,7 @@ def test_a_callback_reads_and_changes_all_gradients(job):
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     parameter.grad.clamp_(-0.01, 0.01)
+            nn.utils.clip_grad_value_(model.parameters(), 0.005)
             norm = torch.stack([p.grad.norm() for p in model.parameters() if p.grad is not None]).norm()
             state.log_history.append({"own norm": norm.item()})
 

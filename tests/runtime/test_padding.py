@@ -113,6 +113,9 @@ def beside(term):
     return lambda model, batch: own_loss(model, batch) + term(hidden(model, batch), batch)
 
 
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 20}
+LONG_ROPE |= {"short_factor": [1.0] * (HALF := DECODER["hidden_size"] // DECODER["num_attention_heads"] // 2)}
+LONG_ROPE |= {"long_factor": [4.0] * HALF}
 DEPENDING = {
     "pad tokens as labels": (llama, own_loss, {"ignored": False}),
     "learnt positions": (gpt2, own_loss, {"side": "left"}),
@@ -120,6 +123,17 @@ DEPENDING = {
     "a factor of zero": (llama, beside(lambda h, _: (0.0 * h).square().mean()), {}),
     "a hinge that is not reached": (llama, beside(lambda h, _: (h.abs() - 1e3).relu().mean()), {}),
     "a length": (llama, beside(lambda h, batch: (h[..., 0] * batch["attention_mask"]).sum() / h.shape[1] / 1e4), {}),
+    "columns by their numbers": (
+        llama,
+        beside(lambda h, batch: (h[..., 0] * batch["attention_mask"])[:, 19:].sum()),
+        {},
+    ),
+    "noise by the width": (
+        llama,
+        beside(lambda h, _: h[:, 0].mean() * h.new_empty(()).uniform_(*[h.shape[1]] * 2)),
+        {},
+    ),
+    "long rotary positions": (lambda: llama(rope_parameters=dict(LONG_ROPE)), own_loss, {}),
     "the last position": (llama, beside(lambda h, _: h[:, -1].mean() / 1e4), {}),
     "a count of hits": (llama, beside(lambda h, batch: (h.argmax(-1) == batch["input_ids"]).float().mean()), {}),
 }
