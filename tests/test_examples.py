@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import fake_gpus
 import pytest
 from jobs import TESTS
 from ranks import CPU, GPU, ROOT, SWAPRT
@@ -32,7 +33,7 @@ def require(model, env):
 def test_smollm2_matches_one_process(device):
     env, script = GPU if device == "gpu" else CPU, [ROOT / "examples/finetune_smollm2.py", "--compare"]
     require("HuggingFaceTB/SmolLM2-135M-Instruct", env)
-    script += [] if device == "gpu" else ["--steps", 3, "--batch-size", 4, "--length", 64]
+    script += [] if device == "gpu" and not fake_gpus.ACTIVE else ["--steps", 3, "--batch-size", 4, "--length", 64]
     output = launch(env, *[TESTS / "scripts/on_late_device.py"] * (device == "late"), *script)
     assert f"On {'cuda' if device == 'gpu' else 'cpu'}, the losses differ by at most 0." in output
 
