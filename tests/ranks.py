@@ -165,7 +165,7 @@ class Launches:
 
 
 def _work(rig, folder, *flags):
-    sys.path += map(str, (ROOT / "tests").glob("*/"))
+    sys.path += [str(own) for own in (ROOT / "tests").glob("*/") if not (own / "__init__.py").exists()]
     if rig == "late":
         importlib.import_module("late").install()
 

@@ -37,6 +37,8 @@ def watch(world: World) -> None:
         signature: inspect.Signature, name: str, collective: Function, *args: object, **kwargs: object
     ) -> object:
         given = signature.bind_partial(*args, **kwargs).arguments
+        if kwargs.get("device_ids"):  # accelerate names the local rank's number, which no shared GPU has
+            kwargs["device_ids"] = [world.device.torch.index] if world.device.torch.type == "cuda" else None
         if given.get("async_op"):  # meeting the others would make it wait for them
             return collective(*args, **kwargs)
         group = given.get("group")

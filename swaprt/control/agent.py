@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from swaprt.control.channel import Channel
+from swaprt.control.health import NOTICE_SECONDS
 from swaprt.control.messages import TOO_LATE, Heartbeat, Order, Outcome, PlanRequest, check
 from swaprt.control.registry import Address
 from swaprt.errors import ControlError
@@ -22,6 +24,15 @@ from swaprt.plan.revise import Decision
 from swaprt.support import tracebacks
 
 HEARTBEAT_SECONDS = 0.4
+
+
+def _main_threads_line() -> str:
+    collecting = gc.isenabled()
+    gc.disable()  # early releases of Python 3.11 deadlock if a collection starts in the next line
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if collecting:
+        gc.enable()
+    return tracebacks.users_line(frame) if frame else ""
 
 
 class Agent:
@@ -36,7 +47,7 @@ class Agent:
         self._sampled = 0, 0  # a plan's number, and its samples so far
         self._outbox: deque[tuple[str, Any]] = deque()
         self._lock = threading.Lock()
-        self._progress = -1  # at the latest heartbeat
+        self._advanced = -1, 0.0  # its progress, and when that was first seen
         self._order: Order | None = None
         self._taken: Order | None = None
         self._order_deadline, self._last_order = 0.0, 0
@@ -128,9 +139,10 @@ class Agent:
         samples = [sample for number, sample in taken if number == plan]
         memory, behind = self._observe()
         beat = replace(self.state, memory=memory, waiting=self.state.waiting or behind, plan=plan, samples=samples)
-        if beat.progress == self._progress and (frame := sys._current_frames().get(threading.main_thread().ident or 0)):
-            beat.place = tracebacks.users_line(frame)
-        self._progress = beat.progress
+        if beat.progress != self._advanced[0]:
+            self._advanced = beat.progress, time.monotonic()
+        elif time.monotonic() - self._advanced[1] > NOTICE_SECONDS / 2:
+            beat.place = _main_threads_line()
         body = channel.ask("heartbeat", beat, timeout=10)
         with self._lock:
             if body is not None and (order := check(body, Order)).number != self._last_order:

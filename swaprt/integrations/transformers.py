@@ -22,7 +22,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from swaprt.checkpoint.format import Position
 from swaprt.comm.survival import Changes, surviving
-from swaprt.compat import state_dicts
+from swaprt.compat import collectives, state_dicts
 from swaprt.compat.methods import wrap
 from swaprt.compat.splits import shares_in, spilling_to
 from swaprt.errors import UsageError
@@ -79,7 +79,8 @@ def pipelined(trainer: T, /, **options: Any) -> T:
         raise UsageError("pipelined takes a Trainer class, as in pipelined(SFTTrainer)(model=model, args=args).")
     check_options(options)
     _check_libraries()
-    init()
+    if (job := init()).world_size > 1:
+        collectives.watch(job._world)  # a trainer has barriers before its pipeline exists
     count_one_process()
     subclass = () if trainer is transformers.Trainer else (trainer,)
     bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _SavingTogether)
