@@ -62,8 +62,10 @@ ON_FAKE_GPUS = [ROOT / "tests/fake_gpus/run", "python"]
 ALL_ON_FAKE_GPUS = ["env", "TEST_ON_GPUS=1", *ON_FAKE_GPUS]
 ON_TWO = "(cpu-2 or cpu-1) and not late"
 OLDEST = "integrations/test_defaults.py integrations/test_commands.py formats driver/test_recomputing.py compat"
+# There 8-bit optimizers need a GPU, a converted PiSSA model does not train on, and a static cache is refused.
+NOT_ON_THE_OLDEST = "not bnb_8bit and not pissa and not (every_way_between_steps and llama)"
 ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest's options
-    "oldest": ([ROOT / ".venv-oldest/bin/python"], OLDEST.split(), ["-m", "not slow"]),
+    "oldest": ([ROOT / ".venv-oldest/bin/python"], OLDEST.split(), ["-m", "not slow", "-k", NOT_ON_THE_OLDEST]),
     "oldest-trainers": (
         [ROOT / ".venv-oldest/bin/python"],
         ["integrations"],

@@ -179,6 +179,8 @@ def visiting(copies: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Meanwhile, each weight that is away has the values that it is paired with."""
     with contextlib.ExitStack() as stack:
         for tensor, values in copies:
+            if not is_away(tensor):  # a library may have given this rank the scales too
+                continue
             name, where, _ = vars(tensor)[_NOTE]
             stack.callback(send_away, tensor, name, where, tensor.device)
             bring_back(tensor, values)

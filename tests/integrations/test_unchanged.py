@@ -78,12 +78,17 @@ def contents(folder):
     return names, lines, weights
 
 
+def moved_by(weight, start):
+    """An embedding may have been given more rows."""
+    return weight.double() if start is None else weight[: len(start)].double() - start
+
+
 def assert_same_training(found, expected, first, tolerance):
     """Of each file's weights, by how far they have moved from the `first` ones."""
     for name in found:
         start = first if expected[name].keys() <= first.keys() else {}
         own, plain = (
-            [file[key].double() - start.get(key, 0) for key in sorted(file)] for file in (found[name], expected[name])
+            [moved_by(file[key], start.get(key)) for key in sorted(file)] for file in (found[name], expected[name])
         )
         if not start:  # only what starts at zero shows how far it has moved
             moved = [index for index, key in enumerate(sorted(found[name])) if "lora_B" in key or "lora.up" in key]

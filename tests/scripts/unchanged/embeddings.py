@@ -3,6 +3,7 @@
 import sys
 
 import datasets
+import torch
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer import evaluation, losses
 
@@ -13,7 +14,7 @@ pairs = datasets.load_dataset(data)["train"].take(10)
 evaluator = evaluation.EmbeddingSimilarityEvaluator(list(pairs["prompt"]), list(pairs["completion"]), range(10))
 args = SentenceTransformerTrainingArguments(
     output,
-    use_cpu=True,
+    use_cpu=not torch.cuda.is_available(),
     num_train_epochs=2,
     per_device_train_batch_size=4,
     learning_rate=1e-3,
