@@ -26,6 +26,8 @@ class Probe(Run):
     def describe(self, key: str, arguments: object) -> None:
         with private.no_torch_function():
             given = [self._identify(leaf) for leaf in tree.flatten(arguments)[0]]
+        while given and given[-1] == "None":  # some methods of a fake tensor spell out their defaults
+            given.pop()
         self.prints.append((key, sorted(given, key=repr) if key == COMPARISON else given))
 
     def _identify(self, leaf: object) -> Any:

@@ -104,6 +104,12 @@ def test_blocks_that_are_checkpointed_on_this_torch_run_once_where_there_is_room
     assert sum(job._world.exchange("testing", int, len(calls))) == model.config.num_hidden_layers
 
 
+@on_ranks(2, rig="gpu")
+def test_a_method_that_this_torchs_fake_tensors_override(job):
+    with Twins(lambda: Lm(4), lambda model, batch: next_token(model, batch).to_dense(), tokens(4, 8)) as twins:
+        twins.train(tokens(4, 8))
+
+
 @on_ranks(1, rig="gpu")
 def test_attention_over_packed_rows_is_that_of_each_row(job):
     from torch.nn.attention.varlen import varlen_attn

@@ -59,7 +59,7 @@ MIXING = {
     "a capacity": ({"between": _capped}, False),
     "a softmax over rows": ({"between": lambda x: x + 0 * x.softmax(0)}, False),
     "scaled inputs": ({"before": lambda x: x / x.abs().max().clamp(min=10)}, False),
-    "a gradient's norm": ({"between": _Normalising.apply}, False),
+    "a gradient's norm": ({"between": lambda x: _Normalising.apply(x)}, False),
     "dropout": ({"between": lambda x: F.dropout(x, 0.5)}, False),
     "dropout at the end": ({"after": lambda y: F.dropout(y, 0.5).square().mean()}, True),
     "rows on the second axis": ({"after": lambda y: y.T.contiguous().tanh()}, True),
