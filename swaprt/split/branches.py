@@ -17,6 +17,7 @@ from swaprt.support import private
 from swaprt.support.signatures import Args, Kwargs
 
 _PASSING_ON = "torch", "swaprt", "contextlib"
+_COPIES = "clone", "_unsafe_view"
 _TO_THE_END = 1 << 62
 _PAST_THE_END = "past the end"
 
@@ -35,7 +36,7 @@ def unproved(wide: set[Step], probe: set[Step]) -> set[Step]:
 def _outcome(operator: private.Operator, args: Args, result: object) -> str:
     if private.operator_name(operator) == "slice" and len(args) > 2 and args[1]:
         ends = [end for end in args[2:4] if end is not None and end < _TO_THE_END]
-        return _PAST_THE_END if any(abs(end) > args[0].shape[args[1]] for end in ends) else "inside"
+        return _PAST_THE_END if any(abs(end) > args[0].shape[args[1]] for end in ends) else ""
     if type(result) is Tensor and result.dtype is torch.bool and not result.dim():
         return str(bool(result))
     return str(result) if isinstance(result, bool) else ""
@@ -55,6 +56,8 @@ class Branches(private.TorchDispatchMode):
         if operator.namespace != "prim":
             with private.no_torch_function(), private.no_dispatch_modes():
                 outcome = _outcome(operator, args, result)
+            if not outcome and (operator.is_view or private.operator_name(operator) in _COPIES):
+                return result  # torch leaves these out where they would change nothing
             for frame, line in traceback.walk_stack(sys._getframe()):
                 if frame is self._start:  # swaprt has asked for it
                     break

@@ -189,6 +189,7 @@ STOCK = {
     "Trainer with experts": (experts, {}),
     "Trainer with a classifier": (classifier, {}),
     "DPOTrainer": (llama, {}),
+    "DPOTrainer on long rows": (llama, {}),
 }
 
 
@@ -204,6 +205,9 @@ def test_stock_trainers_drop_it(job, way):
     given = {"train_dataset": [{key: value[row] for key, value in batch.items()} for row in range(8)]}
     if kind != "Trainer":
         data = texts("prompt", "completion") if kind == "SFTTrainer" else texts("prompt", "chosen", "rejected")
+        data = (
+            data.map(lambda row: {key: " ".join([text] * 60) for key, text in row.items()}) if "long" in way else data
+        )
         given = {"train_dataset": data, "processing_class": tokenizer()}
         given |= {"peft_config": lora()} if "adapters" in way or kind == "DPOTrainer" else {}
     config = getattr(trl, kind.replace("Trainer", "Config")) if kind != "Trainer" else hub().TrainingArguments
