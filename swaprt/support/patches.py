@@ -77,6 +77,16 @@ WITNESS_VARIABLE = "SWAPRT_WITNESS_PATCHES"  # with it, each patch notes below w
 reached: dict[tuple[str, str], bool] | None = {} if WITNESS_VARIABLE in os.environ else None
 
 
+def _begins_with(parameters: list[inspect.Parameter], wanted: list[str]) -> bool:
+    """A script or another library may have wrapped the function, with `*args` or another name for `self`."""
+    for parameter, name in zip(parameters, wanted, strict=False):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return True
+        if name not in (parameter.name, "self"):
+            return False
+    return len(parameters) >= len(wanted)
+
+
 def found(owner: object, name: str, takes: str = "") -> Any:
     """What a class or a module has under this name: a function whose first parameters are those that it `takes`."""
     home = owner.__name__ if isinstance(owner, types.ModuleType) else f"{owner.__module__}.{owner.__qualname__}"  # type: ignore[attr-defined]
@@ -84,8 +94,8 @@ def found(owner: object, name: str, takes: str = "") -> Any:
     if (own := inspect.getattr_static(owner, name, None)) is None:
         raise versions.unusable(library, f"{home} has no {name}")
     if wanted := takes.split():
-        parameters = list(inspect.signature(getattr(own, "__func__", own)).parameters)
-        if parameters[: len(wanted)] != wanted:
+        parameters = inspect.signature(getattr(own, "__func__", own)).parameters
+        if not _begins_with(list(parameters.values()), wanted):
             raise versions.unusable(
                 library, f"{home}.{name} takes ({', '.join(parameters)}), not ({', '.join(wanted)})"
             )
