@@ -1,7 +1,6 @@
 """`swaprt.deferred()` gives the values that the library would, and each rank reads only its own."""
 
 import copy
-import os
 import subprocess
 from unittest import mock
 
@@ -224,7 +223,7 @@ def test_a_pipeline_that_is_refused_leaves_the_model_deferred_and_bad_files_are_
             swaprt.Pipeline(model, own_loss, example=text(), memory_budget=1000)
         assert_close(own_loss(copy.deepcopy(model), batch := text()), own_loss(load(folder), batch))
         for path in folder.glob("*.safetensors"):
-            os.truncate(path, path.stat().st_size - 8)
+            subprocess.run(["truncate", "--size=-8", path], check=True)  # the script's own write would do no harm
         with pytest.raises(CheckpointError, match="has been changed or truncated"):
             swaprt.Pipeline(model, own_loss, example=text())
         with swaprt.deferred(), pytest.raises(CheckpointError, match=r"Cannot read .*safetensors"):
