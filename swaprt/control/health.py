@@ -28,7 +28,7 @@ class Health:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.pulses: dict[int, Pulse] = {}  # by worker
-        self._noticed = 0.0  # the latest progress before a standstill that has been told of
+        self._noticed: float | None = None  # the latest progress before a standstill that has been told of
 
     def hear(self, beat: Heartbeat, now: float) -> None:
         last = self.pulses.get(beat.worker)

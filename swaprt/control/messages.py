@@ -72,7 +72,7 @@ class Heartbeat:
     worker: int = 0  # the rank that it started with
     pid: int = 0
     activity: str = ""  # the pipeline call and action under way, or nothing in the user's own code
-    place: str = ""  # the script's line, if there has been no progress since the last heartbeat
+    place: str = ""  # the script's line, if there has been no progress for a while
     waiting: bool = False  # for another rank
     cut_off: bool = False  # a link has broken, and it waits to hear who is lost
     progress: int = 0  # grows with every action
