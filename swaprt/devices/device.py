@@ -198,9 +198,8 @@ class CudaDevice(Device):
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad:
-            staged = self._pinned(functools.partial(torch.empty_like, tensor)).copy_(
-                tensor
-            )  # the user may refill theirs
+            # A copy, since the user may refill theirs
+            staged = self._pinned(functools.partial(torch.empty_like, tensor)).copy_(tensor)
             return staged.to(self.torch, non_blocking=True)
         return tensor.to(self.torch)
 

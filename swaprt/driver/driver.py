@@ -110,9 +110,8 @@ class Driver:
         planner, costs = self.planner, self.planner.costs
         if self.plan.swaps:  # a trial would time the swapping too, so only the swap tier is measured
             found = self._world.gather("timing the swap tier", float | None, self._weights.memory.bandwidth)
-            host = replace(
-                costs.host, bandwidth=Host.bandwidth
-            )  # the ranks were timed together, so it is in their rates
+            # The ranks were timed together, so the host's limit is in their rates.
+            host = replace(costs.host, bandwidth=Host.bandwidth)
             planner.costs, samples = replace(costs, swap_bandwidth=min(filter(None, found)), host=host), []
         else:
             call, count = self.call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas

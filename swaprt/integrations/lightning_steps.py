@@ -333,7 +333,7 @@ class Pipelining(Strategy):
             return module.state_dict()
         with self._spilling():
             name = "trainer.save_checkpoint()"
-            return state_dicts.with_weights_on_main(module, name, "", None, lambda: module.state_dict()) or {}
+            return state_dicts.with_weights_on_main(module, name, "", None, module.state_dict) or {}
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
         read = functools.partial(super().optimizer_state, optimizer)

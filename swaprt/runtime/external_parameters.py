@@ -18,6 +18,7 @@ from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import Anatomy
 from swaprt.runtime.program import Program
 from swaprt.support import private
+from swaprt.weights.optimizers import parameters_of
 
 
 def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -69,9 +70,7 @@ class ExternalParameters:
     @contextlib.contextmanager
     def watching(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
         """Around a call. It finds those of the optimizers' parameters that no walk of a graph has."""
-        others = [
-            p for own in optimizers for group in own.param_groups for p in group["params"] if id(p) not in self._own
-        ]
+        others = [p for own in optimizers for p in parameters_of(own) if id(p) not in self._own]
 
         def gradients() -> list[object]:
             return [None if p.grad is None else (id(p.grad), private.version(p.grad)) for p in others]
@@ -82,7 +81,7 @@ class ExternalParameters:
 
     def refuse(self, *optimizers: Optimizer) -> None:
         for optimizer in optimizers if self._found else ():
-            if any(parameter in self._found for group in optimizer.param_groups for parameter in group["params"]):
+            if any(parameter in self._found for parameter in parameters_of(optimizer)):
                 raise UsageError(
                     f"{type(optimizer).__name__} trains a parameter that is not part of the model, so the ranks' "
                     "copies of it would drift apart. Register it, or its module, as an attribute of the model."
