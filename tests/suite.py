@@ -85,7 +85,7 @@ ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest
     "fake-unchanged": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "not trls_own"]),
     "fake-trl": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "trls_own"]),
 }
-SHORT = "names_a_card waits_at_most test_sft test_doctor pin_nothing runs_out_of hubs_kernels checkpointed_on"
+SHORT = "names_a_card waits_at_most counting_waits test_sft test_doctor pin_nothing runs_out hubs_kern checkpointed_on"
 
 
 def part_of(test_id):

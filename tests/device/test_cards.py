@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 import warnings
 from collections import defaultdict
 from unittest import mock
@@ -58,6 +59,28 @@ def test_a_trainers_step_waits_at_most_twice_however_many_batches_it_has(job, ki
         trainer.train()
         trainer.pipeline.close()
     assert 0 < len(steps[-1]) <= 2, "\n".join(map(str, steps[-1]))
+
+
+@on_ranks(1, rig="gpu")
+def test_counting_waits_does_not_deadlock_with_the_thread_that_reports_memory(job):
+    from fake_gpus import waits
+
+    def churn():
+        for _ in range(500):
+            torch.empty(1 << 20, device="cuda").record_stream(stream)
+            torch.cuda.empty_cache()
+
+    def report():
+        while not done.wait(1e-4):
+            torch.cuda.memory_allocated()
+
+    stream, done = torch.cuda.Stream(), threading.Event()
+    threading.Thread(target=report, daemon=True).start()
+    with waits.listening() as heard:
+        churn()
+    churn()
+    done.set()
+    assert [wait.what for wait in heard] == ["emptying the cache"] * 500
 
 
 def experts():

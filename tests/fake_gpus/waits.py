@@ -1,11 +1,11 @@
 """Notes each time that the host would have waited for a real device."""
 
-import atexit
 import contextlib
 import ctypes
 import linecache
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -58,10 +58,21 @@ def listening():
     _listeners.append(found := [])
     STUB.fake_on_wait(_from_the_stub)
     try:
-        yield found
+        with mock.patch.object(torch._C, "_cuda_emptyCache", _empty_cache):
+            yield found
     finally:
+        STUB.fake_on_wait(None)
         _listeners.pop()
 
 
+def _empty_cache(empty=torch._C._cuda_emptyCache):
+    """The allocator waits with its lock held. Python code there deadlocks with a thread that asks for its figures."""
+    note("emptying the cache")
+    STUB.fake_on_wait(None)
+    try:
+        empty()
+    finally:
+        STUB.fake_on_wait(_from_the_stub)
+
+
 _from_the_stub = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda what: note(what.decode()))
-atexit.register(STUB.fake_on_wait, None)
