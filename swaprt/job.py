@@ -61,7 +61,7 @@ class Job:
     @survives("job.any()", Changes.NOTHING)
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on any rank. Signals reach ranks at different steps, so agree on them with this."""
-        with self._world.call("job.any()", bool, lambda: _truth(flag)) as flags:
+        with self._world.call("job.any()", bool, lambda: _truth(flag), patient=True) as flags:
             return builtins.any(flags)
 
     def share(self, iterable: Iterable[T] | None) -> Iterable[T]:

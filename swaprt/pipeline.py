@@ -8,7 +8,7 @@ import math
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat, cast
@@ -199,6 +199,12 @@ class Pipeline:
         arguments.functions(fn=False if fn is None else fn)
         return self._parts.calls.outputs("pipe.forward()", fn, batch, None, torch.is_grad_enabled())
 
+    def expect(self, batches: Collection[Any]) -> None:
+        """Say that the model is about to be called on the tensors of each batch, so that the ranks can start early."""
+        if isinstance(batches, str | Mapping | Tensor) or not isinstance(batches, Collection):
+            raise arguments.wrong("batches", batches, "Give a list of the batches of one update.")
+        self._parts.calls.open_step.foresight.expect(batches)
+
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The weights that this rank holds now. A tied weight may be on several ranks."""
         return iter([(state.name, cast(nn.Parameter, state.tensor)) for state in self._weights.local_parameters()])
@@ -378,6 +384,8 @@ class Pipeline:
         """Remove every hook and free all buffers. The weights stay on their ranks."""
         try:
             self.wait()
+            if self._open is not None and self._open.calls.open_step.pending:
+                self._world.settle()
             if self._open is not None and (sharded := self._weights.shares.optimizers):
                 with (
                     survival.uncovered("pipe.close()"),

@@ -33,7 +33,7 @@ def share(world: World, iterable: Any) -> Shared:
         except TypeError:  # a DataLoader over a stream
             return None
 
-    with world.call(_NAME, int | None, length) as lengths:
+    with world.call(_NAME, int | None, length, patient=True) as lengths:
         return Shared(world, iterable) if lengths[0] is None else SharedSized(world, iterable, lengths[0])
 
 
@@ -61,7 +61,7 @@ class Shared:
             message.extend(layouts.take_apart(_without_extras(own), "The item") for own in item if world.size > 1)
             return bool(item), state
 
-        with world.call(f"next({_NAME})", None, lambda: None, may_stop=True):
+        with world.call(f"next({_NAME})", None, lambda: None, may_stop=True, patient=True):
             more, state = world.from_main("loading an item", tuple[bool, RandomState], load)
             randomness.restore(world.device, state)
             if more:

@@ -15,7 +15,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 
 import msgspec
 import torch
@@ -42,6 +42,7 @@ T = TypeVar("T")
 
 # In place of a pipeline's number: a rank says this again and again, until all say one or the other.
 WAITING, LEAVING = -2, -3
+SETTLING = -4  # one rank may say this at any time. The others then join it, and say again what they have said.
 LEAVING_SECONDS = 20.0  # for the others to reach an exchange. After that, a rank that has raised ends the job.
 
 
@@ -52,6 +53,17 @@ class Statement(NamedTuple):
     note: bytes
     numbers: Sequence[float] | int  # or how many will follow on the device
     interrupt: int = NONE
+
+
+class OpenStep(Protocol):
+    """Backward passes that `backward()` has left for later. See `driver.open_step`."""
+
+    @property
+    def pending(self) -> bool:
+        """The same on all ranks."""
+
+    def finish(self) -> None:
+        """Every rank calls this, unless nothing is pending."""
 
 
 def usual_links(size: int) -> int:
@@ -71,6 +83,7 @@ class World:
         self.interrupts = Interrupts(self.state)
         self.in_call = False  # swaprt itself, or a stage, is at work
         self.check_transaction: Callable[[str], None] = lambda _: None
+        self.open_steps: dict[int, OpenStep] = {}  # by the pipeline's number
         self.connect(range(size), Groups(enter_thread=self.device.enter_thread))
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
         self._seats = self.exchange("joining the job", gpus.Seat, gpus.Seat(host, self.device.identity()))
@@ -122,6 +135,9 @@ class World:
 
     def _close(self) -> None:
         if os.getpid() == self._pid:
+            if not hasattr(sys, "last_value"):
+                with contextlib.suppress(SwaprtError, RuntimeError):  # only a rank that asks for gradients would care
+                    self.settle()
             self.agent.close()
             if self._coordinator is not None:
                 self._coordinator.close()
@@ -134,16 +150,24 @@ class World:
 
     @contextlib.contextmanager
     def call(
-        self, name: str, kind: TypeForm[T], note: Callable[[], T], pipeline: int = -1, may_stop: bool = False
+        self,
+        name: str,
+        kind: TypeForm[T],
+        note: Callable[[], T],
+        pipeline: int = -1,
+        may_stop: bool = False,
+        patient: bool = False,
     ) -> Iterator[list[T]]:
         """Begin what the script asked for. It yields all ranks' notes, once they are known to do the same.
 
-        If it `may_stop`, this is where all ranks raise a Ctrl-C.
+        If it `may_stop`, this is where all ranks raise a Ctrl-C. If it is `patient`, steps may stay open.
         """
         if self.broken is not None:
             raise SwaprtError(
                 f"This rank broke off in the middle of a transfer, and the job must restart: {self.broken!r}"
             )
+        if not patient:
+            self.settle()
         outer, self.state.activity, self.in_call = (self.state.activity, self.in_call), name, True
         try:
             with private.outside_inference_mode():
@@ -158,11 +182,26 @@ class World:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """For the work of one rank, in which torch's functions must not wait for the others."""
+        self.settle()
         outer, self.in_call = self.in_call, True
         try:
             yield
         finally:
             self.in_call = outer
+
+    def settle(self) -> None:
+        """Finish the open steps. One rank may ask for that alone, and the others join it at their next exchange."""
+        if not self.open_steps or self.in_call or self.broken is not None or os.getpid() != self._pid:
+            return
+        if any(step.pending for step in self.open_steps.values()):
+            self._hear(Statement("needs its gradients", SETTLING, None, b"", 0))
+        else:
+            self.finish_steps()
+
+    def finish_steps(self) -> None:
+        """The same, where every rank is known to call this."""
+        for _, step in sorted(self.open_steps.items()):
+            step.finish()
 
     def _leave(self, name: str, error: Exception) -> None:
         """Have the other ranks raise too, at their next exchange, unless they know already."""
@@ -215,11 +254,14 @@ class World:
         own = own._replace(interrupt=self.interrupts.stage)
         for said, count in self.transport.exchange(tree.pack_quickly(own)):
             heard += [msgspec.convert(tree.unpack(said), Statement)] * count
-        if len({other.interrupt == RAISED for other in heard}) == 1:
-            return heard
-        if own.interrupt != RAISED:  # another rank has raised it in the script's code, and is in its handler now
-            self.interrupts.fire()
-        return self._hear(own)
+        if len({other.interrupt == RAISED for other in heard}) > 1:
+            if own.interrupt != RAISED:  # another rank has raised it in the script's code, and is in its handler now
+                self.interrupts.fire()
+            return self._hear(own)
+        if SETTLING in [other.pipeline for other in heard]:
+            self.finish_steps()
+            return heard if own.pipeline == SETTLING else self._hear(own)
+        return heard
 
     def together(self, doing: str, work: Callable[[], None]) -> None:
         """If `work` raises on any rank, all raise."""

@@ -21,6 +21,7 @@ from swaprt.support import patches, private
 from swaprt.support.signatures import Function
 
 _NAMES = "barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather"  # those on objects call these
+_OTHERS = "send", "recv", "scatter", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"
 
 
 def barrier(world: World, name: str) -> None:
@@ -39,15 +40,16 @@ def watch(world: World) -> None:
         given = signature.bind_partial(*args, **kwargs).arguments
         if kwargs.get("device_ids"):  # accelerate names the local rank's number, which no shared GPU has
             kwargs["device_ids"] = [world.device.torch.index] if world.device.torch.type == "cuda" else None
-        if given.get("async_op"):  # meeting the others would make it wait for them
-            return collective(*args, **kwargs)
         group = given.get("group")
         of_all = group is None or (isinstance(group, dist.ProcessGroup) and group.size() == world.size)
-        if of_all and not world.in_call and threading.current_thread() is threading.main_thread():
-            barrier(world, f"torch.distributed.{name}()")
+        if not world.in_call and threading.current_thread() is threading.main_thread():
+            if of_all and name in _NAMES and not given.get("async_op"):  # meeting the others makes it wait for them
+                barrier(world, f"torch.distributed.{name}()")
+            else:
+                world.settle()  # or a rank that needs its gradients for this would wait for one that is in here
         return collective(*args, **kwargs)
 
-    for name in _NAMES:
+    for name in _NAMES + _OTHERS:
         function = getattr(dist, name)
         detour = functools.partial(around, inspect.signature(function), name)
         intercept = functools.partial(private.intercept_decorated, function)

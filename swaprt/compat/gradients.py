@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from swaprt.comm import survival
 from swaprt.comm.survival import Changes, surviving
 from swaprt.compat.splits import Share, between_calls, call_on, each_alone, shares_of
-from swaprt.driver.open_calls import reaches_a_call
+from swaprt.driver.open_calls import reach_of
 from swaprt.errors import NoGradientError
 from swaprt.support import private, tree
 from swaprt.support.signatures import Function
@@ -35,10 +35,17 @@ def backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequenc
                 "pipe.step has already run backward and added the gradients, so its loss has none. Remove the call "
                 "of backward(). To scale the loss, pass pipe.step(batch, scale=...)."
             )
-    if wanted or not any(split.calls.open_calls.open for split in splits) or not reaches_a_call(roots):
+    if wanted or not any(split.calls.open_calls.open or split.calls.open_step.pending for split in splits):
         return run()
-    with survival.uncovered("backward()"), splits[0].weights.world.leaving_together("backward()"):
+    world, reach = splits[0].weights.world, reach_of(roots)
+    if reach.guarded:
+        world.settle()
+    if not reach.call:
         return run()
+    with survival.uncovered("backward()"), world.leaving_together("backward()"):
+        result = run()
+    surviving("backward()", Changes.NOTHING, lambda: None)  # so that any mirrors have the gradients
+    return result
 
 
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -134,22 +141,24 @@ def clip_for_accelerate(
     return total
 
 
-def _announce_a_change() -> None:
+def _announce_a_change(settle: bool = False) -> None:
     for split in between_calls():
+        if settle:
+            split.weights.world.settle()
         split.on_new_gradients()
 
 
 def clip_with_norm(
     _: Function, parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    _announce_a_change()
+    _announce_a_change(settle=True)
     clipping.scale_down(_listed(parameters), float(max_norm), total_norm)
 
 
 def clip_by_value(
     original: Function, parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
-    _announce_a_change()
+    _announce_a_change(settle=True)
     clipping.in_turns("clipping", _listed(parameters), lambda share: original(share, clip_value, foreach))
 
 
@@ -174,6 +183,7 @@ def unscale(
     if not (splits := [split for split in between_calls() if split.weights.optimizers.holds_weights(optimizer)]):
         return original(scaler, optimizer, inverse, found, allow_fp16)
     world, name = splits[0].weights.world, "the GradScaler's check for overflow"
+    world.settle()
 
     def unscale_share(share: Sequence[Tensor]) -> None:
         own = original(scaler, types.SimpleNamespace(param_groups=[{"params": share}]), inverse, found, allow_fp16)

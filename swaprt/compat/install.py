@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from swaprt.comm.world import World
 from swaprt.compat import collectives, gradients, methods, splits, state_dicts
 from swaprt.compat.plain_trainers import refuse_plain_trainers
 from swaprt.compat.splits import Split
@@ -93,12 +93,13 @@ class Compatibility(Handle):
     def __init__(self, driver: Driver, weights: Weights, calls: Calls) -> None:
         super().__init__()
         world, model, settings = weights.world, weights.anatomy.model, driver.planner.settings
-        self._world, self._split, self._advised = world, Split(driver.number, weights, calls), False
-        self._split.adopt = functools.partial(_adopt, weakref.ref(driver))
+        self._world, self._split = world, Split(driver.number, weights, calls)
+        self._split.adopt = functools.partial(_adopt, world, weakref.ref(driver))
         splits.living[driver.number] = self._split
         self.add(functools.partial(splits.living.pop, driver.number, None))
         self.add(_patch_libraries().remove)
         self.add(calls.open_calls.close)
+        self.add(calls.open_step.abandon)
         self.add(weights.optimizers.for_each(_watch_state_dicts).remove)
         self.add(register_optimizer_step_pre_hook(self._split.adopt).remove)
         if settings.scaler is not None and settings.scaler.is_enabled():
@@ -130,21 +131,16 @@ class Compatibility(Handle):
         if self._world.in_call or self._split.runs_anywhere(module) or private.is_fake(anatomy.states[0].tensor):
             return call(*args, **kwargs)
         refuse_plain_trainers()
-        result = self._split.calls.module(anatomy.names[id(module)], args, kwargs)
-        calls = self._split.calls
-        if calls.open_calls.open and not calls.overlap.used and not self._advised and self._world.rank == 0:
-            self._advised = True
-            remedy = "With a loss function, pipe.step(batch) would overlap the ranks."
-            if self._split.give_up is not None:  # the script has no pipeline
-                remedy = "The ranks overlap on a batch of several rows that do not meet in the layers, without dropout."
-            print(f"swaprt: this call of the model runs one rank at a time. {remedy}", file=sys.stderr, flush=True)
-        return result
+        return self._split.calls.module(anatomy.names[id(module)], args, kwargs)
 
     _call_eagerly = private.never_compiled(_call)
 
 
-def _adopt(reference: weakref.ref[Driver], optimizer: Optimizer, *_: object) -> None:
-    """An optimizer that the pipeline was not told of would lose its state when layers move."""
-    if (driver := reference()) is not None and optimizer not in (known := driver.planner.costs.optimizers):
-        if known.holds_weights(optimizer):
+def _adopt(world: World, reference: weakref.ref[Driver], optimizer: Optimizer, *_: object) -> None:
+    """Before a step. An optimizer that the pipeline was not told of would lose its state when layers move."""
+    if (driver := reference()) is None:
+        return
+    if optimizer in (known := driver.planner.costs.optimizers) or known.holds_weights(optimizer):
+        world.settle()
+        if optimizer not in known:
             driver.adopt(optimizer)

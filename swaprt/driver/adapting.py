@@ -36,6 +36,8 @@ class Owner(Protocol):
 
     def swap_in(self, blueprint: Blueprint) -> int: ...
 
+    def finish_steps(self) -> None: ...
+
     def give_up_replicas(self, why: str) -> bool: ...
 
 
@@ -72,6 +74,7 @@ class Adapter:
         seed: int = 0,
     ) -> int:
         """Plans follow the new recording if they have to. If it cannot run, the old one stays."""
+        self._owner.finish_steps()
         owner, planner, old = self._owner, self._planner, self._owner.deployment.blueprint
         findings = old.findings | (learnt or Findings())
         try:

@@ -56,9 +56,7 @@ class CacheKeys:
 
     def modes(self) -> tuple[bool, ...]:
         """Which modules are in train mode, and which weights train."""
-        with private.no_torch_function():
-            trainable = [tensor.requires_grad for _, tensor in self._anatomy.weights]
-        return tuple([module.training for module in self._anatomy.modules] + trainable)
+        return tuple([module.training for module in self._anatomy.modules] + self._anatomy.trainable())
 
     def of(
         self, function: BatchFunction, training: bool, microbatches: list[Microbatch], modes: tuple[bool, ...]

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from swaprt.driver import cuts, opening
 from swaprt.driver.adapting import UncheckedPath
 from swaprt.driver.checking import Checker
 from swaprt.driver.driver import Driver
-from swaprt.driver.open_calls import OpenCalls
+from swaprt.driver.open_calls import Ends, OpenCalls
+from swaprt.driver.open_step import OpenStep, Standing
 from swaprt.driver.opening import Opening
 from swaprt.driver.overlap import Overlap
 from swaprt.driver.repeating import Gradients, until_it_fits
@@ -68,6 +69,10 @@ class Request:
     may_regroup: bool = True
 
 
+def _needing_gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
+
+
 def _kinds(request: Request, parts: list[Microbatch]) -> list[Microbatch]:
     """The microbatches that may each need a recording of their own."""
     return parts if isinstance(request.batch, Microbatches) else parts[:1]
@@ -80,7 +85,9 @@ class Calls:
         self._driver, self._weights, self._settings = driver, weights, driver.planner.settings
         self._world, self._anatomy = weights.world, weights.anatomy
         self._digests, self._telemetry = microbatches.Digests(self._world.device), Telemetry(self._world)
-        self.open_calls = OpenCalls(driver.number, self._resume, weights, self._settings.swap_dir is not False)
+        self.open_step = OpenStep(driver, weights, self._trace)
+        ends, may_swap = Ends(self._resume, self._count_backward), self._settings.swap_dir is not False
+        self.open_calls = OpenCalls(driver.number, self.open_step, ends, weights, may_swap)
         mask = driver.planner.cutter.padding
         self._trimming = None if mask is None else Trimming(driver, weights, mask)
         self.overlap = Overlap(driver, weights)
@@ -151,6 +158,8 @@ class Calls:
             sizes = [microbatch.size for microbatch in call.microbatches]
             outputs = Outputs({name for program in call.programs for name in program.record.caches}, sizes)
             inputs = tree.tensors([microbatch.leaves for microbatch in call.microbatches])
+            inputs = _needing_gradients(inputs)
+            call = self._with_graphs(call, Graphs(self._world.device.torch, inputs)) if gradients else call
             parts, summaries = self._deliver(name, call, outputs, inputs, target)
             growing = self._driver.adapter.batch_axes(call) if any(own.ambiguous for own in summaries) else ()
             return join([part.value() for part in parts], sizes, growing) if parts else None
@@ -165,16 +174,23 @@ class Calls:
         gradients = torch.is_grad_enabled() and self._needs_gradients(inputs)
         if [tensor for tensor in inputs if type(tensor) is Shadow and tensor.traced]:
             refusal = "it was given a cache that was filled with gradients on. Fill that under torch.no_grad()"
-        inputs = [tensor for tensor in inputs if tensor.requires_grad]
+        inputs, device = _needing_gradients(inputs), self._world.device
         request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
         request.captures = captures.captures_in(self._anatomy.named[path].modules() if path else self._anatomy.modules)
+        may_wait = gradients and self.open_step.possible and not inputs and not batch.arguments.holds_cache()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self.open_step.during_call())
             try:
                 call, _ = stack.enter_context(self._open(request))
-                (output,), _ = self._deliver(name, call, WholeOutput(self._world.device), inputs, None, refusal)
+                if gradients:
+                    call = self._with_graphs(call, Graphs(device.torch, inputs, outlive_inputs=may_wait))
+                    batch = cast(WholeBatch, call.microbatches[0])
+                else:
+                    self.open_step.before_call_without_gradients(call)
+                (output,), _ = self._deliver(name, call, WholeOutput(device, may_wait), inputs, None, refusal)
             finally:
                 batch.arguments.restore()
-            result = whole.conclude(self._anatomy, self._world.device, batch.arguments, output.value())
+            result = whole.conclude(self._anatomy, device, batch.arguments, output.value(), bool(call.stream))
             self._weights.attributes.share_numbers()
             return result
 
@@ -182,16 +198,23 @@ class Calls:
         with private.no_torch_function():
             return any([t.requires_grad for t in inputs] + [t.requires_grad for _, t in self._anatomy.weights])
 
+    def _with_graphs(self, call: Call, graphs: Graphs) -> Call:
+        """For a call whose backward pass comes later."""
+        call = replace(call, graphs=graphs)
+
+        def standing() -> Standing:
+            return self.open_step.standing(call, self.open_calls.make_room(call, self._driver.deployment))
+
+        standings = self._world.gather("making room for activations", Standing, standing)
+        call.divisible &= not any(own.frugal for own in standings)
+        self._telemetry.begin_step()
+        return self.open_step.begin_call(call, standings)
+
     def _deliver(
-        self, name: str, call: Call, outputs: Outputs, tensors: Sequence[Tensor], target: int | None, refusal: str = ""
+        self, name: str, call: Call, outputs: Outputs, inputs: Sequence[Tensor], target: int | None, refusal: str = ""
     ) -> tuple[list[Delivery], list[Summary]]:
-        """With gradients, the outputs lead back to those of the batch's `tensors` that need them."""
+        """With gradients, the outputs lead back to the `inputs`, which are the batch's tensors that need them."""
         world, driver = self._world, self._driver
-        inputs = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
-        if call.training:
-            call = replace(call, graphs=Graphs(world.device.torch, inputs))
-            world.together("making room for activations", lambda: self.open_calls.make_room(call, driver.deployment))
-            self._telemetry.begin_step()
         outcome = self._run_timed(call, outputs) if call.stream and not call.training else self._run(call, outputs)
         parts = outputs.deliver(world, outcome.summaries, target)
         if call.training:
@@ -208,7 +231,10 @@ class Calls:
         with contextlib.ExitStack() as stack:
             note = functools.partial(self._opening, request, side, parts, shares)
             try:
-                openings = stack.enter_context(world.call(request.name, Opening, note, driver.number, may_stop=True))
+                meeting = world.call(
+                    request.name, Opening, note, driver.number, may_stop=True, patient=bool(request.whole)
+                )
+                openings = stack.enter_context(meeting)
             except BaseException:
                 world.agent.put_order_back()
                 self._digests.forget()
@@ -354,11 +380,14 @@ class Calls:
         driver, runner = self._driver, self._driver.runner
         gradients = Gradients(self._weights, call)
 
-        def attempt(call: Call) -> Outcome:
-            collector.reset()
+        def alone(call: Call) -> Outcome:
             if call.graphs is not None:
                 call.graphs.flights.clear()
             return runner.run(driver.deployment, call, collector, timed, driver.trace)
+
+        def attempt(call: Call) -> Outcome:
+            collector.reset()
+            return self.open_step.run(call, collector, alone)
 
         def start_over() -> bool:
             if possible := not any(
@@ -402,18 +431,29 @@ class Calls:
         self._advance(outcome)
         self._report(outcome)
 
+    def _count_backward(self, call: Call) -> None:
+        """One that is left for later."""
+        step, _, seed = self._driver.position
+        self._driver.position, samples = Position(step + 1, 0, seed), sum(part.size for part in call.microbatches)
+        self._telemetry.end_step(step + 1, samples, len(call.microbatches), [], self._driver.plan.number, 1.0)
+
     def _advance(self, outcome: Outcome) -> None:
-        driver, execution = self._driver, outcome.execution
+        driver, call = self._driver, outcome.execution.call
         step, calls, seed = driver.position
+        self._trace(outcome)
         if outcome.drew:  # as in one process, the next such call draws other numbers
             torch.empty(1, device="cpu").random_()
-        if execution.call.adds_gradients:
+        if call.adds_gradients:
             driver.position = Position(step + 1, 0, seed)
-        elif execution.call.stream:
+        elif call.stream:
             driver.position = Position(step, calls + 1, seed)
-        if driver.trace is not None and execution.spans is not None:
+
+    def _trace(self, outcome: Outcome) -> None:
+        driver, executor = self._driver, outcome.executor
+        if driver.trace is not None and executor.spans is not None:
             trace, driver.trace = driver.trace, None
-            if not trace.add(step, execution.timetable, execution.numbers, execution.spans):
+            numbers = [execution.numbers[microbatch] for execution, microbatch in executor.owners]
+            if not trace.add(driver.position.step, executor.timetable, numbers, executor.spans):
                 driver.trace = trace
 
     def _report(self, outcome: Outcome) -> None:

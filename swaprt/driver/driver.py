@@ -81,6 +81,10 @@ class Driver:
 
     # Changes of plan
 
+    def finish_steps(self) -> None:
+        """Before a recording or a move, which must find no graph and no partial gradient."""
+        self._world.finish_steps()
+
     def swap_in(self, blueprint: Blueprint) -> int:
         """Returns the bytes moved. If it raises, the old deployment stays."""
         old = self.blueprint
@@ -215,6 +219,7 @@ class Driver:
     def obey(self, order: Order) -> None:
         """Whatever happens, the order is answered, and training goes on."""
         agent, is_main = self._world.agent, self._world.rank == 0
+        self.finish_steps()
 
         def carry_out() -> None:
             ready = order.decision if order.basis == self.plan.number else None

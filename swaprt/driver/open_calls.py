@@ -5,6 +5,7 @@
     this rank's stages            leaves ──> ... ──> roots              one graph for each microbatch
 
 `Resume.backward` runs the backward actions. It alone holds the stages' graphs, so dropping the outputs frees them.
+If it can, it leaves those actions to the open step.
 """
 
 from __future__ import annotations
@@ -20,7 +21,10 @@ import torch
 from torch import Tensor
 
 from swaprt.comm import survival
+from swaprt.driver.open_step import OpenStep, Patience
 from swaprt.errors import OutOfStepError, SplitError, UsageError
+from swaprt.model import weight_grads
+from swaprt.model.guard import Guarded
 from swaprt.model.side_state import SideState
 from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.executor import Call
@@ -29,7 +33,7 @@ from swaprt.runtime.meeting import WHOLE
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.results import Delivery
 from swaprt.runtime.timetable import Passes
-from swaprt.support import private
+from swaprt.support import private, tracebacks
 from swaprt.weights.store import Holders, Weights
 from swaprt.weights.sums import sum_over_ranks
 
@@ -45,6 +49,7 @@ class OpenCall:
     deployment: Deployment
     holders: Holders
     counts: list[int]  # by microbatch: its outputs that need gradients
+    elements: int  # in its batch
     size: float  # of its activations on this rank
     refusal: str  # why it can have no backward pass
     outputs: Sequence[weakref.ref[Tensor]] = ()
@@ -58,6 +63,7 @@ class Resuming(NamedTuple):
     retained: bool
     trains: bool
     norm: float
+    patience: Patience
 
 
 class Resume(torch.autograd.Function):
@@ -72,9 +78,16 @@ class Resume(torch.autograd.Function):
         return None, None, None, *ctx.resume(gradients)
 
 
+class Ends(NamedTuple):
+    """Of a call's backward pass."""
+
+    run: Callable[[Deployment, Call], None]
+    postpone: Callable[[Call], None]  # counts one that is left for later
+
+
 class OpenCalls:
-    def __init__(self, number: int, run: Callable[[Deployment, Call], None], weights: Weights, may_swap: bool) -> None:
-        self._pipeline, self._run, self._weights, self._may_swap = number, run, weights, may_swap
+    def __init__(self, number: int, step: OpenStep, ends: Ends, weights: Weights, may_swap: bool) -> None:
+        self._pipeline, self._step, self._ends, self._weights, self._may_swap = number, step, ends, weights, may_swap
         self._world, self._numbers = weights.world, itertools.count()
         self.open: weakref.WeakSet[OpenCall] = weakref.WeakSet()  # ranks may collect a dropped one at different times
 
@@ -88,8 +101,11 @@ class OpenCalls:
             temporary = max(temporary, footprint.temporary * growth)
         return saved, temporary
 
-    def make_room(self, call: Call, deployment: Deployment) -> None:
-        """If the open calls could outgrow the budget with this one, recompute as the script would, then swap."""
+    def make_room(self, call: Call, deployment: Deployment) -> float:
+        """If the open calls could outgrow the budget with this one, recompute as the script would, then swap.
+
+        Returns the bytes that the others take.
+        """
         footprint, held = call.programs[0].footprint, sum(other.size for other in self.open)
         call.frugal = held + sum(self._size(call, deployment)) > footprint.room
         saved, temporary = self._size(call, deployment)
@@ -97,6 +113,7 @@ class OpenCalls:
         if self._may_swap and saved + temporary > footprint.room:
             limit = max(0, int(footprint.room - temporary - 2 * footprint.largest))
             self._weights.memory.limit_activations(limit, footprint.largest // 2, int(saved) - limit)
+        return held
 
     def attach(
         self,
@@ -111,10 +128,29 @@ class OpenCalls:
         assert call.graphs is not None
         places = [(output.tensors, index) for output in outputs for index in output.needy]
         hollow = [Microbatch([], None, microbatch.size) for microbatch in call.microbatches]
-        resumed = replace(call, function=_never, microbatches=hollow, whole=None, resumed=True, side=SideState())
+        resumed = replace(
+            call,
+            function=_never,
+            microbatches=hollow,
+            whole=None,
+            resumed=True,
+            side=SideState(),
+            repeatable=False,
+            origin=tracebacks.users_line(),
+        )
+        elements = sum(microbatch.elements() for microbatch in call.microbatches)
         counts, size = [len(output.needy) for output in outputs], self._size(call, deployment)[0]
         own = OpenCall(
-            next(self._numbers), name, resumed, call.graphs, deployment, self._weights.holders, counts, size, refusal
+            next(self._numbers),
+            name,
+            resumed,
+            call.graphs,
+            deployment,
+            self._weights.holders,
+            counts,
+            elements,
+            size,
+            refusal,
         )
         if places:
             self.open.add(own)
@@ -130,23 +166,37 @@ class OpenCalls:
             own.graphs.flights.clear()
 
     def _backward(self, own: OpenCall, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        graphs, name = own.graphs, f"backward() through {own.name}"
+        step, graphs, name = self._step, own.graphs, f"backward() through {own.name}"
         graphs.retained, graphs.trains = private.retaining_graph(), private.accumulating()
+
+        shared = [gradient is not None and weight_grads.is_shared(gradient) for gradient in gradients]
 
         def note() -> Resuming:
             self._check(own)
             _refuse_watched_outputs(own, gradients)
             norms = [_norm(gradient) for gradient in gradients if gradient is not None]
-            given = [gradient is not None for gradient in gradients]
-            return Resuming(own.number, given, graphs.retained, graphs.trains, math.hypot(*map(float, norms)))
+            given, norm = [gradient is not None for gradient in gradients], math.hypot(*map(float, norms))
+            return Resuming(own.number, given, graphs.retained, graphs.trains, norm, step.patience(own.call))
 
-        with survival.uncovered(name), self._world.call(name, Resuming, note, self._pipeline) as notes:
+        with (
+            survival.uncovered(name),
+            step.during_call(),
+            self._world.call(name, Resuming, note, self._pipeline, patient=True) as notes,
+        ):
             _compare(notes, own.name)
-            self._seed(own, gradients)
             own.refusal = "backward has been through it before. Pass retain_graph=True to the first backward()"
             self.open.discard(own)
+            if all(note.patience.may_wait for note in notes):
+                self._seed(own, gradients, shared)
+                step.owe(own.call, own.elements, all(note.patience.fitting for note in notes))
+                self._ends.postpone(own.call)
+                return []
+            step.advise(own.call, [note.patience for note in notes])
+            step.finish()
+            self._seed(own, gradients)
             with private.no_saved_tensor_hooks():
-                self._run(own.deployment, own.call)
+                self._ends.run(own.deployment, replace(own.call, origin=""))
+            step.note_backward(own.call.programs[0])
             if graphs.retained:
                 own.refusal = ""
                 self.open.add(own)
@@ -170,26 +220,35 @@ class OpenCalls:
                 f"{self._world.rank} has it. Return it from the model, or from fn in pipe.forward(batch, fn)."
             )
 
-    def _seed(self, own: OpenCall, gradients: Sequence[Tensor | None]) -> None:
+    def _seed(self, own: OpenCall, gradients: Sequence[Tensor | None], shared: Sequence[bool] = ()) -> None:
+        """For a pass that runs later, those that are `shared` are copied, and outputs without a seed are let go of."""
         deployment, programs = own.deployment, list(dict.fromkeys(own.call.programs))
         share, starts = deployment.share(len(own.counts)), list(itertools.accumulate(own.counts, initial=0))
         last = len(deployment.timetable(programs, len(share), Passes.BACKWARD).ranks) - 1
         for microbatch, number in enumerate(share):
             if (flight := own.graphs.flights.get((last, WHOLE if own.call.meeting else microbatch))) is not None:
                 flight.seeds = gradients[starts[number] : starts[number + 1]]
+                if shared:
+                    rows = zip(flight.outputs, flight.seeds, shared, strict=True)
+                    pairs = [(out, seed.clone() if copy else seed) for out, seed, copy in rows if seed is not None]
+                    flight.outputs, flight.seeds = [out for out, _ in pairs], [seed for _, seed in pairs]
 
 
-def reaches_a_call(roots: Sequence[Any]) -> bool:
-    """Whether a backward pass from these tensors or edges will."""
+class Reach(NamedTuple):
+    call: bool
+    guarded: bool  # a weight whose gradient an open step is adding to
+
+
+def reach_of(roots: Sequence[Any]) -> Reach:
+    """Of a backward pass from these tensors or edges."""
     pending = [node for root in roots if (node := root.grad_fn if isinstance(root, Tensor) else root.node) is not None]
     seen = set(pending)
     while pending:
-        if hasattr(node := pending.pop(), "resume"):
-            return True
-        earlier = {other for other, _ in node.next_functions if other is not None} - seen
+        earlier = {other for other, _ in pending.pop().next_functions if other is not None} - seen
         seen |= earlier
         pending += earlier
-    return False
+    leaves = (node.variable for node in seen if not node.next_functions and hasattr(node, "variable"))
+    return Reach(any(hasattr(node, "resume") for node in seen), any(isinstance(leaf, Guarded) for leaf in leaves))
 
 
 def _anchor() -> Tensor:
@@ -208,7 +267,7 @@ def _norm(gradient: Tensor) -> Tensor:
 def _compare(notes: Sequence[Resuming], name: str) -> None:
     for rank, note in enumerate(notes):
         norms = note.norm, notes[0].norm
-        if note[:-1] != notes[0][:-1] or (all(map(math.isfinite, norms)) and not math.isclose(*norms, rel_tol=ALIKE)):
+        if note[:-2] != notes[0][:-2] or (all(map(math.isfinite, norms)) and not math.isclose(*norms, rel_tol=ALIKE)):
             raise OutOfStepError(
                 f"Ranks 0 and {rank} differ in their backward passes through {name}. Every rank must compute the same "
                 "loss from the same outputs, with the same labels."

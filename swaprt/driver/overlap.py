@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -23,7 +22,6 @@ from swaprt.driver.costs import choose_parts
 from swaprt.driver.cuts import trial_on
 from swaprt.driver.driver import Driver
 from swaprt.driver.trial import without_trace
-from swaprt.hooks.calls import has_user_hooks
 from swaprt.model import head_products
 from swaprt.model.side_state import DeclaresSideState, numbers_in
 from swaprt.runtime.executor import Call
@@ -34,8 +32,7 @@ from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector, Roots
 from swaprt.runtime.runner import Outcome, Retry, Shortage
 from swaprt.split.rows import Rows, telling_count
-from swaprt.support import private, tree
-from swaprt.support.tracebacks import is_users
+from swaprt.support import tree
 from swaprt.weights import clipping
 from swaprt.weights.store import Weights
 
@@ -77,13 +74,7 @@ class Overlap:
         """Whether this rank knows of something that would notice the parts."""
         if whole.size < 2 or self._world.size < 2 or not all(map(_can_be_cut, whole.leaves)):
             return True
-        anatomy = self._weights.anatomy
-        if not all(map(_is_stateless, private.forward_hooks(anatomy.modules))):
-            return True
-        with private.no_torch_function():
-            if any(map(any, private.gradient_flags([tensor for _, tensor in anatomy.weights])[1:])):
-                return True
-        return any(map(private.backward_hook_tables, anatomy.modules)) or any(map(has_user_hooks, anatomy.modules))
+        return self._weights.anatomy.is_hooked()
 
     def run(self, call: Call, attempt: Callable[[Call], Outcome], start_over: Callable[[], bool]) -> Outcome | None:
         """None if the `call` is left to run whole."""
@@ -104,7 +95,7 @@ class Overlap:
 
     def _in_parts(self, call: Call) -> tuple[Hashable, Call] | None:
         program, whole = call.programs[0], call.microbatches[0]
-        if call.frugal or (count := self._count(program, whole)) < 2 or not (places := self._places(call, count)):
+        if (count := self._count(program, whole)) < 2 or not (places := self._places(call, count)):
             return None
         edges = [whole.size * part // count for part in range(count + 1)]
         cutter = self._driver.planner.cutter
@@ -141,7 +132,7 @@ class Overlap:
         driver, record = self._driver, program.record
         if driver.plan.swaps or driver.plan.replicas > 1 or driver.planner.settings.deterministic:
             return 1
-        if record.findings.changed or record.findings.written or record.findings.python_random or record.writes_batch:
+        if not record.leaves_no_trace:
             return 1
         ranks = len({stage.rank for stage in program.stages})
         if (key := (program.number, ranks, whole.size, whole.elements())) not in self._counts:
@@ -195,6 +186,7 @@ class Overlap:
         return self._rows[program.number]
 
     def _first_exact(self, call: Call, candidates: Iterator[Call]) -> Meeting | None:
+        self._driver.finish_steps()
         tolerance = 5 * rounding_of(call, self._weights)
         if (expected := self._fingerprint(call)) is None:
             return None
@@ -227,11 +219,6 @@ def _can_be_cut(leaf: object) -> bool:
     if isinstance(leaf, Tensor):
         return type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.requires_grad
     return all(map(tree.is_plain, tree.flatten(leaf)[0]))
-
-
-def _is_stateless(hook: object) -> bool:
-    """Libraries set such hooks, to make an embedding's output need gradients for one."""
-    return type(hook) is types.FunctionType and not hook.__closure__ and not is_users(hook.__code__.co_filename)
 
 
 def _alike(one: Fingerprint, other: Fingerprint, tolerance: float) -> bool:

@@ -153,9 +153,20 @@ class Planner:
             shapes=workload.shapes,
             tokens=sum(map(Microbatch.tokens, parts)),
             samples=sum(part.size for part in parts),
-            parts=self._parts(workload),
+            parts=(in_parts := self._parts(workload)),
+            accumulating=(accumulating := in_parts <= 1 and self._is_called_row_by_row(workload)),
+            schedule="auto" if accumulating else problem.schedule,
             hints=problem.hints + (padding.hint(example, count) if suggests else []),
         )
+
+    def _is_called_row_by_row(self, workload: Workload) -> bool:
+        """Whether the script calls the model itself, on a batch that is not cut. Only an open step can overlap that."""
+        settings = self.settings
+        called = settings.loss_fn is None or getattr(self.function, "calls_the_model", False)
+        may_wait = settings.schedule == "auto" and not settings.deterministic and not settings.redundancy
+        is_ordered = workload.findings.in_backward or workload.record.carrying.alone
+        several = workload.microbatches > 1 or workload.mesh.stages == 1
+        return called and self.training and may_wait and not is_ordered and not several
 
     def _parts(self, workload: Workload) -> int:
         """Into which the only batch of a call should be cut. Whether its rows stay apart shows at the first step."""

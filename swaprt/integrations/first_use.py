@@ -65,6 +65,8 @@ class Probe(DeclaresSideState):
     A generation ends after its first token.
     """
 
+    calls_the_model = True  # in the script, which then calls backward
+
     def __init__(self, work: Work, declared: DeclaresSideState | None = None, trains: bool = False) -> None:
         self._work, self._declared, self.trains = work, declared, trains
 

@@ -257,7 +257,10 @@ class _Pipelined:
 
     def get_batch_samples(self, *args: object, **kwargs: object) -> Any:
         self._noted_batches.batches.clear()
-        return self._plain.get_batch_samples(*args, **kwargs)
+        samples = self._plain.get_batch_samples(*args, **kwargs)
+        if self.pipeline is not None and self._has_own_step():
+            self.pipeline.expect(samples[0])
+        return samples
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **options: Any) -> Any:
         if not self._noted_batches.open:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import types
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from swaprt.errors import UsageError
 from swaprt.hooks import calls
 from swaprt.model.meters import metrics_of
 from swaprt.support import private
+from swaprt.support.tracebacks import is_users
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 _CONTAINERS = (*_LISTS, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -89,6 +91,19 @@ class Anatomy:
             )
         self._members = members
 
+    def trainable(self) -> list[bool]:
+        """For each of the `weights`."""
+        with private.no_torch_function():
+            return [weight.requires_grad for _, weight in self.weights]
+
+    def is_hooked(self) -> bool:
+        """Whether a hook could tell how, or when, the layers run."""
+        if private.has_backward_hooks(self.modules) or private.is_marked_as_hooked(self.modules):
+            return True
+        if not all(map(_is_stateless, private.forward_hooks(self.modules))):
+            return True
+        return any(map(any, private.gradient_flags([weight for _, weight in self.weights])[1:]))
+
     def own_states(self, module: nn.Module) -> list[int]:
         return self._own.get(id(module), [])
 
@@ -135,6 +150,11 @@ class Anatomy:
         seen: set[int] = set()
         visit("", self.model)
         return found
+
+
+def _is_stateless(hook: object) -> bool:
+    """Libraries set such hooks, to make an embedding's output need gradients for one."""
+    return type(hook) is types.FunctionType and not hook.__closure__ and not is_users(hook.__code__.co_filename)
 
 
 def _holds_blocks(module: nn.Module) -> bool:

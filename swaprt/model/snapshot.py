@@ -135,6 +135,11 @@ class Snapshot:
             pairs = ((key, kept.tensor) for key, contents in self._contents() for kept in contents.tensors)
             return {key for key, tensor in pairs if private.storage_id(tensor) in storages} if storages else set()
 
+    def retains_gradients(self) -> bool:
+        """Whether backward will leave a gradient in a tensor that it reaches, and that is no leaf."""
+        with private.no_torch_function():
+            return any(kept.tensor.retains_grad for _, contents in self._contents() for kept in contents.tensors)
+
     def restorable(self) -> bool:
         with private.no_torch_function():
             return all(contents.restorable() for _, contents in self._contents())
@@ -190,7 +195,7 @@ class Tripwire(Snapshot):
         self._items = list(itertools.chain.from_iterable(self._views))
         with private.no_torch_function():
             self._kept = [kept for kept in self._kept if not kept.tensor.is_inference()]
-        self._counted = [kept.tensor for kept in self._kept]
+        self.tensors = [kept.tensor for kept in self._kept]
         constant = {id(tensor) for module in modules.values() for tensor in companions.of_module(module)}
         others = (kept for kept in self._kept if id(kept.tensor) not in constant)  # copies of those would add up
         self._copied = [kept for kept in others if not isinstance(kept.tensor, nn.Parameter)]
@@ -199,7 +204,7 @@ class Tripwire(Snapshot):
     def arm(self) -> None:
         """Take the tensors as they are now: an optimizer may have stepped."""
         with private.no_torch_function():
-            self._versions = private.versions(self._counted)
+            self._versions = private.versions(self.tensors)
             for kept, version in zip(self._kept, self._versions, strict=True):
                 kept.version = version
             for kept in self._copied:
@@ -215,7 +220,7 @@ class Tripwire(Snapshot):
         """Unless it is `thorough`, it compares only samples of the tensors whose versions stand."""
         look = KeptTensor.changed if thorough else KeptTensor.sample_differs
         with private.no_torch_function():
-            quiet = self.same_objects() and private.versions(self._counted) == self._versions
+            quiet = self.same_objects() and private.versions(self.tensors) == self._versions
             if quiet and not any(map(look, self._copied)):
                 return set()
         return {key for key in self.changes() if key[1] not in private.UNWATCHED}

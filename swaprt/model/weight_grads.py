@@ -111,7 +111,8 @@ def _sole_holders() -> tuple[int, ...]:
 _SOLE = _sole_holders()
 
 
-def _is_shared(gradient: Tensor) -> bool:
+def is_shared(gradient: Tensor) -> bool:
+    """In a Function's backward: whether it has other holders than this node."""
     return gradient.layout is not torch.strided or any(map(operator.gt, private.holders_of(gradient), _SOLE))
 
 
@@ -132,7 +133,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None, None
-        shared = _is_shared(gradient)
+        shared = is_shared(gradient)
         x, cast = ctx.saved_tensors  # a checkpoint recomputes here, and must be routed as it was in forward
         with private.no_subclass_function():
             differentiable = torch.is_grad_enabled()
@@ -162,7 +163,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None
-        shared = _is_shared(gradient)
+        shared = is_shared(gradient)
         indices, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, gradient.shape[-1])
         if ctx.padding is not None:
             rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from swaprt.plan import tiers
+from swaprt.plan import tiers, turns
 from swaprt.plan.cleared import cleared_peak
 from swaprt.plan.pricing import Placement, Price, holders, runs
 from swaprt.plan.problem import Problem
@@ -150,6 +150,9 @@ def _host_note(problem: Problem, swapping: Mapping[int, Swapping]) -> list[str]:
 
 
 def _hints(problem: Problem) -> list[str]:
+    if problem.accumulating:
+        calls = f"The ranks overlap across calls whose gradients accumulate. A step here is one call of {turns.CALLS}."
+        return [*problem.hints, calls]
     if problem.divisible or not problem.training or problem.parts or problem.microbatches >= len(problem.ranks):
         return problem.hints
     return [

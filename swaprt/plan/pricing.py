@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from swaprt.plan import recomputing
+from swaprt.plan import recomputing, turns
 from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, for_parts, make_schedule
 from swaprt.plan.simulate import Timeline, peak_bytes, simulate
@@ -108,11 +108,7 @@ def time_in_parts(problem: Problem, placement: Placement, whole: bool) -> Timeli
     stages = make_stages(replace(problem, calls=list(map(resized, problem.calls))), placement)
     policy, both = for_parts(len(stages), whole), Timeline(0.0, {}, {}, {})
     for backward in (False, True)[: 1 + problem.training]:
-        one = simulate(stages, make_schedule(stages, problem.parts, policy, backward, backward), policy.split)
-        for rank, spans in one.spans.items():
-            both.spans.setdefault(rank, []).extend((both.seconds + a, both.seconds + b, own) for a, b, own in spans)
-            both.busy[rank] = both.busy.get(rank, 0.0) + one.busy[rank]
-        both.seconds += one.seconds
+        both.extend(simulate(stages, make_schedule(stages, problem.parts, policy, backward, backward), policy.split))
     return both
 
 
@@ -186,6 +182,8 @@ class _Pricer:
         self._temp[0] = max(self._temp[0], problem.recording)
         self._once = max(load.summing for load in loads)
         self._once += max(load.gradients for load in loads) * problem.allocation_seconds
+        if problem.accumulating:
+            self._update, self._once = self._update / turns.CALLS, self._once / turns.CALLS
         self._rooms = tuple(problem.ranks[r].budget - self._resident[r] - problem.everywhere for r in self._ranks)
         self._made: dict[tuple[str, ...], list[Stage]] = {}
         self._parted: dict[tuple[tuple[str, ...], bool], Timeline] = {}
@@ -204,11 +202,19 @@ class _Pricer:
             self._parted[key] = time_in_parts(recomputing.recomputed(self._problem, recompute), self._placement, whole)
         return self._parted[key]
 
+    def _timeline(self, stages: list[Stage], policy: Policy) -> Timeline:
+        problem = self._problem
+        if problem.accumulating:  # ranks overlap only if the earlier ones have room for two calls
+            timeline = turns.time_update(stages, turns.Limits(self._rooms, policy.split, policy.window, least=2))
+            timeline.stretch(1 / turns.CALLS)
+            return timeline
+        actions = make_schedule(stages, problem.microbatches, policy, problem.training, scales=problem.scales)
+        return simulate(stages, actions, policy.split, problem.scales)
+
     def run(self, policy: Policy) -> Price:
         problem, stages, policy = self._problem, self._stages(policy.recompute), replace(policy, rooms=self._rooms)
         self.simulations += 1
-        actions = make_schedule(stages, problem.microbatches, policy, problem.training, scales=problem.scales)
-        timeline = simulate(stages, actions, policy.split, problem.scales)
+        timeline = self._timeline(stages, policy)
         changing = [max(timeline.peak.get(rank, 0), self._temp[rank]) for rank in self._ranks]
         peak = [self._resident[rank] + problem.everywhere + changing[rank] for rank in self._ranks]
         lacking = max(0, *(changing[rank] - self._rooms[rank] for rank in self._ranks))
@@ -231,7 +237,7 @@ class _Pricer:
 
     def narrowed(self, wide: Price) -> Price:
         """With fewer microbatches in flight, if it does not fit."""
-        most = min(self._problem.microbatches, wide.policy.window)
+        most = min(self._problem.most_in_flight, wide.policy.window)
         return self.loosest("window", wide.policy, most) if wide.lacking else wide
 
     def recomputing(self, kept: Price, choices: Mapping[int, Sequence[str]]) -> Price:

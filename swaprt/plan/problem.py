@@ -184,6 +184,7 @@ class Problem:
     host: Host = field(default_factory=Host)
     notes: list[str] = field(default_factory=list)  # for the plan to pass on, if it swaps
     parts: int = 0  # in which the rows of one batch overlap the ranks, if a trainer or `model(...)` has it
+    accumulating: bool = False  # the script calls the model on one microbatch after another. See `turns`.
     shapes: str = ""  # of the microbatch that was recorded
     tokens: int = 0  # in a step, if the batch has any
     samples: int = 0
@@ -193,6 +194,10 @@ class Problem:
     mirrored: bool = False  # each rank's state is kept on another one's host too
     defers: bool = True  # weight gradients may be computed late
     measured: bool = False  # times come from a clock, not from counts
+
+    @property
+    def most_in_flight(self) -> int:
+        return len(self.ranks) + 1 if self.accumulating else self.microbatches
 
     def link(self, one: int, other: int) -> Link:
         return self.near if self.ranks[one].host == self.ranks[other].host else self.far

@@ -13,11 +13,13 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 FORWARD, BACKWARD, RECOMPUTE, WEIGHT, SEND_VALUES, RECEIVE_VALUES, SEND_GRADIENTS, RECEIVE_GRADIENTS = range(8)
 Action = tuple[int, int, int]  # kind, stage, microbatch. A transfer names the stage on its own side.
+Span = tuple[float, float, Action]  # a compute action, with its start and end
 
 INSTANT = 1e-9  # no action takes less, so that causes sort before their effects
 
@@ -111,7 +113,7 @@ def _breadth_first(
     group: int,
     training: bool,
     forwarded: bool,
-) -> list[tuple[float, float, Action]]:
+) -> list[Span]:
     """Each group of microbatches goes forward through all stages, and back. So fetched weights serve a whole group.
 
     The last stage turns each microbatch round at once, so that the others need not wait for all of its forward passes.
@@ -136,7 +138,7 @@ def group_seconds(stages: Sequence[Stage], group: int, training: bool) -> float:
 
 def _order_compute(
     stages: Sequence[Stage], scales: Sequence[float], policy: Policy, training: bool, forwarded: bool
-) -> list[tuple[float, float, Action]]:
+) -> list[Span]:
     """Each compute action with its start and end, in an order that respects its dependencies."""
     last, split, microbatches = len(stages) - 1, policy.split and training, len(scales)
     limits = _limits(stages, policy, microbatches, training)
@@ -252,14 +254,24 @@ def make_schedule(
 
     If the microbatches are already `forwarded`, only backward is left. `scales` has their relative lengths.
     """
-    compute = _order_compute(stages, scales or [1.0] * microbatches, policy, training, forwarded)
+    return with_transfers(stages, _order_compute(stages, scales or [1.0] * microbatches, policy, training, forwarded))
+
+
+def with_transfers(stages: Sequence[Stage], compute: Sequence[Span]) -> dict[int, list[Action]]:
+    """Adds the transfers that the `compute` needs. What an earlier turn has produced is sent first."""
+    ends = {action: end for _, end, action in compute}
+    sources = [
+        (kind, s - 1, k) if kind == FORWARD else (kind, s + 1, k)
+        for kind, s, k in ends
+        if (kind == FORWARD and s > 0) or (kind == BACKWARD and s < len(stages) - 1)
+    ]
+    places = {action: index for index, action in enumerate(ends)}
     transfers: dict[int, list[tuple[float, Action]]] = {stage.rank: [] for stage in stages}
-    for _, end, (kind, s, k) in sorted(compute, key=lambda entry: entry[1]):
-        if (kind == FORWARD and s < len(stages) - 1) or (kind == BACKWARD and s > 0):
-            send = SENDS[kind], s, k
-            receive = partner(send)
-            transfers[stages[s].rank].append((end, send))
-            transfers[stages[receive[1]].rank].append((end, receive))
+    for end, _, (kind, s, k) in sorted((ends.get(own, -math.inf), places.get(own, own[2]), own) for own in sources):
+        send = SENDS[kind], s, k
+        receive = partner(send)
+        transfers[stages[s].rank].append((end, send))
+        transfers[stages[receive[1]].rank].append((end, receive))
     position = {action: i for share in transfers.values() for i, (_, action) in enumerate(share)}
     actions: dict[int, list[Action]] = {rank: [] for rank in transfers}
     issued = dict.fromkeys(transfers, 0)
@@ -285,4 +297,6 @@ def make_schedule(
         actions[rank].append(action)
         if kind in SENDS:
             issue(rank, position.get((SENDS[kind], s, k), -1))
+    for rank, share in transfers.items():
+        issue(rank, len(share) - 1)
     return actions

@@ -22,6 +22,7 @@ from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem, VisitCost
 from swaprt.plan.schedule import Policy, Stage, group_seconds, preset
 from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited, with_state_swapped, without_state
+from swaprt.plan.turns import CALLS
 from swaprt.support.sizes import format_bytes, format_seconds
 
 EFFORT = 30_000  # simulated actions for each layout and schedule
@@ -70,7 +71,7 @@ class _Search:
                     rank,
                     problem.ranks[rank].speed,
                     problem.ranks[rank].budget / self.layout.count(rank) if flying else math.inf,
-                    min(flying, count - index, problem.microbatches),
+                    min(flying, count - index, problem.most_in_flight),
                 )
                 for index, rank in enumerate(self.layout)
             ]
@@ -152,7 +153,8 @@ class _Search:
 
 
 def _actions(problem: Problem, priced: Price) -> int:
-    return 3 * len(priced.stages) * (problem.microbatches * priced.simulations + problem.parts)
+    turns = CALLS * len(priced.stages) if problem.accumulating else problem.microbatches  # each looks at all stages
+    return 3 * len(priced.stages) * (turns * priced.simulations + problem.parts)
 
 
 def _presets(problem: Problem) -> list[Policy]:
@@ -167,7 +169,8 @@ def _layouts(
     problem: Problem, groups: list[Group], ranks: list[int]
 ) -> Iterator[tuple[str, list[Group], list[int], Policy]]:
     presets, schedule = _presets(problem), problem.schedule
-    roomy = len(ranks) > 1 and len(groups) >= 2 * len(ranks)
+    loops = len(ranks) > 1 and not problem.accumulating  # those shorten the filling of a pipeline, and never a turn
+    roomy = loops and len(groups) >= 2 * len(ranks)
     if schedule != "interleaved" or not roomy:
         for policy in presets:
             yield "one stage a rank", groups, ranks, policy
@@ -175,7 +178,7 @@ def _layouts(
         tied = make_groups(problem, keep_ties=True)
         if len(ranks) <= len(tied) < len(groups):
             yield "shared weights on one rank", tied, ranks, presets[-1]
-        if len(groups) >= 2 * len(ranks) - 1:
+        if loops and len(groups) >= 2 * len(ranks) - 1:
             yield "a V", groups, [*ranks, *ranks[-2::-1]], replace(presets[-1], forward_first=True, slack=1)
     if roomy and schedule in ("auto", "interleaved"):
         yield "two loops", groups, ranks * 2, preset("interleaved", len(ranks))
@@ -185,7 +188,13 @@ def _tune(problem: Problem, candidate: Candidate) -> Candidate:
     """Try the schedule's other settings on a placement."""
     start = replace(candidate.price.policy, window=Policy.window, backlog=Policy.backlog, whole=False, recompute=())
     plain = len(candidate.price.stages) <= len(problem.ranks) and problem.schedule in ("gpipe", "1f1b")
-    if plain or candidate.price.lacking or not problem.training or len(candidate.price.stages) == 1:
+    if (
+        plain
+        or problem.accumulating
+        or candidate.price.lacking
+        or not problem.training
+        or len(candidate.price.stages) == 1
+    ):
         return candidate
     names = dict.fromkeys([start.name, *(policy.name for policy in _presets(problem))])
     options = [
@@ -206,7 +215,7 @@ def _batched(problem: Problem, candidate: Candidate) -> Candidate:
     """
     stages = candidate.price.stages
     small = sum(stage.saved for stage in stages) * problem.microbatches <= CACHED * len(problem.ranks)
-    if problem.schedule != "auto" or not problem.training or len(stages) == 1 or not small:
+    if problem.schedule != "auto" or not problem.training or len(stages) == 1 or not small or problem.accumulating:
         return candidate
     priced = price(problem, candidate.placement, preset("gpipe", len(problem.ranks)))
     gain = BATCHING_GAIN * problem.overhead * problem.microbatches
@@ -254,7 +263,7 @@ def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
     fastest = _candidates(unlimited(problem))[0]
     found: list[Candidate] = []
     for start in [tightest] if fastest.placement == tightest.placement else [tightest, fastest]:
-        for window in (Policy.window, 1):
+        for window in (2 if problem.accumulating else Policy.window, 1):
             priced, swapping = price_with_swapping(
                 problem, start.placement, replace(_presets(problem)[0], window=window)
             )
@@ -276,7 +285,7 @@ def _streaming(problem: Problem) -> Iterator[Candidate]:
     ranks = [rank for rank in range(len(problem.ranks)) if rank not in problem.drained]
     groups, count = make_groups(problem), problem.microbatches
     ordered = any(call.stateful or call.alone for call in problem.calls) or any(w.written for w in problem.weights)
-    if problem.schedule != "auto" or len(ranks) == 1 or ordered or problem.deterministic:
+    if problem.schedule != "auto" or len(ranks) == 1 or ordered or problem.deterministic or problem.accumulating:
         return
     for label, placement in _loops(problem, groups, ranks):
         for size in sorted({min(count, size) for size in GROUPS}):

@@ -21,6 +21,7 @@ from swaprt.plan.schedule import (
     SEND_VALUES,
     WEIGHT,
     Action,
+    Span,
     Stage,
     duration,
     memory,
@@ -37,7 +38,20 @@ class Timeline:
     seconds: float
     busy: dict[int, float]  # by rank
     peak: dict[int, int]  # by rank: activations and temporaries
-    spans: dict[int, list[tuple[float, float, Action]]]  # by rank: its compute
+    spans: dict[int, list[Span]]  # by rank: its compute
+
+    def extend(self, later: Timeline, first: int = 0) -> None:
+        """All ranks begin the `later` one together. Its microbatches count from `first`. Peaks are left out."""
+        for rank, spans in later.spans.items():
+            moved = ((self.seconds + a, self.seconds + b, (kind, s, first + k)) for a, b, (kind, s, k) in spans)
+            self.spans.setdefault(rank, []).extend(moved)
+            self.busy[rank] = self.busy.get(rank, 0.0) + later.busy[rank]
+        self.seconds += later.seconds
+
+    def stretch(self, factor: float) -> None:
+        self.seconds *= factor
+        self.busy = {rank: factor * seconds for rank, seconds in self.busy.items()}
+        self.spans = {rank: [(factor * a, factor * b, act) for a, b, act in own] for rank, own in self.spans.items()}
 
 
 def simulate(
@@ -45,7 +59,7 @@ def simulate(
 ) -> Timeline:
     last = len(stages) - 1
     clock, done = dict.fromkeys(actions, 0.0), dict.fromkeys(actions, 0)
-    spans: dict[int, list[tuple[float, float, Action]]] = {rank: [] for rank in actions}
+    spans: dict[int, list[Span]] = {rank: [] for rank in actions}
     queues: dict[tuple[int, int], deque[tuple[float, Action]]] = defaultdict(deque)
     link_free: dict[tuple[int, int], float] = defaultdict(float)
     arrived: dict[Action, float] = {}  # when a transfer ends, by either half

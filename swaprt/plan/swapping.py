@@ -145,7 +145,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
     cheaper = {call.unit for call in calls if call.recomputable and call.again < _swap_seconds(problem, call)}
     compute = [action for _, _, action in base.timeline.spans.get(rank, ())]
     fixed = base.resident[rank] + problem.everywhere
-    flying = max(1, min(problem.microbatches, base.policy.group or len(base.stages), base.policy.window))
+    flying = max(1, min(problem.most_in_flight, base.policy.group or len(base.stages), base.policy.window))
 
     def option(count: int, choose: Callable[[str], Relief]) -> _Option:
         modes = {unit: choose(unit) for unit in units[:count]}
@@ -238,12 +238,8 @@ def _price_by_groups(problem: Problem, placement: Placement, policy: Policy) -> 
         price(replace(problem, microbatches=policy.group), placement, policy),
         problem.microbatches / policy.group,
     )
-    timeline = one.timeline
-    one.step += (groups - 1) * timeline.seconds
-    timeline.seconds, timeline.busy = groups * timeline.seconds, {rank: groups * t for rank, t in timeline.busy.items()}
-    timeline.spans = {
-        rank: [(groups * a, groups * b, action) for a, b, action in own] for rank, own in timeline.spans.items()
-    }
+    one.step += (groups - 1) * one.timeline.seconds
+    one.timeline.stretch(groups)
     return one
 
 

@@ -18,8 +18,10 @@ from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
 from swaprt.plan.schedule import for_parts
+from swaprt.plan.simulate import simulate
+from swaprt.plan.turns import Limits, Progress, make_turn
 from swaprt.runtime.program import Program, Recording
-from swaprt.runtime.timetable import Passes, Sizes, Timetable, common_stages, make_timetable
+from swaprt.runtime.timetable import Passes, Sizes, Timetable, common_stages, make_timetable, timetable_of
 from swaprt.split.record import Record
 
 KEPT = 32  # recordings, and timetables
@@ -68,6 +70,7 @@ class Deployment:
     deterministic: bool
     flexible: bool  # the script has left the schedule open
     timetables: dict[Hashable, Timetable] = field(default_factory=dict)  # a cache
+    turns: dict[Hashable, tuple[Timetable, Progress]] = field(default_factory=dict)  # likewise
 
     @property
     def plan(self) -> Plan:
@@ -99,6 +102,18 @@ class Deployment:
                 made[-1], actions=actions, expected=sum((h.expected for h in made), Counter())
             )
         return self.timetables[key]
+
+    def turn(
+        self, program: Program, before: Progress, due: int, foreseen: int, limits: Limits
+    ) -> tuple[Timetable, Progress]:
+        """Of an open step, which runs on the first replica. See `plan.turns`."""
+        if (key := (program.number, before, due, foreseen, limits)) not in self.turns:
+            if len(self.turns) >= 8 * KEPT:
+                del self.turns[next(iter(self.turns))]
+            schedule, after = make_turn(program.stages, before, due, foreseen, limits)
+            simulate(program.stages, schedule, limits.split)  # raises rather than let the ranks deadlock
+            self.turns[key] = timetable_of(program.stages, schedule, 0, self.rank), after
+        return self.turns[key]
 
     def timetable(
         self, programs: Sequence[Program], count: int, passes: Passes, elements: Sequence[int] = ()

@@ -13,6 +13,9 @@ its peers to do the same. All ranks reach the end of their lists, and then raise
 
 If a microbatch only leaves the recorded path, it and the later ones are given up in that way, but the earlier
 ones finish. The gradients then hold whole microbatches, and the call can go on from there.
+
+In a step that stays open, one list has the actions of several calls. Each call has an `Execution` of its own, which
+lasts until its actions have all run, and which fails alone.
 """
 
 from __future__ import annotations
@@ -21,11 +24,13 @@ import contextlib
 import functools
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
@@ -93,6 +98,7 @@ class Call:
     divisible: bool = False  # its one microbatch may run in parts
     meeting: Meeting | None = None  # then the microbatches are parts of the one below
     whole: Microbatch | None = None
+    origin: str = ""  # where the script has made it, if its errors may come late
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -118,60 +124,41 @@ class Call:
         return self.passes is not Passes.FORWARD and (self.graphs is None or self.graphs.trains)
 
 
-class Execution:
-    def __init__(
-        self,
-        world: World,
-        anatomy: Anatomy,
-        call: Call,
-        first: int,
-        timetable: Timetable,
-        glue: GlueState,
-        watch: Watch,
-        swapper: Swapper | None,
-        collector: Collector,
-    ) -> None:
-        """`first` is this replica's first microbatch. Actions count from there."""
-        self.world, self.anatomy, self.call, self.first, self.timetable = world, anatomy, call, first, timetable
-        self.glue, self.watch, self.swapper, self.collector = glue, watch, swapper, collector
-        self.numbers, self.heads = call.numbers[first:], Heads()
+class Owner(NamedTuple):
+    """Of one of a timetable's microbatches."""
+
+    execution: Execution
+    microbatch: int  # as that counts them
+
+
+class Executor:
+    """Walks one timetable, and hands each action to the execution that it belongs to."""
+
+    def __init__(self, world: World, timetable: Timetable, owners: Sequence[Owner], swapper: Swapper | None) -> None:
+        self.world, self.timetable, self.owners, self.swapper = world, timetable, owners, swapper
+        self.heads = Heads()
+        self.sums: Sums | None = None  # if the gradients are complete after it
         self.compiler: Compiler | None = None
         self.flags: Flags | None = None
-        self.timed: Collection[int] = ()
-        self.error: Exception | None = None
-        self.objection: tuple[int, SplitError] | None = None  # with its place in the order of the whole batch
-        self.drew = False  # from the streams, if it is a call without gradients
-        self.laps: dict[int, list[Lap]] = {}
-        self.spans: list[tuple[Action, Mark, Mark]] | None = None  # set it to a list to trace
         self.on_error: Callable[[Exception], object] = lambda _: None
-        self.on_backward: Callable[[list[Tensor]], None] | None = None  # gets the outputs that it starts from
-        self._cutoff = len(call.microbatches)  # the first microbatch that is given up
-        self._named = [c for c in named_by(call.function) if isinstance(c, list | dict) and len(c) <= LONG]
-        self._shares_batch = timetable.ranks.count(world.rank) > 1
-        self._upload = functools.partial(_uploaded, world.device) if world.device.asynchronous else None
-        self._last = len(timetable.ranks) - 1
-        self._graphs = call.graphs or Graphs(world.device.torch, ())
-        self._flights = self._graphs.for_backward() if call.resumed else self._graphs.flights
-        self._random = None if call.stream else randomness.capture(world.device)
-        self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
-        self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
-        self._parts: list[Handover] = []  # that wait to meet the others
-        self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
+        self.spans: list[tuple[Action, Mark, Mark]] | None = None  # set it to a list to trace
+        self.started: Mark = None  # the work of the action that is running, if it is traced
+        self.action: Action = BACKWARD, 0, 0
 
-    def run(self, sums: Sums | None) -> None:
-        handlers = (self._forward, self._backward, self._recompute, self._weights, self._send_values)
-        self._handlers = (*handlers, self._receive_values, self._send_gradients, self._receive_gradients)
-        state, transport = self.world.state, self.world.transport
-        self._activity, self._sums = state.activity, sums
+    def run(self) -> None:
+        state, transport, timetable, sums = self.world.state, self.world.transport, self.timetable, self.sums
+        self._activity = state.activity
         try:
-            for peer, count in self.timetable.expected.items():
+            for peer, count in timetable.expected.items():
                 transport.announce(peer, count)
-            for action in self.timetable.actions:
+            for action in timetable.actions:
                 self._do(action)
             for bucket in sums.waiting() if sums is not None else ():
-                self._finish_weights({id(s.tensor) for s in bucket.states})
-                self._insist(functools.partial(sums.start, bucket))  # type: ignore[union-attr]
-            for action in self.timetable.trailing:
+                weights = {id(state.tensor) for state in bucket.states}
+                for _, stage, place in timetable.trailing:
+                    self.owners[place].execution.finish_weights(stage, self.owners[place].microbatch, weights)
+                self.insist(functools.partial(sums.start, bucket))  # type: ignore[union-attr]
+            for action in timetable.trailing:
                 self._do(action)
             transport.flush()
         except BaseException as error:
@@ -179,41 +166,108 @@ class Execution:
             raise
         finally:
             state.activity = self._activity
-            del self._handlers
 
     def _do(self, action: Action) -> None:
-        kind, stage, microbatch = action
-        state, device = self.world.state, self.world.device
-        state.activity = f"{self._activity}, {NAMES[kind]} of microbatch {self.numbers[microbatch]} in stage {stage}"
+        kind, stage, place = self.action = action
+        (execution, microbatch), state, device = self.owners[place], self.world.state, self.world.device
+        state.activity = (
+            f"{self._activity}, {NAMES[kind]} of microbatch {execution.numbers[microbatch]} in stage {stage}"
+        )
         state.progress += 1
-        self._started = device.mark() if self.spans is not None else None
+        self.started = device.mark() if self.spans is not None else None
         if self.swapper is not None:
-            self.attempt(microbatch, self.swapper.begin, action)
-        self._handlers[kind](stage, microbatch)
+            execution.attempt(microbatch, self.swapper.begin, action)
+        _HANDLERS[kind](execution, stage, microbatch)
         if self.swapper is not None:
-            started = self._started
-            self.attempt(microbatch, self.swapper.end, action)
-            self._started = started
+            started = self.started
+            execution.attempt(microbatch, self.swapper.end, action)
+            self.started = started
         if self.spans is not None:
-            self.spans.append((action, self._started, device.mark()))
+            self.spans.append((action, self.started, device.mark()))
+
+    def is_at_the_end(self) -> bool:
+        """Whether nothing follows the action that is running."""
+        return not self.timetable.trailing and self.timetable.actions[-1] == self.action
+
+    def insist(self, transfer: Callable[[], None]) -> None:
+        """Peers count on a transfer even if the call has failed, and failing makes room for it."""
+        try:
+            transfer()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.lead.fail(error)
+            transfer()
+
+    @contextlib.contextmanager
+    def leading(self, lead: Execution) -> Iterator[None]:
+        """Meanwhile the executions work for this executor. The `lead` is that of the call which the ranks are in."""
+        self.lead, executions = lead, {lead, *(owner.execution for owner in self.owners)}
+        for execution in executions:
+            execution.executor = self
+        try:
+            yield
+        finally:
+            for execution in executions:
+                del execution.executor
+
+
+class Execution:
+    """One call's actions on this rank."""
+
+    executor: Executor
+
+    def __init__(
+        self,
+        world: World,
+        anatomy: Anatomy,
+        call: Call,
+        first: int,
+        ranks: Sequence[int],
+        glue: GlueState,
+        watch: Watch,
+        collector: Collector,
+    ) -> None:
+        """`first` is this replica's first microbatch. Actions count from there. `ranks` is by stage."""
+        self.world, self.anatomy, self.call, self.first, self.ranks = world, anatomy, call, first, ranks
+        self.glue, self.watch, self.collector = glue, watch, collector
+        self.numbers = call.numbers[first:]
+        self.timed: Collection[int] = ()
+        self.error: Exception | None = None
+        self.objection: tuple[int, SplitError] | None = None  # with its place in the order of the whole batch
+        self.drew = False  # from the streams, if it is a call without gradients
+        self.laps: dict[int, list[Lap]] = {}
+        self.on_backward: Callable[[list[Tensor]], None] | None = None  # gets the outputs that it starts from
+        self._cutoff = len(call.microbatches)  # the first microbatch that is given up
+        self._named = [c for c in named_by(call.function) if isinstance(c, list | dict) and len(c) <= LONG]
+        self._upload = functools.partial(_uploaded, world.device) if world.device.asynchronous else None
+        self._last = len(ranks) - 1
+        self._graphs = call.graphs or Graphs(world.device.torch, ())
+        self._shares_batch = ranks.count(world.rank) > 1 or self._graphs.outlive_inputs
+        self._flights = self._graphs.for_backward() if call.resumed else self._graphs.flights
+        self._random = None if call.stream or call.resumed else randomness.capture(world.device)
+        self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
+        self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
+        self._parts: list[Handover] = []  # that wait to meet the others
+        self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
 
     def attempt(self, microbatch: int, work: Function, *args: object) -> None:
         if microbatch >= self._cutoff:
             return
-        if self.spans is not None:
-            self._started = self.world.device.mark()  # waiting for the message is no part of the work
+        if self.executor.spans is not None:
+            self.executor.started = self.world.device.mark()  # waiting for the message is no part of the work
         try:
             work(*args)
         except LinkError:
             raise
         except Exception as error:
             self._annotate(error)
-            self._fail(error)
+            self.fail(error)
 
     def _annotate(self, error: Exception) -> None:
-        tracebacks.annotate(
-            error, f"this was at step {self.call.step}, on rank {self.world.rank}, in {self.world.state.activity}."
-        )
+        where = f"this was at step {self.call.step}, on rank {self.world.rank}, in {self.world.state.activity}."
+        late = f" That backward pass belongs to the call at {self.call.origin}." if self.call.origin else ""
+        tracebacks.annotate(error, where + late)
 
     def object_if(self, check: Callable[[], None]) -> None:
         """For a check that has waited until the end of a call of one microbatch."""
@@ -222,21 +276,11 @@ class Execution:
         except SplitError as error:
             self.objection = 0, error
 
-    def _insist(self, transfer: Callable[[], None]) -> None:
-        """Peers count on a transfer even if the call has failed, and failing makes room for it."""
-        try:
-            transfer()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            self._fail(error)
-            transfer()
-
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         """From now on this rank only keeps the transfers going, so it lets go of all its activations."""
         if self.error is None:
             self.error = error
-            self.on_error(error)
+            self.executor.on_error(error)
         self._cutoff = 0
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # a script that handles it needs that memory
@@ -298,6 +342,7 @@ class Execution:
 
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
         call, device, number = self.call, self.world.device, self.numbers[max(microbatch, 0)]
+        executor, hooks = self.executor, RemovableHandle.next_id
         program, is_part = call.programs[number], call.meeting is not None and microbatch != WHOLE
         record, last = program.record, stage == self._last and not is_part
         if self._random is None:
@@ -316,17 +361,18 @@ class Execution:
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
         copied = record.writes_batch or self._shares_batch
         batch = (call.whole if call.whole and not is_part else call.microbatches[number]).build(self._placer(copied))
-        swapping = self.swapper and self.swapper.forward((stage, microbatch), run)
+        place = WHOLE if microbatch == WHOLE else executor.action[2]
+        swapping = executor.swapper and executor.swapper.forward((stage, place), run)
         recompute = program.frugal if call.frugal else program.recompute
-        if recompute or self.compiler is not None:
+        if recompute or executor.compiler is not None:
             run.call_layer = functools.partial(self._call_layer, program, recompute, flight)
-        units = None if self.timetable.in_order or not program.stateful else program.units[stage]
+        units = None if executor.timetable.in_order or not program.stateful else program.units[stage]
         self.glue.before_stage(stage, number)
         with self.watch.stage(run, None if copied else batch, microbatch == 0, units):
             finished = False
             try:
                 with swapping or _NOTHING, _NOTHING if last else call.side.untouched():
-                    with self.heads.running() if program.heads else _NOTHING:
+                    with executor.heads.running() if program.heads else _NOTHING:
                         result = run(lambda: call.function(self.anatomy.model, batch), last)
                 result = tree.map_tensors(logits.real, result) if program.heads else result
                 finished = last
@@ -338,13 +384,14 @@ class Execution:
                 flight.lap.end_forward()
             if last and call.trimmed and [entry[0] for entry in run.tape] != record.keys[:-1]:
                 raise GuardFailure("the function has left the path on which its padding does not matter", Findings())
-        if self.flags is not None and call.training:
-            self.flags.check(in_flight=(stage, microbatch - 1) in self._flights)
+        if executor.flags is not None and call.training:
+            executor.flags.check(in_flight=(stage, microbatch - 1) in self._flights)
         if last and fresh:
             states = (generator.get_state() for generator in device.generators)
             self.drew |= record.findings.python_random or not all(map(torch.equal, fresh, states))
         if call.graphs is not None:
             flight.nodes = run.nodes()
+            call.graphs.hooked |= RemovableHandle.next_id != hooks
         if run.handover is not None and stage == self._last:
             self._parts.append(run.handover)
         elif run.handover is not None:
@@ -365,8 +412,8 @@ class Execution:
         args: Args,
         kwargs: Kwargs,
     ) -> object:
-        if self.compiler is not None and name in program.pure and not program.record.differentiates:
-            call = self.compiler.layer(name, call)
+        if (compiler := self.executor.compiler) is not None and name in program.pure:
+            call = call if program.record.differentiates else compiler.layer(name, call)
         if name not in recompute or not torch.is_grad_enabled() or private.transforming():
             return call(*args, **kwargs)
         recomputation = Recomputation(name, call, self.world.device, flight.lap.recomputing if flight.lap else None)
@@ -386,17 +433,17 @@ class Execution:
         return tensor.clone() if placed is tensor else placed
 
     def _send_values(self, stage: int, microbatch: int) -> None:
-        key, peer = (stage, microbatch), self.timetable.ranks[stage + 1]
+        key, peer = (stage, microbatch), self.ranks[stage + 1]
         label = _label("values", stage + 1, microbatch)
-        self._insist(lambda: self.world.transport.send(peer, label, *self._outgoing.get(key, (None, ()))))
+        self.executor.insist(lambda: self.world.transport.send(peer, label, *self._outgoing.get(key, (None, ()))))
         self._outgoing.pop(key, None)
 
     def _receive_values(self, stage: int, microbatch: int) -> None:
-        self._receive((stage, microbatch), self.timetable.ranks[stage - 1], _label("values", stage, microbatch), None)
+        self._receive((stage, microbatch), self.ranks[stage - 1], _label("values", stage, microbatch), None)
 
     def _receive(self, key: Key, peer: int, label: str, sizes: list[int] | None) -> None:
         incoming = self._incoming[key] = self.world.transport.expect(peer, label)
-        self._insist(lambda: self.world.transport.post(incoming, sizes))
+        self.executor.insist(lambda: self.world.transport.post(incoming, sizes))
 
     # Backward
 
@@ -426,10 +473,11 @@ class Execution:
         if self.on_backward is not None:
             self.on_backward(flight.outputs)
         program, lap, graphs = self.call.programs[self.numbers[key[1]]], flight.lap, self._graphs
-        defers = key[0] in self.timetable.deferring and not program.record.overwrites
+        executor = self.executor
+        defers = key[0] in executor.timetable.deferring and not program.record.overwrites
         deferred = self._deferred.setdefault(key, []) if defers else None
 
-        additions, swapper, eager = self.call.additions, self.swapper, program.eager
+        additions, swapper, eager = self.call.additions, executor.swapper, program.eager
 
         def sink(product: weight_grads.Product) -> None:
             weight = product.weight
@@ -452,9 +500,9 @@ class Execution:
         with private.no_autocast(), self.watch.backward():
             roots, seeds = zip(*pairs, strict=True)
             only = () if graphs.trains else (graphs.anchor, *graphs.leaves.values())
-            is_last = not self.timetable.trailing and self.timetable.actions[-1] == (BACKWARD, *key)
-            summing = self._sums.during_last_backward() if self._sums and is_last and not defers else _NOTHING
-            with weight_grads.collecting(sink), summing:
+            sums = executor.sums if executor.is_at_the_end() and not defers else None
+            earlier = executor.flags.as_at_first() if executor.flags and self is not executor.lead else _NOTHING
+            with weight_grads.collecting(sink), sums.during_last_backward() if sums else _NOTHING, earlier:
                 private.run_backward(roots, seeds, graphs.retained, only)
         if lap is not None:
             lap.left(0)
@@ -469,26 +517,35 @@ class Execution:
             while queue:
                 queue.pop()[1]()
 
-    def _finish_weights(self, weights: set[int]) -> None:
+    def finish_weights(self, stage: int, microbatch: int, weights: set[int]) -> None:
         """Run what is still queued for these weights, so that their sum can start while the others' runs."""
-        for _, stage, microbatch in self.timetable.trailing:
-            queue = self._deferred.get((stage, microbatch), [])
-            self.attempt(microbatch, self._run_products, [entry for entry in queue if id(entry[0]) in weights])
-            queue[:] = [entry for entry in queue if id(entry[0]) not in weights]
+        queue = self._deferred.get((stage, microbatch), [])
+        self.attempt(microbatch, self._run_products, [entry for entry in queue if id(entry[0]) in weights])
+        queue[:] = [entry for entry in queue if id(entry[0]) not in weights]
 
     def _send_gradients(self, stage: int, microbatch: int) -> None:
-        flight, peer = self._flights[stage, microbatch], self.timetable.ranks[stage - 1]
+        flight, peer = self._flights[stage, microbatch], self.ranks[stage - 1]
         send = functools.partial(self.world.transport.send, peer, _label("gradients", stage - 1, microbatch))
-        self._insist(
+        self.executor.insist(
             lambda: send(True if microbatch < self._cutoff else None, flight.input_gradients, flight.input_sizes)
         )
         del self._flights[stage, microbatch]
 
     def _receive_gradients(self, stage: int, microbatch: int) -> None:
         sizes = self._flights[stage, microbatch].output_sizes
-        self._receive(
-            (-1 - stage, microbatch), self.timetable.ranks[stage + 1], _label("gradients", stage, microbatch), sizes
-        )
+        self._receive((-1 - stage, microbatch), self.ranks[stage + 1], _label("gradients", stage, microbatch), sizes)
+
+
+_HANDLERS = (  # by kind
+    Execution._forward,
+    Execution._backward,
+    Execution._recompute,
+    Execution._weights,
+    Execution._send_values,
+    Execution._receive_values,
+    Execution._send_gradients,
+    Execution._receive_gradients,
+)
 
 
 def _label(what: str, stage: int, microbatch: int) -> str:

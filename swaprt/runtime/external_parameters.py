@@ -48,6 +48,10 @@ class ExternalParameters:
         self._searched.update(programs)
         return new
 
+    @property
+    def any_found(self) -> bool:
+        return bool(self._found)
+
     def look(self, outputs: Sequence[Tensor]) -> None:
         """Call this before a backward pass from `outputs`."""
         for leaf in _leaves(outputs):

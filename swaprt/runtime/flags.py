@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -42,6 +43,16 @@ class Flags:
                     f"{state.name} was frozen or hooked by its layer in the middle of a step, when the backward pass "
                     "of an earlier microbatch was yet to come. Do that between steps, or in a step's first microbatch."
                 )
+
+    @contextlib.contextmanager
+    def as_at_first(self) -> Iterator[None]:
+        """For the backward pass of an earlier call, in which a weight that has been frozen since still trains."""
+        flags = zip(self._tensors, self._start[0], self._latest[0], strict=True)
+        frozen = [] if self._latest == self._start else [tensor for tensor, old, new in flags if old > new]
+        with contextlib.ExitStack() as stack:
+            for tensor in frozen:
+                stack.callback(tensor.requires_grad_().requires_grad_, False)
+            yield
 
     def changes(self) -> Changes:
         changed = self._changed(self._start)

@@ -85,8 +85,13 @@ class Flight:
 class Graphs:
     """What a call leaves on this rank if its backward pass comes later."""
 
-    def __init__(self, device: torch.device, inputs: Sequence[Tensor]) -> None:
-        """The stages compute on leaves in place of the `inputs`, which are those that need gradients."""
+    def __init__(self, device: torch.device, inputs: Sequence[Tensor], outlive_inputs: bool = False) -> None:
+        """The stages compute on leaves in place of the `inputs`, which are those that need gradients.
+
+        If the graphs may `outlive_inputs` and outputs, they share no memory with those.
+        """
+        self.outlive_inputs = outlive_inputs
+        self.hooked = False  # a stage has registered a hook, which may be waiting for its backward pass
         self.flights: dict[tuple[int, int], Flight] = {}  # by stage and microbatch
         self.stashes: dict[tuple[int, int], Stash] = {}
         self.anchor = torch.empty(0, device=device, requires_grad=True)

@@ -28,7 +28,7 @@ from swaprt.model.snapshot import Key, value_of
 from swaprt.runtime import flags, replicas
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call, Execution
+from swaprt.runtime.executor import Call, Execution, Executor, Owner
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.program import Program
@@ -36,6 +36,7 @@ from swaprt.runtime.replicas import Print
 from swaprt.runtime.results import Collector, Summary
 from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
+from swaprt.runtime.turn import Turn
 from swaprt.runtime.watch import GuardFailure, Watch
 from swaprt.support.objects import all_tensors
 from swaprt.weights.merging import Merging
@@ -70,11 +71,13 @@ class Closing(NamedTuple):
     drew: bool
     side: bool  # it has changed the function's side state
     flags: flags.Changes
+    spoilt: bool  # a foreseen call has failed
 
 
 @dataclass
 class Outcome:
     execution: Execution
+    executor: Executor
     summaries: list[Summary]  # by rank
     loss_sums: list[Tensor]  # by rank
     drew: bool  # random numbers, if it had no gradients
@@ -110,10 +113,34 @@ class Runner:
         trace: Trace | None = None,
     ) -> Outcome:
         """Every rank calls this. The layers are timed in the microbatches `timed` of each replica."""
+        programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
+        if call.meeting is None:
+            sizes = [call.microbatches[call.numbers[place]].elements() for place in share] if call.uneven else ()
+            timetable = deployment.timetable(programs, len(share), call.passes, sizes)
+        else:
+            timetable = deployment.timetable_in_parts(programs[0], len(share), call.passes)
+        execution = self.prepare(call, timetable.ranks, collector, share.start)
+        execution.timed = timed
+        if call.passes is not Passes.FORWARD and self.external.due(programs):
+            execution.on_backward = self.external.look
+        if (sums := Sums(self._weights) if call.adds_gradients else None) is not None:
+            sums.begin()
+        owners = [Owner(execution, microbatch) for microbatch in range(len(share))]
+        return self.take(deployment, Turn(timetable, execution, owners, sums), trace)
+
+    def prepare(self, call: Call, ranks: Sequence[int], collector: Collector, first: int = 0) -> Execution:
+        glue = GlueState(self._anatomy, call.programs, self._weights.holds, in_parts=self._world.size > 1)
+        return Execution(self._world, self._anatomy, call, first, ranks, glue, self.watch, collector)
+
+    def take(self, deployment: Deployment, turn: Turn, trace: Trace | None) -> Outcome:
+        """Every rank calls this."""
+        call = turn.lead.call
         kept, side = call.side.keep(), call.side.ledger()
+        executor = Executor(self._world, turn.timetable, turn.owners, self._weights.memory.swapper)
         try:
-            execution, closings, sums = self._attempt(deployment, call, collector, timed, trace, kept)
-            outcome = self._conclude(deployment, call, execution, closings, sums)
+            with executor.leading(turn.lead):
+                closings, sums = self._attempt(deployment, turn, executor, trace, kept)
+            outcome = self._conclude(deployment, call, executor, closings, sums)
             self._share_side_state(call.side, side, closings)
             return outcome
         except Exception:
@@ -123,8 +150,9 @@ class Runner:
             self.watch.end_call()
 
     def _conclude(
-        self, deployment: Deployment, call: Call, execution: Execution, closings: list[Closing], loss_sums: list[Tensor]
+        self, deployment: Deployment, call: Call, executor: Executor, closings: list[Closing], loss_sums: list[Tensor]
     ) -> Outcome:
+        execution = executor.lead
         for closing in closings:
             self.noted |= closing.noted or Findings()
         if any(failures := [closing.failure for closing in closings]):
@@ -142,7 +170,7 @@ class Runner:
             replicas.compare(closing.built, other.built)
         self._share_glue(call, closings)
         summaries = [closing.summary for closing in closings]
-        return Outcome(execution, summaries, loss_sums, any(closing.drew for closing in closings))
+        return Outcome(execution, executor, summaries, loss_sums, any(closing.drew for closing in closings))
 
     def _share_side_state(self, side: SideState, ledger: Ledger, closings: Sequence[Closing]) -> None:
         source = next((rank for rank, closing in enumerate(closings) if closing.side), None)
@@ -188,78 +216,62 @@ class Runner:
         attributes.holders |= dict.fromkeys(followed, attributes.everyone)
 
     def _attempt(
-        self,
-        deployment: Deployment,
-        call: Call,
-        collector: Collector,
-        timed: Collection[int],
-        trace: Trace | None,
-        side: Kept,
-    ) -> tuple[Execution, list[Closing], list[Tensor]]:
+        self, deployment: Deployment, turn: Turn, executor: Executor, trace: Trace | None, side: Kept
+    ) -> tuple[list[Closing], list[Tensor]]:
         world, weights, anatomy, plan = self._world, self._weights, self._anatomy, deployment.plan
-        programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
-        sizes = [call.microbatches[call.numbers[place]].elements() for place in share] if call.uneven else ()
-        findings = programs[0].record.findings
-        if call.meeting is None:
-            timetable = deployment.timetable(programs, len(share), call.passes, sizes)
-        else:
-            timetable = deployment.timetable_in_parts(programs[0], len(share), call.passes)
-        glue = GlueState(anatomy, call.programs, weights.holds, in_parts=world.size > 1)
-        execution = Execution(
-            world, anatomy, call, share.start, timetable, glue, self.watch, weights.memory.swapper, collector
-        )
-        execution.flags = own_flags = flags.Flags(weights)
-        execution.compiler = self.compiler if call.compiled else None
-        execution.timed, execution.spans = timed, None if trace is None else []
-        if call.passes is not Passes.FORWARD and self.external.due(programs):
-            execution.on_backward = self.external.look
-        sums = Sums(weights) if call.adds_gradients else None
+        execution, timetable, sums, programs = turn.lead, turn.timetable, turn.sums, turn.programs()
+        call, findings = execution.call, programs[0].record.findings
+        executor.flags = own_flags = flags.Flags(weights)
+        executor.compiler = self.compiler if call.compiled else None
+        executor.sums, executor.spans = sums, None if trace is None else []
         merging = Merging(weights, findings.written if plan.replicas > 1 else ())
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
-        heads = {weight: execution.heads.linear for program in programs for weight in program.heads}
+        heads = {weight: executor.heads.linear for program in programs for weight in program.heads}
         strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
         strict |= bool(call.order) or call.regrouped or call.trimmed
         strict |= any(own.record.regions or own.recompute or own.heads for own in programs)
         at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
             patience = DRAIN_SECONDS + 2 * max(plan.step_seconds, world.state.step_seconds)
-            execution.on_error = lambda error: stack.enter_context(exiting_after(patience, error))
+            executor.on_error = functools.partial(_exit_unless_drained, stack, patience, turn)
             for program in programs:
                 execution.attempt(0, program.check_hooks, anatomy)
             swaps, noted = None if trace is None else trace.swaps, self.noted
-            uses, stashes = programs[0].record.uses, {} if call.graphs is None else call.graphs.stashes
+            uses = programs[0].record.uses
             with (
                 torch.set_grad_enabled(call.training),
                 randomness.preserved(world.device, findings.python_random),
                 self.watch.during_call(programs, noted, strict, plan.replicas > 1, at_leisure),
-                contextlib.nullcontext() if call.resumed else glue.during_call(),
+                contextlib.nullcontext() if call.resumed else execution.glue.during_call(),
                 self.external.watching(weights.optimizers if call.adds_gradients else ()),
+                turn.stashes(executor.swapper is not None) as stashes,
                 contextlib.ExitStack() as swapping,
             ):
                 paging = functools.partial(
                     weights.memory.during_call, timetable.actions, programs[0].units, uses, stashes, swaps
                 )
                 execution.attempt(0, lambda: swapping.enter_context(paging()))  # the peers count on its transfers
-                if sums is not None:
-                    sums.begin()
                 with (
                     weight_grads.routing(list(direct.values()), heads),
                     call.additions.attempt() if call.additions else _NOTHING,
                 ):
-                    execution.run(sums)
+                    executor.run()
                 if at_leisure:
                     execution.object_if(self.watch.check_state)
             if sums is not None:
                 sums.wait()
             merging.finish()
-            summary, numbers = collector.summary()
+            summary, numbers = execution.collector.summary()
+            late_error, wrong = turn.take_late_error(), turn.wrong_guess()
+            undoable = self.watch.undoable()
+            execution.error = late_error or execution.error or (None if undoable else wrong)
             closing = Closing(
                 summary,
                 sums.had if sums else {},
                 bool(late := sums.late() | sums.shared(own_flags.unsummed()) if sums else {}),
                 report(execution.error),
                 _objection(execution),
-                self.watch.undoable() and all(microbatch.undoable() for microbatch in call.microbatches),
+                undoable and late_error is None and all(part.undoable() for part in call.microbatches),
                 None if self.watch.noted is noted else self.watch.noted,
                 glue_keys := self._changed_in_glue(execution, programs),
                 [key for key in glue_keys if not all_tensors(value_of(anatomy.distinct, key))],
@@ -269,6 +281,7 @@ class Runner:
                 execution.drew,
                 timetable.ranks[-1] == world.rank and side.changed(),
                 own_flags.changes(),
+                wrong is not None,
             )
             closings, vectors = world.exchange_numbers("ending a call", Closing, closing, numbers)
         if sums is not None:
@@ -276,13 +289,19 @@ class Runner:
         flags.share(weights, [closing.flags for closing in closings])
         if any(closing.late for closing in closings):
             add_late(weights, late)
-        return execution, closings, vectors
+        turn.spoilt = any(closing.spoilt for closing in closings)
+        return closings, vectors
 
     def _changed_in_glue(self, execution: Execution, programs: Sequence[Program]) -> list[Key]:
         findings = programs[0].record.findings
         keys = findings.in_glue.difference(findings.local, *(program.record.carrying.counters for program in programs))
-        is_last = self._world.size > 1 and execution.timetable.ranks[-1] == self._world.rank
+        is_last = self._world.size > 1 and execution.ranks[-1] == self._world.rank
         return sorted(self.watch.changed() & keys) if keys and is_last else []
+
+
+def _exit_unless_drained(stack: contextlib.ExitStack, seconds: float, turn: Turn, error: Exception) -> None:
+    if error is not turn.wrong_guess():
+        stack.enter_context(exiting_after(seconds, error))
 
 
 def _objection(execution: Execution) -> Objection | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -99,6 +99,10 @@ def make_timetable(
     if (schedule := sizes and _fitted(stages, policy, sizes)) is None:
         schedule = make_schedule(stages, count, policy, passes is not Passes.FORWARD, passes is Passes.BACKWARD)
         simulate(stages, schedule, policy.split)  # raises rather than let the ranks deadlock
+    return timetable_of(stages, schedule, first, rank)
+
+
+def timetable_of(stages: Sequence[Stage], schedule: Mapping[int, list[Action]], first: int, rank: int) -> Timetable:
     ranks, actions = [first + stage.rank for stage in stages], schedule.get(rank - first, [])
     end = max((index + 1 for index, action in enumerate(actions) if action[0] != WEIGHT), default=0)
     expected = Counter(ranks[partner(a)[1]] for a in actions if a[0] in (RECEIVE_VALUES, RECEIVE_GRADIENTS))

@@ -121,6 +121,10 @@ class Watch:
         self._tripwire.arm()
         return self._tripwire
 
+    def attributes(self) -> Tripwire:
+        """As they are now, between two calls."""
+        return self._wire if self._wire.same_objects() else self._arm()
+
     def expected(self, findings: Findings) -> set[Key]:
         written = {key for key, index in self.states.items() if index in findings.written} if findings.written else ()
         return {*written, *(findings.watched - findings.restored | findings.changed)}

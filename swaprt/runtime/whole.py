@@ -100,18 +100,23 @@ def _terms(modules: Mapping[str, nn.Module], run: Run) -> dict[Key, Tensor]:
 class WholeOutput(Outputs):
     """With the state in which the call has left the random generators."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, apart: bool = False) -> None:
+        """Outputs that are `apart` share no memory with the graph, so the script may write to them."""
         super().__init__(set(), [1])
-        self._device, self._python = device, randomness.python_random()
+        self._device, self._python, self._apart = device, randomness.python_random(), apart
 
-    def finish(self, microbatch: int, result: object) -> Roots:
+    def finish(self, microbatch: int, result: Any) -> Roots:
+        if self._apart:
+            told, delivered = result
+            made = {id(t): t.clone() if private.is_shared(t) else t for t in delivered}
+            result = told, [made[id(tensor)] for tensor in delivered]
         state = randomness.capture(self._device)
         drew = randomness.python_random() != self._python
         return super().finish(microbatch, (result, tree.pack(state if drew else state[:1])))
 
 
-def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any) -> object:
-    """The result of the call, from what a `WholeOutput` has delivered."""
+def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any, own_stream: bool) -> object:
+    """The result of the call, from what a `WholeOutput` has delivered. It may have drawn from its `own_stream`."""
     (told, delivered), random = output
     report = Report(*effects.from_bytes(told))
     listener = Listener(anatomy, device.torch, arguments, delivered)
@@ -123,5 +128,6 @@ def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any
             target.copy_(listener.thaw(frozen))
     for (module, name), frozen in report.terms:
         setattr(anatomy.distinct[module], name, listener.thaw(frozen))
-    randomness.restore(device, RandomState(*tree.unpack(random)))
+    if not own_stream:
+        randomness.restore(device, RandomState(*tree.unpack(random)))
     return listener.thaw(report.result)

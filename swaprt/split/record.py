@@ -75,6 +75,12 @@ class Record:
     real_bytes: int  # the memory that the recording took, if it needed real tensors
     outside_bytes: int  # of the parameters that it uses and that are not the model's
 
+    @property
+    def leaves_no_trace(self) -> bool:
+        """Whether a run changes nothing that another run or the script could see, but for torch's generators."""
+        findings = self.findings
+        return not (findings.changed or findings.written or findings.python_random or self.writes_batch)
+
     def asks_more_than(self, other: Record) -> bool:
         """Whether a plan that suits the `other` may be unsafe for this one, or too tight."""
         bonds, known = ({(visit.unit, visit.no_cut) for visit in own.visits if visit.no_cut} for own in (self, other))

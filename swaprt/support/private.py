@@ -184,6 +184,23 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
+_storage_of, _address = Tensor.untyped_storage, operator.attrgetter("_cdata")
+may_have_storage: Callable[[Tensor], bool] = torch._C._has_storage
+
+
+def storage_ids(tensors: Iterable[Tensor]) -> list[int]:
+    """Of strided ones, outside any transform."""
+    return list(map(_address, map(_storage_of, tensors)))
+
+
+def users_by_storage(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """How many tensors share the memory of each of these."""
+    addresses = list(map(_address, storages := list(map(_storage_of, tensors))))
+    counts = list(map(torch._C._storage_Use_Count, addresses))
+    del storages
+    return {address: count - 1 for address, count in zip(addresses, counts, strict=True)}
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """Not so a subclass that wraps other tensors."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or hasattr(type(tensor), "with_values")
@@ -210,6 +227,11 @@ def holders_of(tensor: Tensor) -> tuple[int, int, int]:
     base: Any = tensor._base
     own: Any = tensor
     return own._use_count(), 0 if base is None else base._use_count(), storage_users(tensor) - 1 - (base is not None)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether anything but Python's variables refers to a tensor or its memory, as a graph that has saved it does."""
+    return tensor.layout is not torch.strided or any(map(operator.gt, holders_of(tensor), (1, 1, 0)))
 
 
 def no_dispatch_modes() -> contextlib.AbstractContextManager[object]:
@@ -692,6 +714,18 @@ def forward_hooks(modules: Iterable[nn.Module]) -> list[Function]:
 
 
 _hook_tables = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+_backward_tables = operator.attrgetter("_backward_hooks", "_backward_pre_hooks")
+_keyword_table = operator.attrgetter("_forward_hooks_with_kwargs")
+
+
+def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
+    return any(itertools.chain.from_iterable(map(_backward_tables, modules)))
+
+
+def is_marked_as_hooked(modules: Iterable[nn.Module]) -> bool:
+    return any(-1 in table for table in filter(None, map(_keyword_table, modules)))
 
 
 def hook_counts(modules: list[nn.Module]) -> int:
