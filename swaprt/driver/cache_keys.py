@@ -25,6 +25,8 @@ from swaprt.split.record import Record
 from swaprt.support import private
 from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
 
+Modes = tuple[bytes, bytes]
+
 
 def _identify(function: object, depth: int = 3) -> object:
     """Equal for two closures of the same code over the same flags, so that a fresh lambda is no new function."""
@@ -45,6 +47,7 @@ def _identify(function: object, depth: int = 3) -> object:
 class CacheKeys:
     def __init__(self, anatomy: Anatomy, device: torch.device) -> None:
         self._anatomy, self._device_type = anatomy, device.type
+        self._modeless = [own for own in anatomy.modules if "training" not in vars(own)]  # as TorchScript's are
         self.count = 0  # of the recordings so far
         self._intercepted: dict[str, Handle] = {}
         self._functions, self._kernels = interception.intercepting_functions(), Handle()
@@ -54,21 +57,27 @@ class CacheKeys:
         for handle in [*self._intercepted.values(), self._functions, self._kernels]:
             handle.remove()
 
-    def modes(self) -> tuple[bool, ...]:
+    def modes(self) -> Modes:
         """Which modules are in train mode, and which weights train."""
-        return tuple([module.training for module in self._anatomy.modules] + self._anatomy.trainable())
+        anatomy = self._anatomy
+        training = anatomy.fact("modes", lambda: bytes(bool(module.training) for module in anatomy.modules))
+        return training + bytes(bool(module.training) for module in self._modeless), bytes(anatomy.trainable())
 
     def of(
-        self, function: BatchFunction, training: bool, microbatches: list[Microbatch], modes: tuple[bool, ...]
+        self, function: BatchFunction, training: bool, microbatches: list[Microbatch], modes: Modes
     ) -> list[Hashable]:
-        modules, layers = self._anatomy.modules, {name: self._anatomy.named[name] for name in self._intercepted}
+        anatomy = self._anatomy
+
+        def hooks() -> Hashable:
+            layers = {name: anatomy.named[name] for name in self._intercepted}
+            return private.hook_counts(anatomy.modules), calls.repair_all(layers)
+
         shared = (
             _identify(function),
             training,
             modes,
             torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type),
-            private.hook_counts(modules),
-            calls.repair_all(layers),
+            anatomy.fact("hooks", hooks),
         )
         return [(shared, microbatch.signature()) for microbatch in microbatches]
 

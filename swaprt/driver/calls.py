@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -176,7 +177,8 @@ class Calls:
             refusal = "it was given a cache that was filled with gradients on. Fill that under torch.no_grad()"
         inputs, device = _needing_gradients(inputs), self._world.device
         request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
-        request.captures = captures.captures_in(self._anatomy.named[path].modules() if path else self._anatomy.modules)
+        hooks = private.forward_hooks(self._anatomy.named[path].modules()) if path else self._anatomy.forward_hooks()
+        request.captures = captures.captures_of(hooks)
         may_wait = gradients and self.open_step.possible and not inputs and not batch.arguments.holds_cache()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.open_step.during_call())
@@ -196,7 +198,7 @@ class Calls:
 
     def _needs_gradients(self, inputs: Sequence[Tensor]) -> bool:
         with private.no_torch_function():
-            return any([t.requires_grad for t in inputs] + [t.requires_grad for _, t in self._anatomy.weights])
+            return any(tensor.requires_grad for tensor in inputs) or any(self._anatomy.trainable())
 
     def _with_graphs(self, call: Call, graphs: Graphs) -> Call:
         """For a call whose backward pass comes later."""
@@ -278,7 +280,7 @@ class Calls:
         settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
         return Opening(
             self._digest(request),
-            hash(modes),
+            zlib.crc32(b"".join(modes)),
             request.scale(),
             list(map(driver.deployment.numbers.get, cache_keys)),
             world.agent.take_order(driver.number if settled else -1),
@@ -301,7 +303,7 @@ class Calls:
             return True
         if self._trimming is None and not ordering.are_uneven([part.elements() for part in parts]):
             return True
-        return bool(captures.captures_in(self._anatomy.modules) or self._weights.by_gradient()[1])
+        return bool(captures.captures_of(self._anatomy.forward_hooks()) or self._weights.by_gradient()[1])
 
     def _agree(self, request: Request, openings: Sequence[Opening]) -> None:
         if any(own.batch is None for own in openings):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,12 @@ from swaprt.errors import UsageError
 from swaprt.hooks import calls
 from swaprt.model.meters import metrics_of
 from swaprt.support import private
+from swaprt.support.signatures import Function
+from swaprt.support.stamps import KEPT, Stamps
 from swaprt.support.tracebacks import is_users
 
+T = TypeVar("T")
+_TRAINS = operator.attrgetter("requires_grad")
 _LISTS = (nn.ModuleList, nn.Sequential)
 _CONTAINERS = (*_LISTS, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -72,13 +77,26 @@ class Anatomy:
         self.states = list(found.values())
         self.parameters = [state for state in self.states if state.is_parameter]
         self.weights = [(state, state.tensor) for state in self.parameters]  # a parameter keeps its identity
+        self._tensors = [weight for _, weight in self.weights]
         self._members = self._list_members()
+        self._stamps, self._facts = Stamps(private.structure_tables(self.modules)), dict[Hashable, Any]()
+
+    def fact(self, name: Hashable, find: Callable[[], T]) -> T:
+        """What follows from the modules' attributes, children, parameters and hooks. It is kept until those change."""
+        if not self._stamps.unchanged():
+            self._stamps, self._facts = Stamps(private.structure_tables(self.modules) if KEPT else ()), {}
+        if name not in self._facts:
+            self._facts[name] = find()
+        return self._facts[name]
 
     def _list_members(self) -> list[object]:
         return list(itertools.chain.from_iterable(private.member_views(self.modules)))
 
     def check_unchanged(self) -> None:
         """Nothing would place, sum, clip or save a parameter that came later."""
+        self.fact("members", self._check_members)
+
+    def _check_members(self) -> None:
         members = self._list_members()
         if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
             return
@@ -94,15 +112,19 @@ class Anatomy:
     def trainable(self) -> list[bool]:
         """For each of the `weights`."""
         with private.no_torch_function():
-            return [weight.requires_grad for _, weight in self.weights]
+            return list(map(_TRAINS, self._tensors))
 
     def is_hooked(self) -> bool:
         """Whether a hook could tell how, or when, the layers run."""
-        if private.has_backward_hooks(self.modules) or private.is_marked_as_hooked(self.modules):
+        return self.fact("hooked", self._has_hooked_modules) or private.any_gradient_hooks(self._tensors)
+
+    def _has_hooked_modules(self) -> bool:
+        if any(map(private.backward_hook_tables, self.modules)) or any(map(calls.has_user_hooks, self.modules)):
             return True
-        if not all(map(_is_stateless, private.forward_hooks(self.modules))):
-            return True
-        return any(map(any, private.gradient_flags([weight for _, weight in self.weights])[1:]))
+        return not all(map(_is_stateless, self.forward_hooks()))
+
+    def forward_hooks(self) -> list[Function]:
+        return self.fact("forward hooks", lambda: private.forward_hooks(self.modules))
 
     def own_states(self, module: nn.Module) -> list[int]:
         return self._own.get(id(module), [])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -15,9 +15,8 @@ from swaprt.support.objects import named_by
 from swaprt.support.tracebacks import is_users
 
 
-def captures_in(modules: Iterable[nn.Module]) -> list[object]:
+def captures_of(hooks: Sequence[object]) -> list[object]:
     """The lists and dicts that forward hooks name, and the attributes of simple objects that hooks belong to."""
-    hooks = private.forward_hooks(modules)
     found = [thing for hook in hooks for thing in named_by(hook) if isinstance(thing, list | dict)]
     for owner in (getattr(hook, "__self__", hook) for hook in hooks):
         if not ledger.are_leaves([owner]) and (attributes := getattr(owner, "__dict__", None)) is not None:
@@ -34,7 +33,7 @@ def put_back(modules: Sequence[nn.Module], function: object) -> Iterator[None]:
     generators = [thing for code in (function, *own) for thing in named_by(code) if isinstance(thing, GENERATORS)]
     kept = Contents(tensors=False)
     with private.no_torch_function():
-        kept.keep((*captures_in(modules), *generators), depth=1)
+        kept.keep((*captures_of(private.forward_hooks(modules)), *generators), depth=1)
     try:
         yield
     finally:

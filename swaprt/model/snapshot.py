@@ -23,10 +23,12 @@ from swaprt.model import companions
 from swaprt.model.anatomy import Anatomy, join
 from swaprt.model.contents import SCALARS, Contents, KeptTensor, same
 from swaprt.support import private
+from swaprt.support.stamps import Stamps
 
 Key = tuple[str, str]  # a module's name, and one of: "calls", "_buffers.mean", "_parameters.weight", "weight.scale"
 BUFFER, PARAMETER = "_buffers.", "_parameters."
 SMALL = 1 << 20  # bytes: a smaller tensor is worth a copy for every call
+_DICT_VIEW: type = type(dict.values({}))
 ABSENT: Any = type("Absent", (), {})  # the value of an attribute that does not exist
 
 
@@ -164,10 +166,11 @@ class Tripwire(Snapshot):
     def __init__(self, modules: Mapping[str, nn.Module], expected: Collection[Key]) -> None:
         super().__init__(modules)
         self.expected = expected
-        self._views: list[Iterable[object]] = []
-        self._empty: list[object] = []
+        every: list[Iterable[object]] = []  # live views of all that is watched
+        hollow: list[object] = []  # containers that are empty
         self._kept: list[KeptTensor] = []
         self._irregular: list[Contents] = []
+        stamped: list[dict[Any, Any]] = []
         seen: set[int] = set()
         skipped: dict[Key, set[str]] = defaultdict(set)  # by module and prefix
         for module, attribute in expected:
@@ -176,23 +179,31 @@ class Tripwire(Snapshot):
         for own in self._tables:
             names = skipped.get((own.module, own.prefix), set())
             if isinstance(own.table, dict) and not own.table and not names:
-                self._empty.append(own.table)
+                hollow.append(own.table)
             elif isinstance(own.table, dict):
-                self._views.append(_Except(own.table, names) if names else own.table.values())
+                every.append(_Except(own.table, names) if names else dict.values(own.table))
+                stamped += [own.table] * (not names)
             for name in names | (private.UNWATCHED if not own.prefix else set()):
                 own.contents.pop(name, None)
                 own.empty.pop(name, None)
             for name in names:
                 own.values.pop(name, None)  # it may be an activation
-            self._empty += own.empty.values()
+            hollow += own.empty.values()
             for name, contents in own.contents.items():
                 if id(own.values[name]) in seen:
                     continue
                 seen.add(id(own.values[name]))
-                self._views += [dict.values(c) if isinstance(c, dict) else c for c, _ in contents.containers]
+                every += [dict.values(c) if isinstance(c, dict) else c for c, _ in contents.containers]
+                stamped += [container for container, _ in contents.containers if isinstance(container, dict)]
                 self._irregular += [contents] * bool(contents.others)
             self._kept += [kept for contents in own.contents.values() for kept in contents.tensors]
-        self._items = list(itertools.chain.from_iterable(self._views))
+        self._items = _Items(every, hollow)
+        # Dicts have stamps. A module's set of names of buffers changes only along with its dict of them.
+        implied = {id(private.buffer_names(module)) for module in modules.values()}
+        tables = [*stamped, *(empty for empty in hollow if isinstance(empty, dict))]
+        views = [view for view in every if not isinstance(view, _DICT_VIEW) and id(view) not in implied]
+        empty = [own for own in hollow if not isinstance(own, dict) and id(own) not in implied]
+        self._stamps, self._unstamped = Stamps(tables), _Items(views, empty)
         with private.no_torch_function():
             self._kept = [kept for kept in self._kept if not kept.tensor.is_inference()]
         self.tensors = [kept.tensor for kept in self._kept]
@@ -211,8 +222,11 @@ class Tripwire(Snapshot):
                 kept.renew(SMALL)
 
     def same_objects(self) -> bool:
-        items = list(itertools.chain.from_iterable(self._views))
-        if any(self._empty) or len(items) != len(self._items) or not all(map(operator.is_, items, self._items)):
+        if not self._stamps.unchanged():
+            if not self._items.stand():
+                return False
+            self._stamps.renew()
+        elif not self._unstamped.stand():
             return False
         return not any(contents.others_changed() for contents in self._irregular)
 
@@ -224,6 +238,17 @@ class Tripwire(Snapshot):
             if quiet and not any(map(look, self._copied)):
                 return set()
         return {key for key in self.changes() if key[1] not in private.UNWATCHED}
+
+
+class _Items:
+    """What some live views show now, and containers that are empty."""
+
+    def __init__(self, views: list[Iterable[object]], empty: list[object]) -> None:
+        self._views, self._empty, self._items = views, empty, list(itertools.chain.from_iterable(views))
+
+    def stand(self) -> bool:
+        items = list(itertools.chain.from_iterable(self._views))
+        return not any(self._empty) and len(items) == len(self._items) and all(map(operator.is_, items, self._items))
 
 
 class _Except:

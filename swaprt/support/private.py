@@ -280,6 +280,11 @@ def gradient_flags(tensors: Sequence[Tensor]) -> GradientFlags:
         return [list(map(bool, map(flag, tensors))) for flag in _FLAGS]
 
 
+def any_gradient_hooks(tensors: Sequence[Tensor]) -> bool:
+    with no_torch_function():
+        return any(map(_FLAGS[1], tensors)) or any(map(_FLAGS[2], tensors))
+
+
 def without_gradient_hooks(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)]
 
@@ -599,6 +604,7 @@ MODULE_TABLES = frozenset(["_parameters", "_buffers"])
 FORWARD_HOOKS = frozenset(["_forward_hooks", "_forward_pre_hooks"])
 STRUCTURE = frozenset(name for name in MODULE_BOOKKEEPING if "hooks" in name) | {"_modules"}
 UNWATCHED = MODULE_BOOKKEEPING - FORWARD_HOOKS - {"_non_persistent_buffers_set"}
+_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
@@ -678,6 +684,19 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def buffer_names(module: nn.Module) -> set[str]:
+    """Of those that are not saved."""
+    return module._non_persistent_buffers_set
+
+
+_structure = operator.attrgetter("__dict__", "_modules", "_parameters", "_forward_hooks_with_kwargs", *_HOOK_TABLES)
+
+
+def structure_tables(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    """The dicts that have their attributes, children, parameters and hooks. TorchScript's own are fixed."""
+    return [table for table in itertools.chain.from_iterable(map(_structure, modules)) if isinstance(table, dict)]
+
+
 def sharing_members(module: nn.Module) -> nn.Module:
     """A module with the same children, parameters and buffers, and no other attribute."""
     shell = nn.Module()
@@ -713,19 +732,7 @@ def forward_hooks(modules: Iterable[nn.Module]) -> list[Function]:
     return [hook for module in hooked for table in forward_hook_tables(module) for hook in table.values()]
 
 
-_hook_tables = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-_backward_tables = operator.attrgetter("_backward_hooks", "_backward_pre_hooks")
-_keyword_table = operator.attrgetter("_forward_hooks_with_kwargs")
-
-
-def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
-    return any(itertools.chain.from_iterable(map(_backward_tables, modules)))
-
-
-def is_marked_as_hooked(modules: Iterable[nn.Module]) -> bool:
-    return any(-1 in table for table in filter(None, map(_keyword_table, modules)))
+_hook_tables = operator.attrgetter(*_HOOK_TABLES)
 
 
 def hook_counts(modules: list[nn.Module]) -> int:
