@@ -88,7 +88,7 @@ def with_transformers(folder: Path) -> None:
     from swaprt.integrations import transformers as ours
 
     for name in ours.OVERRIDDEN:
-        owner = ours._Pipelined if name in vars(ours._Pipelined) else ours._SavingTogether
+        owner = ours._Pipelined if name in vars(ours._Pipelined) else ours._Beneath
         patches.method("Trainer's methods", owner, lambda own, *args, **kwargs: own(*args, **kwargs), name)
     sizes: dict[str, Any] = {"vocab_size": WIDTH, "n_embd": WIDTH, "n_head": 1, "n_layer": 2, "n_positions": WIDTH}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, use_cache=False)).save_pretrained(folder / "model")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -11,9 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from twins import chunks
 
 import swaprt
+from swaprt.comm.survival import Changes, surviving
 from swaprt.errors import PlacementError
+from swaprt.model.absent import is_away
 
 WIDTH, MICROBATCHES = 64, 2
+WITHIN_A_STEP = "read_a_gradient", "write_to_a_weight", "write_to_the_batches", "hook", "make_a_mistake", "move", "save"
+WITHIN_A_STEP += "load", "read_state", "clip", "evaluate", "freeze", "accumulate", "update"
 
 
 class Model(nn.Module):
@@ -69,6 +74,9 @@ class Unsplit:
         for weight, gradient in zip(self.model.parameters(), gradients, strict=True):
             weight.grad = gradient
 
+    def expect(self, batches):
+        pass
+
     def reassign(self, placement):
         pass
 
@@ -82,6 +90,7 @@ class Script:
     def __init__(self, seed, ranks, folder, split):
         self._draw, self._ranks, self._folder, self._split = random.Random(seed), ranks, folder, split
         self._files, self._saved, self._kept, self.done, self.pipe = {}, [], None, [], None
+        self._touched = ()
         torch.manual_seed(seed)
         draw = self._draw
         self._count = draw.randint(ranks + 2, 8)
@@ -116,7 +125,7 @@ class Script:
         self._open()
         try:
             seen = []
-            for name in [*self._draw.choices([*names, *["train"] * 4], k=14), "train", "read_state"]:
+            for name in [*self._draw.choices([*names, *["train", "call_in_a_loop"] * 4], k=14), "train", "read_state"]:
                 self.done.append(name)
                 torch.manual_seed(self._draw.randrange(1 << 30))
                 seen.append(getattr(self, name)())
@@ -142,6 +151,49 @@ class Script:
     def call(self):
         (loss := loss_fn(self.model, pairs())).backward()
         return loss.detach()
+
+    def call_in_a_loop(self):
+        """The step stays open, and anything may come between two of its calls, or after the last."""
+        seen, foreseen = [], self._draw.random() < 0.4
+        batches = [pairs() for _ in range(self._draw.randint(2, 5))]
+        if foreseen:
+            self.pipe.expect(batches)
+        for batch in batches:
+            (loss := F.mse_loss(output := self.model(batch[0]), batch[1])).backward()
+            self._touched = batch[0], output.detach(), batches[-1][0]
+            seen.append(loss.detach())
+            if self._draw.random() < 0.4:
+                self.done.append(f"({(name := self._draw.choice(WITHIN_A_STEP))})")
+                seen.append(getattr(self, name)())
+        return seen
+
+    def _some_weight(self):
+        return self._draw.choice(list(self.model.parameters()))
+
+    def read_a_gradient(self):
+        """Only the ranks that have it ask for it."""
+        weight = self._some_weight()
+        own = [float(weight.grad.sum())] if not is_away(weight) and weight.grad is not None else []
+        world = swaprt.init()._world
+        return max(surviving("testing", Changes.NOTHING, lambda: world.exchange("testing", list[float], own)))
+
+    def write_to_a_weight(self):
+        if not is_away(weight := self._some_weight()):
+            weight.data.mul_(0.9)
+
+    def write_to_the_batches(self):
+        for tensor in self._touched:
+            tensor.mul_(0.5)
+
+    def hook(self):
+        """The hook must see only the passes that come after it."""
+        layer = self.model.layers[self._draw.randrange(self._count)]
+        with layer.register_full_backward_pre_hook(lambda _, gradients: (2 * gradients[0],)):
+            return self.call()
+
+    def make_a_mistake(self):
+        with pytest.raises((RuntimeError, swaprt.SwaprtError)):
+            self.model(torch.ones(4, WIDTH + 1, dtype=torch.float64))
 
     def scaled(self):
         self.optimizer.zero_grad()

@@ -51,10 +51,12 @@ def over_budget_as_out_of_memory() -> Iterator[None]:
         raise WouldRunOutOfMemoryError(f"{error} As it is, the job would run out of memory.") from None
 
 
-def report(error: BaseException | None) -> Failure | None:
+def report(error: BaseException | None, remark: str = "") -> Failure | None:
     if error is None:
         return None
-    return Failure(type(error).__name__, str(error)[:4000], isinstance(error, SwaprtError), is_out_of_memory(error))
+    return Failure(
+        type(error).__name__, str(error)[:4000] + remark, isinstance(error, SwaprtError), is_out_of_memory(error)
+    )
 
 
 def shared_error(own: BaseException | None, reports: Sequence[Failure | None]) -> BaseException:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -59,15 +59,17 @@ def _norms(
     world = shares[0].split.weights.world
 
     def measure() -> tuple[Tensor, list[int]]:
-        speakers = {id(s.tensor): min(split.weights.keepers(s)) for split, states in shares for s in states}
-        counted = {id(tensor) for tensor in tensors if speakers.get(id(tensor), 0) == world.rank}
+        speakers = dict.fromkeys(map(id, tensors), 0)
+        for split, _ in shares:
+            speakers |= split.weights.census.speakers
+        counted = {identity for identity, rank in speakers.items() if rank == world.rank}
         with call_on(shares, name, lambda: f"{note}norm_type={order!r} for "):
             return clipping.norms(world, tensors, counted, order)
 
     return surviving(name, Changes.NOTHING, measure)
 
 
-def _total(each: Tensor, order: float, dtypes: Sequence[torch.dtype], error_if_nonfinite: bool) -> Tensor:
+def _total(each: Tensor, order: float, dtypes: Collection[torch.dtype], error_if_nonfinite: bool) -> Tensor:
     total = clipping.total(each, order).to(functools.reduce(torch.promote_types, dtypes or [torch.float32]).to_real())
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The gradients' norm of order {order} is non-finite, and error_if_nonfinite is set.")
@@ -87,7 +89,7 @@ def clip_by_norm(
         with each_alone():
             return original(listed or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     each, positions = _norms(shares, "clip_grad_norm_()", listed, order, f"max_norm={limit!r} and ")
-    total = _total(each, order, [private.gradient_dtype(listed[place]) for place in positions], error_if_nonfinite)
+    total = _total(each, order, private.gradient_dtypes(map(listed.__getitem__, positions)), error_if_nonfinite)
     clipping.scale_down(listed, limit, total)
     return total
 
@@ -135,7 +137,7 @@ def clip_for_accelerate(
     accelerator.unscale_gradients()
     order = float(norm_type)
     each, positions = _norms(shares, "accelerator.clip_grad_norm_()", listed, order, f"max_norm={max_norm!r} and ")
-    total = _total(each, order, [private.gradient_dtype(listed[place]) for place in positions], False)
+    total = _total(each, order, private.gradient_dtypes(map(listed.__getitem__, positions)), False)
     if max_norm != math.inf:
         clipping.scale_down(listed, float(max_norm), total)
     return total

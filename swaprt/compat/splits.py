@@ -30,7 +30,8 @@ class Split:
 
     def spread(self, states: Iterable[State]) -> list[State]:
         """Those that some rank lacks."""
-        return [state for state in states if len(self.weights.holders[state.index]) < self.weights.world.size]
+        spread = self.weights.census.spread
+        return [state for state in states if state.index in spread]
 
     def runs_anywhere(self, module: nn.Module) -> bool:
         """Whether each rank has all that a call of this module needs."""
@@ -80,7 +81,7 @@ def shares_of(tensors: Callable[[], Iterable[Tensor]], optimizer: Optimizer | No
     if not (splits := between_calls()):
         return []
     given = set(map(id, tensors()))
-    shares = [Share(split, [s for s in split.weights.anatomy.states if id(s.tensor) in given]) for split in splits]
+    shares = [Share(split, split.weights.anatomy.states_among(given)) for split in splits]
     return [
         Share(split, states)
         for split, states in shares
@@ -109,8 +110,8 @@ def call_on(shares: list[Share], name: str, note: Callable[[], str] = str) -> It
     def described() -> str:
         for share in shares:
             share.split.weights.anatomy.check_unchanged()
-        names = [state.name for share in shares for state in share.states]
-        return f"{note()}{len(names)} tensors from {names[0]} on"
+        states = [state for share in shares for state in share.states]
+        return f"{note()}{len(states)} tensors from {states[0].name} on"
 
     with weights.world.call_alike(name, described, shares[0].split.number):
         yield

@@ -327,7 +327,7 @@ class Calls:
             may_regroup = request.may_regroup and not any(own.ungrouped for own in openings)
             cutter.trim = self._trimming.way(self._call(request, parts, side, openings), request.batch, may_regroup)
             with torch.set_grad_enabled(request.training):
-                parts = cutter.split(request.batch, len(parts))
+                parts = parts if cutter.trim is padding.UNPADDED else cutter.split(request.batch, len(parts))
         planned = self._is_planned(request.function, request.training) and not request.backward_later
         return driver.fit(request.batch, parts) if planned else parts
 

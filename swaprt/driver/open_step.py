@@ -70,7 +70,7 @@ class OpenStep:
         settings = driver.planner.settings
         self._allowed = settings.may_split(self._world.size)
         self.foresight = Foresight(driver.runner, self._world.device)
-        self._code = users_code(dict.fromkeys(map(type, weights.anatomy.modules)))
+        self._code = users_code(weights.anatomy.modules)
         self._tried: weakref.WeakSet[Program] = weakref.WeakSet()  # a backward pass of these has run at once
         self._advised = False
         self._leaves_traces = False  # a run has changed a variable of the script's

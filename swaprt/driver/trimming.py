@@ -19,7 +19,7 @@ from swaprt.driver.cuts import trial_on
 from swaprt.driver.driver import Driver
 from swaprt.runtime.executor import Call
 from swaprt.runtime.microbatches import Microbatch, Microbatches, split, weigh
-from swaprt.runtime.padding import UNTRIMMED, Padding, Traits, Trim
+from swaprt.runtime.padding import UNPADDED, UNTRIMMED, Padding, Traits, Trim
 from swaprt.split.branches import Step, unproved
 from swaprt.split.sketches import Sketch, agree
 from swaprt.weights.store import Weights
@@ -47,7 +47,7 @@ class Trimming:
     def way(self, call: Call, batch: object, may_regroup: bool = True) -> Trim:
         """`call` has the batch's microbatches with their padding."""
         if not (traits := self._padding.traits(call.microbatches)).sides:
-            return Trim(False, 0)  # which drops nothing
+            return UNPADDED
         regroups = may_regroup and call.any_order and len(call.microbatches) > 1 and not isinstance(batch, Microbatches)
         kind, world = (traits, regroups, call.training), self._weights.world
         if (key := (kind, *(program.number for program in dict.fromkeys(call.programs)))) not in self._known:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -63,6 +64,7 @@ OVERRIDDEN = {  # of Trainer's methods, each with the first parameters that the 
     "compute_loss": "model inputs",
     "create_accelerator_and_postprocess": "",
     "evaluation_loop": "",
+    "floating_point_ops": "inputs",
     "get_batch_samples": "",
     "save_model": "output_dir _internal_call",
     "training_step": "model",
@@ -83,7 +85,7 @@ def pipelined(trainer: T, /, **options: Any) -> T:
         collectives.watch(job._world)  # a trainer has barriers before its pipeline exists
     count_one_process()
     subclass = () if trainer is transformers.Trainer else (trainer,)
-    bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _SavingTogether)
+    bases = subclass if issubclass(trainer, _Pipelined) else (_Pipelined, *subclass, _Beneath)
     return type(trainer.__name__, bases, {"_pipeline_options": options, "__module__": __name__})  # type: ignore[return-value]
 
 
@@ -132,9 +134,13 @@ class _Loss(DeclaresSideState):
             return trainer.compute_loss(trainer.model, batch["inputs"], **batch["options"]) * batch["factor"]
 
 
+@functools.cache
+def _is_a_librarys(cls: type) -> bool:
+    return not issubclass(cls, Tensor) and any(base.__module__.partition(".")[0] in _LIBRARIES for base in cls.__mro__)
+
+
 def _is_machinery(value: object) -> bool:
-    theirs = any(base.__module__.partition(".")[0] in _LIBRARIES for base in type(value).__mro__)
-    return theirs and not isinstance(value, Tensor) and not is_metric(value)
+    return _is_a_librarys(type(value)) and not is_metric(value)  # type: ignore[arg-type]
 
 
 class _Noted:
@@ -145,7 +151,10 @@ class _Noted:
         self.open = False  # `compute_loss` only notes its arguments
 
 
-class _SavingTogether(transformers.Trainer):
+_per_token: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # operations
+
+
+class _Beneath(transformers.Trainer):
     """It stands below the user's subclass. Some versions of transformers call `_save` only on the rank that writes."""
 
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -154,6 +163,15 @@ class _SavingTogether(transformers.Trainer):
                 type(self)._save(self, output_dir)
                 stack.enter_context(wrap(self, "_save", lambda *_, **__: None))
             super().save_model(output_dir, _internal_call)
+
+    def floating_point_ops(self: Any, inputs: Any) -> int:
+        """For each batch, the trainer would count all parameters again."""
+        name, model = getattr(self.model, "main_input_name", "input_ids"), self.model
+        if not isinstance(inputs, Mapping) or not isinstance(inputs.get(name), Tensor):
+            return super().floating_point_ops(inputs)
+        if model not in _per_token:
+            _per_token[model] = super().floating_point_ops({name: torch.empty(1)})
+        return _per_token[model] * inputs[name].numel()
 
 
 class _Pipelined:

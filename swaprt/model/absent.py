@@ -103,9 +103,8 @@ class Away(Tensor):
         cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        private_attribute = getattr(getattr(func, "__self__", None), "__name__", "").startswith("_")
-        with private.no_torch_function():
-            if func in _HARMLESS or private_attribute:
+        if func in _HARMLESS or getattr(getattr(func, "__self__", None), "__name__", "").startswith("_"):
+            with private.no_torch_function():
                 return func(*args, **kwargs)
         if _in_state_dicts and (func in _ALIASING or (func is Tensor.copy_ and not isinstance(args[1], Away))):
             return args[0]

@@ -129,6 +129,10 @@ class Anatomy:
     def own_states(self, module: nn.Module) -> list[int]:
         return self._own.get(id(module), [])
 
+    def states_among(self, identities: Collection[int]) -> list[State]:
+        tensors = [table[key] for state in self.states for table, key in state.slots[:1]]
+        return list(itertools.compress(self.states, map(identities.__contains__, map(id, tensors))))
+
     def states_in(self, module: nn.Module) -> set[int]:
         return {index for inner in module.modules() for index in self.own_states(inner)}
 

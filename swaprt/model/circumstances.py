@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import Contents, same
@@ -21,21 +21,33 @@ from swaprt.support import private
 from swaprt.support.objects import named_by
 from swaprt.support.tracebacks import is_users
 
-HELPERS = 2  # calls from a `forward` to a function whose variables count
+HELPERS = 3  # calls from a `forward` to a function whose variables count
 
 
 def _is_users(function: object) -> bool:
     return isinstance(function, types.FunctionType) and is_users(function.__code__.co_filename)
 
 
-def users_code(classes: Iterable[type]) -> list[types.FunctionType]:
-    """The `forward` of those modules that the user has written, with the helpers and Functions that they name."""
-    found: list[Any] = [own for cls in classes if _is_users(own := getattr(cls, "forward", None))]
-    for _ in range(HELPERS):
-        named = [thing for function in found for thing in named_by(function)]
-        functions = [t for t in named if isinstance(t, type) and issubclass(t, torch.autograd.Function)]
+@functools.cache
+def _names(code: types.CodeType) -> frozenset[str]:
+    """With those of the lambdas and comprehensions in it."""
+    return frozenset(code.co_names).union(*(_names(own) for own in code.co_consts if isinstance(own, types.CodeType)))
+
+
+def users_code(modules: Sequence[nn.Module]) -> list[types.FunctionType]:
+    """What the user has written of the modules' `forward`, with the methods, helpers and Functions that it names."""
+    classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__)
+    tables = [*map(vars, classes), *map(vars, modules)]
+    members = [(name, own) for table in tables for name, own in table.items() if _is_users(own)]
+    found, names = list[Any](), {"forward"}
+    for _ in range(1 + HELPERS):
+        named = [own.__globals__.get(name) for own in found for name in sorted(_names(own.__code__))]
+        named += [thing for function in found for thing in named_by(function)]
+        functions = [own for own in named if isinstance(own, type) and issubclass(own, torch.autograd.Function)]
         named += [getattr(cls, name) for cls in functions for name in ("forward", "backward")]
+        named += [own for name, own in members if name in names]
         found = list(dict.fromkeys([*found, *filter(_is_users, named)]))
+        names = names.union(*(_names(own.__code__) for own in found))
     return found
 
 
@@ -46,7 +58,7 @@ class Variables:
         self._globals = [
             (own.__globals__, name, own.__globals__[name])
             for own in functions
-            for name in own.__code__.co_names
+            for name in _names(own.__code__)
             if name in own.__globals__
         ]
         cells = [cell for own in functions for cell in own.__closure__ or () if cell != types.CellType()]

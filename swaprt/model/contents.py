@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import random
 import types
 from collections import deque
@@ -78,6 +80,11 @@ def same(one: Any, other: Any) -> bool:
 
 def items_of(container: Any) -> list[Any]:
     return [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else list(container)
+
+
+def _has(container: Any, items: list[Any]) -> bool:
+    now = items_of(container)
+    return len(now) == len(items) and (all(map(operator.is_, now, items)) or all(map(same, now, items)))
 
 
 def _bytes(tensor: Tensor) -> bytes:
@@ -165,11 +172,12 @@ class Contents:
                 self.others.append((value, _state(value)))
                 children = self.others[-1][1].values()
         for child in children if depth and len(children) <= LONG else ():
-            self.keep(child, depth - 1)
+            if type(child) not in SCALARS:
+                self.keep(child, depth - 1)
 
     def changed(self) -> bool:
         return (
-            any(not same(tuple(items_of(container)), tuple(items)) for container, items in self.containers)
+            not all(itertools.starmap(_has, self.containers))
             or any(kept.changed() for kept in self.tensors)
             or self.others_changed()
         )
@@ -182,7 +190,7 @@ class Contents:
 
     def restore(self) -> None:
         for container, items in self.containers:
-            if not same(tuple(items_of(container)), tuple(items)):
+            if not _has(container, items):
                 half = len(items) // 2
                 refill(
                     container,

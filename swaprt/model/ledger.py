@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from swaprt.model.contents import GENERATORS, LONG, SCALARS, Contents, is_opaque_class, same, slots_of
+from swaprt.model.contents import GENERATORS, LONG, Contents, is_opaque_class, same, slots_of
 from swaprt.model.snapshot import ABSENT
 from swaprt.support import private, tree
 
 DEPTH = 12
 ITEM, ATTRIBUTE = 0, 1
+_BUILT_IN = dict, list, tuple
 Path = tuple[tuple[int, Hashable], ...]
 Places = Mapping[Path, object]  # outer ones first
 
@@ -51,36 +52,41 @@ class Nest:
         self.paths: list[Path] = []
         self.wholes: dict[Path, Contents] = {}  # sets, arrays and the like, which have no paths within them
         self._views: list[Collection[object]] = []  # they follow their containers
-        self._key_views: list[Collection[object]] = []
-        pending, seen = deque[tuple[Path, Any]]([((), root)]), set(skipped)
-        while pending:
-            path, holder = pending.popleft()
-            if id(holder) in seen or len(path) > DEPTH:
+        self._dicts: list[dict[Any, Any]] = []
+        holders: list[tuple[Path, Any]] = [((), root)]
+        seen = set(skipped)
+        for path, holder in holders:  # which grows, from the outer ones inwards
+            if (identity := id(holder)) in seen or path[DEPTH:]:
                 continue
-            seen.add(id(holder))
-            for kind, table in self._tables(path, holder):
-                is_dict = isinstance(table, dict)
-                self._views.append(dict.values(table) if is_dict else table)
-                self._key_views += [dict.keys(table)] if is_dict else []
-                for key, value in dict.items(table) if is_dict else enumerate(table):
-                    self.paths.append((*path, (kind, key)))
-                    if not is_leaf_class(type(value)):
-                        pending.append((self.paths[-1], value))
+            seen.add(identity)
+            shape = _shape_of(type(holder))
+            if shape.irregular or (shape.items and len(holder) > 4 * LONG):
+                self.wholes[path] = Contents(2)
+                self.wholes[path].keep(holder)
+                continue
+            if shape.items:
+                holders += self._enter(path, ITEM, holder, shape.keyed)
+            if shape.attributes:
+                holders += self._enter(path, ATTRIBUTE, holder.__dict__, True)
+        self._key_views = list(map(dict.keys, self._dicts))
         self._outline = self._read_outline()
 
-    def _tables(self, path: Path, holder: Any) -> list[tuple[int, Any]]:
-        has_items = isinstance(holder, dict | list | tuple)
-        if _is_irregular(type(holder)) or (has_items and len(holder) > 4 * LONG):  # type: ignore[arg-type]
-            self.wholes[path] = Contents(2)
-            self.wholes[path].keep(holder)
-            return []
-        return [(ITEM, holder)] * has_items + ([(ATTRIBUTE, vars(holder))] if hasattr(holder, "__dict__") else [])
+    def _enter(self, path: Path, kind: int, table: Any, keyed: bool) -> Iterable[tuple[Path, Any]]:
+        """Returns its places that have further ones."""
+        view = dict.values(table) if keyed else table
+        paths = [(*path, (kind, key)) for key in (dict.__iter__(table) if keyed else range(len(table)))]
+        self.paths += paths
+        self._views += [view]
+        self._dicts += [table] * keyed
+        return itertools.compress(
+            zip(paths, view, strict=True), map(operator.not_, map(is_leaf_class, map(type, view)))
+        )
 
     def _read_outline(self) -> tuple[list[int], list[object]]:
-        return list(map(len, self._views)), list(itertools.chain.from_iterable(self._key_views))
+        return list(map(len, self._views)), list(itertools.chain(*self._key_views))
 
     def values(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._views))
+        return list(itertools.chain(*self._views))
 
     def places(self) -> dict[Path, object]:
         return dict(zip(self.paths, self.values(), strict=True))
@@ -92,11 +98,22 @@ class Nest:
         return list(itertools.compress(itertools.count(), map(operator.is_not, one, other)))
 
 
-@functools.lru_cache(maxsize=256)
-def _is_irregular(cls: type) -> bool:
-    if issubclass(cls, dict | list | tuple):
-        return False
-    return issubclass(cls, (set, deque, np.ndarray, *GENERATORS)) or bool(slots_of(cls))
+class _Shape(NamedTuple):
+    """Of a class's instances."""
+
+    items: bool
+    keyed: bool
+    attributes: bool
+    irregular: bool  # it has no paths within it
+
+
+def _shape(cls: type) -> _Shape:
+    items = issubclass(cls, _BUILT_IN)
+    irregular = not items and (issubclass(cls, (set, deque, np.ndarray, *GENERATORS)) or bool(slots_of(cls)))
+    return _Shape(items, issubclass(cls, dict), cls.__dictoffset__ != 0, irregular)
+
+
+_shape_of: Callable[[type], _Shape] = functools.lru_cache(maxsize=256)(_shape)
 
 
 class Ledger:
@@ -109,9 +126,11 @@ class Ledger:
     def _scan(self) -> None:
         self._nest = Nest(self.root, self._skipped)
         self._values = self._nest.values()
-        self._tensors: dict[int, Tensor] = {}  # by position
-        self._versions: dict[int, int] = {}
-        self._count([index for index, value in enumerate(self._values) if type(value) not in SCALARS])
+        with_tensors = list(map(isinstance, self._values, itertools.repeat(Tensor)))
+        tensors = dict(itertools.compress(enumerate(self._values), with_tensors))
+        counted = map(operator.not_, map(Tensor.is_inference, tensors.values()))
+        self._tensors: dict[int, Tensor] = dict(itertools.compress(tensors.items(), counted))  # by position
+        self._versions = dict(zip(self._tensors, private.versions(self._tensors.values()), strict=True))
 
     def _count(self, positions: Iterable[int]) -> None:
         for index in positions:
@@ -153,10 +172,10 @@ def differences(old: Places, new: Places) -> list[Change]:
     """The outermost changes that lead from one to the other, in an order in which `put` can make them."""
     replaced: set[Path] = set()
     changes = []
-    for path, value in new.items():
+    for (path, value), before in zip(new.items(), map(old.get, new, itertools.repeat(ABSENT)), strict=True):
         if path[:-1] in replaced:
             replaced.add(path)
-        elif (before := old.get(path, ABSENT)) is not value and (type(value) is tuple or not same(before, value)):
+        elif before is not value and (type(value) in (tuple, Tensor) or not same(before, value)):
             replaced.add(path)
             changes.append(Change(path, value))
     gone = [path for path in reversed(list(old)) if path not in new and path[:-1] not in replaced]
@@ -165,15 +184,18 @@ def differences(old: Places, new: Places) -> list[Change]:
 
 def find(holder: Any, path: Path) -> Any:
     for kind, key in path:
-        table = vars(holder) if kind == ATTRIBUTE else holder
-        holder = dict.__getitem__(table, key) if isinstance(table, dict) else table[key]
+        table = holder.__dict__ if kind == ATTRIBUTE else holder
+        holder = table[key] if type(table) in _BUILT_IN or not isinstance(table, dict) else dict.__getitem__(table, key)
     return holder
 
 
 def put(root: object, path: Path, value: object) -> None:
     """Past any methods of the holder's own. A tuple is replaced by a new one."""
     holder, (kind, key) = find(root, path[:-1]), path[-1]
-    table: Any = vars(holder) if kind == ATTRIBUTE else holder
+    table: Any = holder.__dict__ if kind == ATTRIBUTE else holder
+    if type(table) is dict and value is not ABSENT:  # the usual case
+        table[key] = value
+        return
     if isinstance(table, tuple):
         items, structure = tree.flatten(table, stop=lambda inner: inner is not table)
         items[operator.index(key)] = value  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, cast
@@ -52,7 +53,8 @@ class Kept:
         with private.no_torch_function(), private.no_dispatch_modes():
             for table in tables:
                 self._parts[0].keep(table, DEPTH)
-                self._parts[1].keep(tuple(value for value in table.values() if isinstance(value, Tensor)))
+                tensors = itertools.compress(table.values(), map(isinstance, table.values(), itertools.repeat(Tensor)))
+                self._parts[1].keep(tuple(tensors))
 
     def changed(self) -> bool:
         with private.no_torch_function(), private.no_dispatch_modes():

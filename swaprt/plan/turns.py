@@ -36,6 +36,7 @@ from swaprt.plan.simulate import Timeline, peak_bytes, simulate
 
 CALLS = 8  # in an update, as far as prices go. The schedule itself need not know.
 LEEWAY = 1.02  # a turn may grow by this factor, rather than put work off to the next
+LATE = 0.2  # of a backward pass: a rank that has nothing to fill a wait with expects its gradient so much later
 PATIENCE = 0.1  # how much of a weight action's length to wait for other work instead
 
 # Why an action may run. One of each kind is taken only if there is none of an earlier kind.
@@ -192,7 +193,9 @@ class _Turn:
             return
         if recomputes := stage.recompute > 0 and start > now and self._sizes[s][RECOMPUTE][0] <= room:
             start = max(now, start - lengths[RECOMPUTE])
-        if self._is_in_time(stage.rank, start + lengths[BACKWARD], deadline, lengths[WEIGHT] * self._defers[s]):
+        just_made = (BACKWARD, s + 1, k) in self._ends and not self._defers[s] and not recomputes
+        late = max(0.0, self._ends[BACKWARD, s + 1, k] + LATE * lengths[BACKWARD] - start) if just_made else 0.0
+        if self._is_in_time(stage.rank, start + late + lengths[BACKWARD], deadline, lengths[WEIGHT] * self._defers[s]):
             why = _IN_TIME
         elif k < self._needed[s]:
             why = _NEEDED

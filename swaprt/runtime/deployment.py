@@ -120,9 +120,15 @@ class Deployment:
     ) -> Timetable:
         """For `count` microbatches, each of which follows one of the distinct `programs`, and may have its own size."""
         sizes, stages = None, programs[0].stages
-        if elements and passes is Passes.BOTH and len(stages) > 1 and self.plan.policy.rooms and not self.deterministic:
+        if (
+            len(elements) > 1
+            and passes is Passes.BOTH
+            and len(stages) > 1
+            and self.plan.policy.rooms
+            and not self.deterministic
+        ):
             sizes = Sizes(tuple(ordering.scales(elements, programs[0].footprint.elements)), self.flexible)
-        key = count, passes.value, sizes, *(program.number for program in programs)
+        key = count, passes.value, sizes and ordering.profile(sizes.scales), *(program.number for program in programs)
         if key not in self.timetables:
             if len(self.timetables) >= KEPT:
                 del self.timetables[next(iter(self.timetables))]

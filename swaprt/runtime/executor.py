@@ -42,7 +42,7 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
 from swaprt.model.findings import Findings
 from swaprt.model.logits import Heads
-from swaprt.model.side_state import SideState
+from swaprt.model.side_state import Kept, SideState
 from swaprt.plan.schedule import BACKWARD, Action
 from swaprt.runtime.additions import Additions
 from swaprt.runtime.compiling import Compiler
@@ -248,6 +248,7 @@ class Execution:
         self._random = None if call.stream or call.resumed else randomness.capture(world.device)
         self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
+        self._side: Kept | None = None
         self._parts: list[Handover] = []  # that wait to meet the others
         self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
 
@@ -266,8 +267,7 @@ class Execution:
 
     def _annotate(self, error: Exception) -> None:
         where = f"this was at step {self.call.step}, on rank {self.world.rank}, in {self.world.state.activity}."
-        late = f" That backward pass belongs to the call at {self.call.origin}." if self.call.origin else ""
-        tracebacks.annotate(error, where + late)
+        tracebacks.annotate(error, f"{where} {lateness(self.call.origin)}" if self.call.origin else where)
 
     def object_if(self, check: Callable[[], None]) -> None:
         """For a check that has waited until the end of a call of one microbatch."""
@@ -371,7 +371,7 @@ class Execution:
         with self.watch.stage(run, None if copied else batch, microbatch == 0, units):
             finished = False
             try:
-                with swapping or _NOTHING, _NOTHING if last else call.side.untouched():
+                with swapping or _NOTHING, _NOTHING if last or not call.side.tables else self._side_untouched():
                     with executor.heads.running() if program.heads else _NOTHING:
                         result = run(lambda: call.function(self.anatomy.model, batch), last)
                 result = tree.map_tensors(logits.real, result) if program.heads else result
@@ -401,6 +401,16 @@ class Execution:
                 flight.outputs, flight.seeds = roots
             elif record.findings.in_backward:  # its backward is wanted only for the state that it changes
                 flight.outputs, flight.seeds = roots.tensors, list(map(torch.zeros_like, roots.gradients))
+
+    @contextlib.contextmanager
+    def _side_untouched(self) -> Iterator[None]:
+        """Only the last stage adds to the side state, so on any other rank one copy serves all microbatches."""
+        if self._side is None or self.ranks[-1] == self.world.rank:
+            self._side = self.call.side.keep()
+        try:
+            yield
+        finally:
+            self._side.restore()
 
     def _call_layer(
         self,
@@ -546,6 +556,10 @@ _HANDLERS = (  # by kind
     Execution._send_gradients,
     Execution._receive_gradients,
 )
+
+
+def lateness(origin: str) -> str:
+    return f"This is from the backward pass of an earlier call of the model, at {origin}."
 
 
 def _label(what: str, stage: int, microbatch: int) -> str:

@@ -74,7 +74,8 @@ class ExternalParameters:
     @contextlib.contextmanager
     def watching(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
         """Around a call. It finds those of the optimizers' parameters that no walk of a graph has."""
-        others = [p for own in optimizers for p in parameters_of(own) if id(p) not in self._own]
+        stepped = [p for own in optimizers for p in parameters_of(own)]
+        others = [p for p, identity in zip(stepped, map(id, stepped), strict=True) if identity not in self._own]
 
         def gradients() -> list[object]:
             return [None if p.grad is None else (id(p.grad), private.version(p.grad)) for p in others]

@@ -23,8 +23,7 @@ class Flags:
     """Of this rank's weights, during one call."""
 
     def __init__(self, weights: Weights) -> None:
-        rank, holders = weights.world.rank, weights.holders
-        self._local = [pair for pair in weights.anatomy.weights if rank in holders[pair[0].index]]
+        self._local = weights.census.local
         self._tensors = [tensor for _, tensor in self._local]
         self._start = self._latest = private.gradient_flags(self._tensors)
 

@@ -73,7 +73,7 @@ class Microbatch:
         return True
 
     def elements(self) -> int:
-        return sum(tensor.numel() for tensor in tree.tensors(self.leaves)) or 1
+        return sum(map(torch.numel, tree.tensors(self.leaves))) or 1
 
     def tokens(self) -> int:
         """The elements of its largest table of integers, padding included."""
@@ -252,8 +252,8 @@ class Digests:
         for leaf in map(leaves.__getitem__, _by_name(structure)):
             if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
                 plain.append(leaf.shape)
-                if leaf.numel() and not (computed and not leaf.is_cpu and leaf.is_floating_point()):
-                    sample = leaf.detach().reshape(-1)[:: leaf.numel() // SAMPLED | 1]
+                if (count := leaf.numel()) and not (computed and not leaf.is_cpu and leaf.is_floating_point()):
+                    sample = leaf.detach().reshape(-1)[:: count // SAMPLED | 1]
                     sample = sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
                     if sample.is_cpu:
                         samples.append(sample)

@@ -28,6 +28,7 @@ class Trim(NamedTuple):
 
 
 BEST = Trim(True, 0)
+UNPADDED = Trim(False, 0)  # this very object stands for a batch that has nothing to drop
 UNTRIMMED = Trim(False, 1 << 30)
 
 
@@ -58,7 +59,7 @@ def _names(structure: tree.Structure) -> list[tuple[str, str]]:
 
 
 def _is_table(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.dim() > 1 and leaf.layout is torch.strided and leaf.shape[1] > 0
+    return isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.layout is torch.strided and leaf.shape[1] > 0
 
 
 class Padding:
@@ -66,12 +67,17 @@ class Padding:
         self.name, self.tentative = name, isinstance(name, Tentative)
         self._apart: set[tuple[str, str]] = set()  # leaves that have had another length than their mask, as targets may
 
+    def _places(self, part: Microbatch) -> list[int]:
+        """Of the masks among the leaves."""
+        named = zip(_names(part.structure), part.leaves, strict=True)
+        return [
+            i for i, ((_, key), leaf) in enumerate(named) if key == self.name and _is_table(leaf) and leaf.ndim == 2
+        ]
+
     def _masks(self, part: Microbatch) -> dict[int, list[int]]:
         """The positions of the masks among the leaves, each with those of the leaves that it covers."""
         names, leaves = _names(part.structure), part.leaves
-        masks = [
-            i for i, (_, key) in enumerate(names) if key == self.name and _is_table(leaves[i]) and leaves[i].dim() == 2
-        ]
+        masks = self._places(part)
         found: dict[int, list[int]] = {mask: [] for mask in masks}
         for mask in masks:
             prefix = names[mask][0] if len(masks) > 1 else ""
@@ -134,7 +140,7 @@ class Padding:
 
     def widest(self, parts: Sequence[Microbatch]) -> tuple[int, Microbatch]:
         """Of those that have padding, with its columns."""
-        masks = [(part.leaves[mask], part) for part in parts for mask in self._masks(part)]
+        masks = [(part.leaves[mask], part) for part in parts for mask in self._places(part)]
         return max(((mask.shape[1], part) for mask, part in masks if not mask.all()), key=lambda entry: entry[0])
 
     def probe(self, parts: Sequence[Microbatch], traits: Traits, lengths: Sequence[int]) -> Microbatch:

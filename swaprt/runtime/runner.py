@@ -28,7 +28,7 @@ from swaprt.model.snapshot import Key, value_of
 from swaprt.runtime import flags, replicas
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call, Execution, Executor, Owner
+from swaprt.runtime.executor import Call, Execution, Executor, Owner, lateness
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.program import Program
@@ -262,14 +262,14 @@ class Runner:
                 sums.wait()
             merging.finish()
             summary, numbers = execution.collector.summary()
-            late_error, wrong = turn.take_late_error(), turn.wrong_guess()
+            (late_error, origin), wrong = turn.take_late_error(), turn.wrong_guess()
             undoable = self.watch.undoable()
             execution.error = late_error or execution.error or (None if undoable else wrong)
             closing = Closing(
                 summary,
                 sums.had if sums else {},
                 bool(late := sums.late() | sums.shared(own_flags.unsummed()) if sums else {}),
-                report(execution.error),
+                report(execution.error, origin and f" ({lateness(origin)})"),
                 _objection(execution),
                 undoable and late_error is None and all(part.undoable() for part in call.microbatches),
                 None if self.watch.noted is noted else self.watch.noted,

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from swaprt.plan.ordering import GROWTH, profile
 from swaprt.plan.schedule import (
     RECEIVE_GRADIENTS,
     RECEIVE_VALUES,
@@ -81,7 +82,7 @@ class Sizes(NamedTuple):
 
 def _fitted(stages: list[Stage], policy: Policy, sizes: Sizes) -> dict[int, list[Action]] | None:
     """The fastest schedule for these sizes that has room. With more in flight, a long microbatch holds up fewer."""
-    count, growth = len(sizes.scales), max(1.0, *sizes.scales) ** 2
+    count, growth = len(sizes.scales), (GROWTH ** profile(sizes.scales)[-1]) ** 2
     found: list[tuple[float, int, dict[int, list[Action]]]] = []
     looser = [replace(policy, slack=policy.slack + more, forward_first=True) for more in (0, 1, 3)]
     for tried in [policy, *looser * sizes.flexible][: 1 + EFFORT // (count * len(stages))]:

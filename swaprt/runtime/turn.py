@@ -28,12 +28,12 @@ class Turn:
     def programs(self) -> list[Program]:
         return list(dict.fromkeys(own for one in (self.lead, *self.owed) for own in one.call.programs))
 
-    def take_late_error(self) -> Exception | None:
-        """An execution that has failed goes on sending empty messages, and its error is raised once."""
-        errors = [execution.error for execution in self.owed if execution.error is not None]
+    def take_late_error(self) -> tuple[Exception | None, str]:
+        """With the place of its call. Its execution goes on sending empty messages, and raises no more."""
+        errors = [(own.error, own.call.origin) for own in dict.fromkeys([*self.owed, self.lead]) if own.error]
         for execution in self.owed:
             execution.error = None
-        return errors[0] if errors else None
+        return errors[0] if errors and errors[0][1] else (None, "")
 
     def wrong_guess(self) -> Exception | None:
         failed = (own.error or (own.objection and own.objection[1]) for own in self.foreseen)

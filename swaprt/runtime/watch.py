@@ -21,12 +21,12 @@ from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import Contents, items_of
 from swaprt.model.findings import Findings, findings_of
-from swaprt.model.ledger import is_leaf_class
 from swaprt.model.randomness import PythonRandom
 from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
 from swaprt.model.statistics import mergeable
 from swaprt.runtime.program import Program
 from swaprt.runtime.replicas import Growth, unreplicable
+from swaprt.split.effects import changeable
 from swaprt.split.interception import report_access
 from swaprt.split.replay import Run
 from swaprt.split.tape import Handover
@@ -90,10 +90,9 @@ class WatchedRun(Run):
         given = None
         if self._open_regions and module is not None:
             self._check_kept(key)
-        for value in (*args, *kwargs.values()) if module is not None and key in self.program.pure else ():
-            if not all(map(is_leaf_class, map(type, value if type(value) is tuple else (value,)))):
-                given = given or Contents(tensors=False)
-                given.keep(value, depth=1)
+        for _, value in changeable(args, kwargs) if module is not None and key in self.program.pure else ():
+            given = given or Contents(tensors=False)
+            given.keep(value, depth=1)
         held = list(map(items_of, self._named)) if module is not None else []
         result = super().execute(key, func, args, kwargs, operands, module)
         for container, old in zip(self._named, held, strict=False):

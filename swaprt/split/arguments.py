@@ -47,14 +47,14 @@ class Given:
 
     tag: Tag
     reference: weakref.ref[Tensor]
-    version: int
+    version: int  # or -1, if it was made in inference mode and counts no writes
     outline: tuple[torch.Size, torch.dtype, torch.device]
     copy: Tensor | None  # if it is small
     is_input: bool  # it is in no cache or other such object
 
     def intact(self) -> Tensor | None:
         tensor = self.reference()
-        if tensor is None or self.copy is not None or tensor.is_inference():
+        if tensor is None or self.copy is not None or self.version < 0:
             return tensor
         return tensor if private.VERSION_GETTER(tensor) == self.version else None
 
@@ -84,16 +84,17 @@ class Arguments:
             self._tensor_places = [(index, self._start[index]) for index in things if type(self._start[index]) is Given]
 
     def _enter(self, value: object, number: int, inputs: set[int]) -> object:
-        if id(value) in self._tags and (tag := self.tag_of(value)) is not None:
+        if (identity := id(value)) in self._tags and (tag := self.tag_of(value)) is not None:
             return self._given.get(tag, value)
         tag = GIVEN, number
         if not isinstance(value, Tensor):
             self.name(tag, value)
             return value
-        self._tags[id(value)] = tag, weakref.ref(value)
+        self._tags[identity] = tag, (reference := weakref.ref(value))
         outline = value.shape, value.dtype, value.device
+        version = -1 if value.is_inference() else private.VERSION_GETTER(value)
         kept = value.clone() if value.numel() <= 1 and is_small(value) else None
-        self._given[tag] = Given(tag, weakref.ref(value), private.version(value), outline, kept, id(value) in inputs)
+        self._given[tag] = Given(tag, reference, version, outline, kept, identity in inputs)
         return self._given[tag]
 
     # Tags
@@ -103,8 +104,10 @@ class Arguments:
         self._tags[id(thing)] = tag, itertools.repeat(thing).__next__  # called as a weak reference is
 
     def tag_of(self, thing: object) -> Tag | None:
-        tag, reference = self._tags.get(id(thing), (None, None))
-        return tag if reference is not None and reference() is thing else None
+        if (identity := id(thing)) not in self._tags:
+            return None
+        tag, reference = self._tags[identity]
+        return tag if reference() is thing else None
 
     def find(self, tag: Tag) -> Any:
         """None if this rank does not have it."""
@@ -123,7 +126,9 @@ class Arguments:
 
     def is_as_given(self, tensor: Tensor) -> bool:
         given = self._given.get(self.tag_of(tensor) or (0, 0))
-        return given is not None and (tensor is not given.reference() or private.version(tensor) == given.version)
+        return given is not None and (
+            tensor is not given.reference() or private.version(tensor) == max(given.version, 0)
+        )
 
     def tensors(self) -> list[Tensor]:
         return [tensor for given in self._given.values() if (tensor := given.reference()) is not None]
@@ -198,13 +203,13 @@ class Arguments:
         now, start = self._places(), dict(zip(self._nest.paths, self._start, strict=True))
         for index, given in self._tensor_places:
             path = self._nest.paths[index]
-            if isinstance(tensor := now.get(path), Tensor) and self.tag_of(tensor) == given.tag:
+            if path in now and self.tag_of(tensor := now[path]) == given.tag:
                 if given.is_input or given.copy is None or torch.equal(tensor, given.copy):
                     start[path] = tensor
         changed = [path for path, contents in self._nest.wholes.items() if path in now and contents.changed()]
         return ledger.differences(start, now) + [Change(path, now[path], True) for path in changed]
 
-    def _places(self) -> dict[Path, object]:
+    def _places(self) -> dict[Path, Any]:
         values = self._nest.values()
         differing = self._nest.differing(values, self._start)
         changed = [*map(values.__getitem__, differing or ()), *map(self._start.__getitem__, differing or ())]

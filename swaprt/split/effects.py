@@ -96,7 +96,10 @@ class Teller(Codec):
             return Unavailable(str(what))
 
     def freeze_tensor(self, tensor: Tensor) -> Frozen:
-        tag, arguments = self.arguments.tag_of(tensor), self.arguments
+        return self._describe(tensor, self.arguments.tag_of(tensor))
+
+    def _describe(self, tensor: Tensor, tag: Tag | None) -> Frozen:
+        arguments = self.arguments
         if tag is None:
             tag = next(self.tags)
             arguments.name(tag, tensor)
@@ -110,6 +113,8 @@ class Teller(Codec):
     def thaw_tensor(self, frozen: Frozen) -> Tensor:
         tag, layer, shape, dtype, on_host, traced, contents = frozen["about"]
         tensor, device = self.arguments.find(tag), _CPU if on_host else self._device
+        if tensor is not None and contents is None:  # the usual case, on the rank that has made it
+            return tensor
         if contents is not None and tensor is None:
             tensor = torch.tensor(contents, dtype=tree.DTYPES[dtype], device=device).view(shape).clone()
         elif contents:
@@ -121,8 +126,9 @@ class Teller(Codec):
         return tensor
 
     def tell(self, change: Change) -> Told:
-        if isinstance(change.value, Tensor) and SCALARS.issuperset(map(type, map(_KEY, change.path))):
-            return change.path, self.freeze_tensor(change.value)  # most are such, and it needs no more packing
+        value: Any = change.value
+        if type(value) in (Tensor, Shadow) and set(map(type, map(_KEY, change.path))) <= SCALARS:
+            return change.path, self.freeze_tensor(value)  # most are such, and it needs no more packing
         path = tuple((kind, self.freeze(key)) for kind, key in change.path)
         refilled = change.in_place and not isinstance(change.value, Tensor)
         return to_bytes((path, Codec.freeze(self, change.value) if refilled else self.freeze(change.value), refilled))
@@ -147,13 +153,13 @@ def from_bytes(data: bytes) -> Frozen:
     return tree.unflatten(*tree.unpack(data))
 
 
-def changeable(args: Args, kwargs: Kwargs) -> list[tuple[int | str, object]]:
+def changeable(args: Args, kwargs: Kwargs) -> list[tuple[Any, object]]:
     """Those of a layer's arguments that it could change."""
-    return [
-        (key, value)
-        for key, value in (dict[int | str, object](enumerate(args)) | kwargs).items()
-        if not all(map(ledger.is_leaf_class, map(type, value if type(value) is tuple else (value,))))
-    ]
+    found: list[tuple[Any, object]] = []
+    for key, value in itertools.chain(enumerate(args), kwargs.items()):
+        if not (ledger.are_leaves(value) if type(value) is tuple else ledger.is_leaf_class(type(value))):
+            found.append((key, value))
+    return found
 
 
 class Effects:
@@ -166,12 +172,14 @@ class Effects:
         self.handed: dict[int, object] = {}  # to any layer, by id
 
     def around(self, site: int, args: Args, kwargs: Kwargs, call: Callable[[], object]) -> object:
+        ledgers: dict[object, Ledger] = {}
         with private.no_torch_function():
-            ledgers: dict[object, Ledger] = {key: self._ledger(value) for key, value in changeable(args, kwargs)}
-            if self._captures:
-                ledgers[None] = self._ledger(self._captures)
+            for key, value in changeable(args, kwargs) + [(None, self._captures)] * bool(self._captures):
+                ledgers[key] = self._ledger(value)
         result, teller, told = call(), self._teller, []
         teller.tags = zip(itertools.repeat(site), itertools.count())
+        if not ledgers:
+            return result
         with private.no_torch_function(), private.no_dispatch_modes():
             for key, own in ledgers.items():
                 for change in own.update():
@@ -183,12 +191,12 @@ class Effects:
         return result
 
     def _ledger(self, value: object) -> Ledger:
-        self.handed[id(value)] = value
-        if id(value) in self._ledgers:
-            self._ledgers[id(value)].update()  # what glue does, each stage does itself
+        self.handed[identity := id(value)] = value
+        if identity in self._ledgers:
+            self._ledgers[identity].update()  # what glue does, each stage does itself
         else:
-            self._ledgers[id(value)] = Ledger(value)
-        return self._ledgers[id(value)]
+            self._ledgers[identity] = Ledger(value)
+        return self._ledgers[identity]
 
     def replay(self, site: int, args: Args, kwargs: Kwargs) -> None:
         if site in self._told:
@@ -231,7 +239,7 @@ class Reporter(Teller):
     def freeze_tensor(self, tensor: Tensor) -> Frozen:
         tag = self.arguments.tag_of(tensor)
         if tag is not None and self.in_cache and not self._captured:  # the usual case
-            return super().freeze_tensor(tensor)
+            return self._describe(tensor, tag)
         number = self._number_of(tensor)
         if number is not None and self.in_cache and tag is None and not is_small(tensor):
             if type(tensor) is Ghost:
@@ -243,7 +251,7 @@ class Reporter(Teller):
             tag is None or self._captured or (number is not None and not self.in_cache)
         ):
             return self.deliver(tensor)
-        return super().freeze_tensor(tensor)
+        return self._describe(tensor, tag or self.arguments.tag_of(tensor))
 
     def deliver(self, tensor: Tensor) -> Frozen:
         self.delivered.append(tensor)

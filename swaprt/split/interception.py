@@ -48,9 +48,9 @@ current = _Current()
 def call_module(module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
     """The interceptor of every module that is a layer."""
     run = current.run
-    if run is None or run.inside or id(module) not in run.route.layers:
+    if run is None or run.inside or (identity := id(module)) not in run.route.layers:
         return call(*args, **kwargs)
-    return run.layer(run.route.layers[id(module)], module, call, args, kwargs)
+    return run.layer(run.route.layers[identity], module, call, args, kwargs)
 
 
 def _kept_region() -> contextlib.AbstractContextManager[object] | None:

@@ -311,9 +311,7 @@ class Recorder(Probe):
         self._in_site = True
         self._shapes = [(t, t.shape) for t in operands if self.value_of(t) is not None]
 
-    def _note(
-        self, key: str, result: object, args: Args, kwargs: Kwargs, operands: list[Tensor], before: object
-    ) -> Any:
+    def _note(self, key: str, result: object, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
         site = self.count
         for tensor in tree.tensors(result):
             self.makers.pop(tensor, None)  # a custom Function may return what a layer in it made

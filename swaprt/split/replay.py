@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -60,6 +61,7 @@ HOST_READS = frozenset(
     [Tensor.__bool__, Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__]
 )
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+Versions = dict[int, int]
 Needed = Callable[["Run", str], Callable[[int], bool] | None]
 
 _CPU, _NOTHING = torch.device("cpu"), contextlib.nullcontext()
@@ -150,7 +152,7 @@ class Run(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.inside or func in METADATA:
             return func(*args, **kwargs)
-        operands = tree.tensors(kwargs, tree.tensors(args)) if kwargs else tree.tensors(args)
+        operands = tree.tensors((*args, *kwargs.values()) if kwargs else args)
         derived, unit = self._classify(operands)
         if unit is not None and func in FLAG_SETTERS:
             self._flags.setdefault(id(args[0]), (args[0], args[0].requires_grad))
@@ -183,7 +185,7 @@ class Run(TorchFunctionMode):
             self.inside, self._on = True, False  # nothing follows that needs a tape, so the rest is plain PyTorch
             return call(*args, **kwargs)
         try:
-            operands = tree.tensors(kwargs, tree.tensors(args)) if kwargs else tree.tensors(args)
+            operands = tree.tensors((*args, *kwargs.values()) if kwargs else args)
             if self._applying is None and self.effects is not None:
                 site = functools.partial(self._site, name, name, call, args, kwargs, operands, module)
                 return self.effects.around(self.count, args, kwargs, site)
@@ -219,7 +221,7 @@ class Run(TorchFunctionMode):
         with private.no_torch_function():
             self._applying = key, operands, [generator.get_state() for generator in self.route.generators]
             self.begin_site(key, args, kwargs, operands)
-            before = [(position, -1 if writes else version) for position, version in self._versions(operands)]
+            before = {position: -1 if writes else version for position, version in self._versions(operands).items()}
             if (unit := self._classify(operands)[1]) is not None:
                 self._enter_nested(unit, operands)
             self._check(operands)
@@ -250,7 +252,7 @@ class Run(TorchFunctionMode):
         """If it is a value, or the ghost of one."""
         if type(tensor) is Ghost:
             return tensor.number
-        return None if (value := self.value_of(tensor)) is None else value.numbers[0]
+        return None if id(tensor) not in self.values or (value := self.value_of(tensor)) is None else value.numbers[0]
 
     def _born(self, tensor: Tensor) -> int:
         return -1 if (number := self.number_of(tensor)) is None else number >> 20
@@ -266,10 +268,12 @@ class Run(TorchFunctionMode):
 
     def _classify(self, operands: list[Tensor]) -> tuple[bool, str | None]:
         derived, unit = False, None
-        for tensor in operands:
-            unit = unit or self.route.states.get(id(tensor))
+        values, states = self.values, self.route.states
+        for tensor, identity in zip(operands, map(id, operands), strict=True):
+            if unit is None and identity in states:
+                unit = states[identity]
             derived = (
-                derived or type(tensor) is Ghost or (id(tensor) in self.values and self.value_of(tensor) is not None)
+                derived or type(tensor) is Ghost or (identity in values and values[identity].reference() is tensor)
             )
         return derived, unit
 
@@ -278,14 +282,16 @@ class Run(TorchFunctionMode):
             if (value := self.value_of(tensor)) is not None and (value.missing or self._aliases.outdated(tensor)):
                 raise missing_value(self.tape[value.numbers[0] >> 20][0])
 
-    def _versions(self, operands: list[Tensor]) -> list[tuple[int, int]]:
+    def _versions(self, operands: list[Tensor]) -> Versions:
         """The positions and versions of the operands that a write would turn into values."""
-        found = []
-        for position, tensor in enumerate(operands):
-            value = self.values.get(id(tensor))
-            if (value is None or value.reference() is not tensor) and id(tensor) not in self.route.states:
-                found.append((position, 0 if tensor.is_inference() else private.VERSION_GETTER(tensor)))
-        return found
+        values, states = self.values, self.route.states
+        return {
+            position: 0 if inference else private.VERSION_GETTER(tensor)
+            for position, tensor, identity, inference in zip(
+                itertools.count(), operands, map(id, operands), map(Tensor.is_inference, operands)
+            )
+            if identity not in states and (identity not in values or values[identity].reference() is not tensor)
+        }
 
     def _site(
         self,
@@ -312,8 +318,8 @@ class Run(TorchFunctionMode):
             if unit is not None and self.on_unit is not None:
                 self.on_unit(unit, operands)
             before = self._versions(operands)
-            if module is None and func == _SET_DATA and before and before[0][0] == 0:
-                before[0] = 0, -1  # a write that the version does not count
+            if module is None and func == _SET_DATA and 0 in before:
+                before[0] = -1  # a write that the version does not count
         try:
             result = self.execute(key, func, args, kwargs, operands, module)
         except RuntimeError as error:
@@ -351,16 +357,13 @@ class Run(TorchFunctionMode):
             if self.on_unit is not None:
                 self.on_unit(unit, operands)
 
-    def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Any) -> Any:
+    def _note(self, key: str, result: Any, args: Args, kwargs: Kwargs, operands: list[Tensor], before: Versions) -> Any:
         """Put a site's result on the tape."""
         written = before and self._versions(operands) != before
-        if (
-            type(result) is Tensor
-            and not written
-            and id(result) not in self.values
-            and id(result) not in self.route.states
-        ):
-            if id(result) not in map(id, operands):  # the usual case: one new tensor
+        if type(result) is Tensor and not written and (identity := id(result)) not in self.values:
+            if identity not in self.route.states and identity not in map(
+                id, operands
+            ):  # the usual case: one new tensor
                 self.tape.append((key, None, (self._new(result, self.count << 20),), ()))
                 self.count += 1
                 return result
@@ -385,7 +388,7 @@ class Run(TorchFunctionMode):
             if value is not None:
                 value.numbers.append(number)
         writes: list[tuple[int, bool, bool]] = []
-        for position, version in before:
+        for position, version in before.items():
             if private.version(operands[position]) != version:
                 for is_base, tensor in ((True, private.view_base(operands[position])), (False, operands[position])):
                     if tensor is not None and self.value_of(tensor) is None:
@@ -403,7 +406,7 @@ class Run(TorchFunctionMode):
             tree.dtype_name(tensor.dtype),
             tensor.requires_grad,
             tensor.is_cpu,
-            _notes(tensor) if vars(tensor) else None,
+            _notes(tensor) if tensor.__dict__ else None,
         )
 
     def _describe_other(self, key: str, leaf: object, args: Args, kwargs: Kwargs) -> Any:

@@ -148,6 +148,11 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
         return (weight.grad_dtype if weight.is_leaf else None) or weight.dtype
 
 
+def gradient_dtypes(weights: Iterable[Tensor]) -> set[torch.dtype]:
+    with no_torch_function():
+        return {(weight.grad_dtype if weight.is_leaf else None) or weight.dtype for weight in weights}
+
+
 def has_wide_gradient(weight: Tensor) -> bool:
     return weight.itemsize == 2 and gradient_dtype(weight) is torch.float32
 

@@ -67,6 +67,20 @@ def _kind(cls: type) -> int:
     return _LEAF
 
 
+_NONE, _ITSELF, _ITEMS, _MEMBERS, _BOUNDS = range(5)  # where a value has tensors
+
+
+def _holds(cls: type) -> int:
+    if issubclass(cls, Tensor):
+        return _ITSELF
+    if cls in (tuple, list, dict, slice):
+        return _BOUNDS if cls is slice else _ITEMS
+    return _NONE if _kind(cls) == _LEAF else _MEMBERS  # type: ignore[arg-type]
+
+
+_holding: Callable[[type], int] = functools.lru_cache(maxsize=1024)(_holds)
+
+
 def _attributes(value: object) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", ()))
     if isinstance(value, defaultdict):
@@ -145,18 +159,15 @@ def tensors(value: Any, found: list[Tensor] | None = None) -> list[Tensor]:
     """The tensors in `value`, in the order of `flatten`. This is the hot path, so it builds no structure."""
     found = [] if found is None else found
     cls = type(value)
-    if cls is tuple or cls is list or cls is dict:
-        for item in value.values() if cls is dict else value:
-            if isinstance(item, Tensor):
-                found.append(item)
-            elif type(item) not in _SCALARS:
-                tensors(item, found)
-    elif isinstance(value, Tensor):
-        found.append(value)
-    elif _kind(cls) != _LEAF:  # type: ignore[arg-type]
-        found += [leaf for leaf in flatten(value)[0] if isinstance(leaf, Tensor)]
-    elif cls is slice:
-        tensors((value.start, value.stop, value.step), found)
+    for item in value.values() if cls is dict else value if cls is tuple or cls is list else (value,):
+        if (kind := _holding(type(item))) == _ITSELF:
+            found += (item,)
+        elif kind == _ITEMS:
+            tensors(item, found)
+        elif kind == _MEMBERS:
+            found += [leaf for leaf in flatten(item)[0] if isinstance(leaf, Tensor)]
+        elif kind == _BOUNDS:
+            tensors((item.start, item.stop, item.step), found)
     return found
 
 

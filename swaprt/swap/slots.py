@@ -192,7 +192,8 @@ def cell_of(tensor: Tensor) -> Cell | None:
 
 def in_shares(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     """For work on all of their gradients: each paged one alone, so that they are never resident together."""
-    return [[p for p in parameters if not cell_of(p)], *([p] for p in parameters if cell_of(p))]
+    paged = {cls for cls in set(map(type, parameters)) if issubclass(cls, Paged)}
+    return [[p for p in parameters if type(p) not in paged], *([p] for p in parameters if type(p) in paged)]
 
 
 class _Fetch(ParamOpHook):

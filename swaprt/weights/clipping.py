@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -20,10 +19,6 @@ from swaprt.weights.store import Weights
 _scale = inspect.unwrap(torch.nn.utils.clip_grads_with_norm_)  # which swaprt itself intercepts
 
 
-def _values(gradient: Any) -> Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
-
-
 def norms(
     world: World,
     tensors: Sequence[Tensor],
@@ -36,17 +31,17 @@ def norms(
 
     Each comes from the one rank that has its tensor's id in `counted`.
     """
-    device, own = world.device, defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        if id(tensor) in counted and (not gradients or tensor.grad is not None):
-            own[id(tensor)].append(position)
-    found, positions = list[Tensor](), list[int]()
-    for share in in_shares([tensors[places[0]] for places in own.values()]):
-        values = [_values(tensor.grad if gradients else tensor) for tensor in share]
-        for tensor, norm in zip(share, private.norms(values, order, dtype), strict=True):
-            found += [norm.to(device.torch)] * len(own[id(tensor)])
-            positions += own[id(tensor)]
-    numbers = torch.stack(found).double() if found else None
+    device, found = world.device, dict[int, Tensor]()  # by id
+    places = dict(enumerate(map(id, tensors)))
+    own = {identity: tensors[place] for place, identity in places.items() if identity in counted}
+    for share in in_shares([tensor for tensor in own.values() if not gradients or tensor.grad is not None]):
+        values: list[Any] = [tensor.grad for tensor in share] if gradients else share
+        values = [value.coalesce().values() if value.is_sparse else value for value in values]
+        found.update(zip(map(id, share), private.norms(values, order, dtype), strict=True))
+    positions = [place for place, identity in places.items() if identity in found]
+    here = [found[places[place]] for place in positions]
+    here = [norm if norm.device == device.torch else norm.to(device.torch) for norm in here]
+    numbers = torch.stack(here).double() if here else None
     notes, vectors = world.exchange_numbers("adding up norms", list[int], positions, numbers)
     positions = [position for note in notes for position in note]
     ranking = torch.tensor(positions, dtype=torch.int64, device="cpu").argsort()

@@ -9,9 +9,11 @@ let go     only now does a rank free what it no longer holds
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +42,15 @@ from swaprt.weights.train_state import TrainState
 Holders = list[frozenset[int]]  # by state: ranks of the job
 
 
+class Census(NamedTuple):
+    """What every call asks of the holders."""
+
+    local: list[tuple[State, Tensor]]  # this rank's parameters
+    shared: list[tuple[State, Tensor]]  # parameters that several ranks hold
+    spread: set[int]  # states that some rank lacks
+    speakers: dict[int, int]  # by a parameter's id: the rank that counts it
+
+
 class Weights:
     def __init__(self, world: World, anatomy: Anatomy, optimizers: Optimizers, source: Source, memory: Memory) -> None:
         self.world, self.anatomy, self.optimizers = world, anatomy, optimizers
@@ -47,6 +58,7 @@ class Weights:
         self.attributes, self.origins = Attributes(world, anatomy), Origins(world, anatomy)
         self.placed, self.shares = False, Shares(Mesh(world.size))  # by a plan
         self.spill: Path | None = None
+        self._census: tuple[Holders, Shares, Census] | None = None
         self.hooked: set[int] = set()  # weights on which their layers have set hooks, which only their ranks have
         # A copy counts only if it equals the first rank's: the model may have been built before `init`.
         own = [None if source.has(state) else fingerprint(state.tensor) for state in anatomy.states]
@@ -70,6 +82,22 @@ class Weights:
         """Of several keepers, the first saves and counts a weight."""
         return self.world.rank == min(self.keepers(state))
 
+    @property
+    def census(self) -> Census:
+        """It is made again only when weights have moved."""
+        if self._census is None or self._census[0] is not self.holders or self._census[1] is not self.shares:
+            self._census = self.holders, self.shares, self._count()
+        return self._census[2]
+
+    def _count(self) -> Census:
+        weights, holders, size = self.anatomy.weights, self.holders, self.world.size
+        return Census(
+            local=[pair for pair in weights if self.holds(pair[0].index)],
+            shared=[pair for pair in weights if len(holders[pair[0].index]) > 1],
+            spread={index for index, ranks in enumerate(holders) if len(ranks) < size},
+            speakers={id(weight): min(self.keepers(state), default=0) for state, weight in weights},
+        )
+
     def local(self) -> list[State]:
         return [state for state in self.anatomy.states if self.holds(state.index)]
 
@@ -78,14 +106,13 @@ class Weights:
 
     def by_gradient(self, more: Sequence[Tensor] = ()) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's parameters, and `more`: those without a gradient, and those with one."""
-        rank, holders = self.world.rank, self.holders
-        local = [tensor for state, tensor in self.anatomy.weights if rank in holders[state.index]]
-        found: tuple[list[Tensor], list[Tensor]] = [], []
+        tensors = [tensor for _, tensor in self.census.local]
         with private.no_torch_function():  # so that none is fetched
-            for tensor in dict.fromkeys([*local, *more]) if more else local:
-                swapped = self.memory.swapper and (cell := cell_of(tensor)) is not None and cell.gradient.out
-                found[bool(swapped) or tensor.grad is not None].append(tensor)
-        return found
+            tensors = list(dict.fromkeys([*tensors, *more])) if more else tensors
+            has = [tensor.grad is not None for tensor in tensors]
+        for place, cell in enumerate(map(cell_of, tensors) if self.memory.swapper else ()):
+            has[place] |= cell is not None and cell.gradient.out
+        return list(compress(tensors, map(operator.not_, has))), list(compress(tensors, has))
 
     def contents(self, tensor: Tensor) -> Tensor:
         """The values of a weight that this rank holds."""

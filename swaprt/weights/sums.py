@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from swaprt.comm.groups import Work
 from swaprt.comm.world import World
 from swaprt.model.anatomy import State
 from swaprt.support import private
-from swaprt.weights.store import Holders, Weights
+from swaprt.weights.store import Census, Holders, Weights
 
 BUCKET_BYTES = 8 << 20
 Had = dict[int, list[int] | None]  # the states that had a gradient on a rank, with its rows if it was sparse
@@ -38,15 +39,29 @@ def form_teams(weights: Weights, holders: Holders) -> dict[tuple[tuple[int, ...]
     return teams
 
 
+_laid_out: weakref.WeakKeyDictionary[Weights, tuple[Census, object, list[Bucket]]] = weakref.WeakKeyDictionary()
+
+
+def _buckets(weights: Weights) -> list[Bucket]:
+    """This rank's. They are laid out again only when weights move, or begin or cease to train."""
+    census = weights.census
+    with private.no_torch_function():
+        kinds = [weight.requires_grad and (weight.dtype, weight.grad_dtype) for _, weight in census.shared]
+    if (known := _laid_out.get(weights)) is None or known[0] is not census or known[1] != kinds:
+        teams = [(team, states) for (team, _), states in form_teams(weights, weights.holders).items()]
+        own = [
+            Bucket(team, part) for team, states in teams if weights.world.rank in team for part in fill_buckets(states)
+        ]
+        known = _laid_out[weights] = census, kinds, own
+    return known[2]
+
+
 class Sums:
     """One step's sums of tied weights and replicas. Every holder ends with the same gradient."""
 
     def __init__(self, weights: Weights) -> None:
         self._world, self._holders = weights.world, weights.holders
-        self.buckets: list[Bucket] = []
-        for (team, _), states in form_teams(weights, weights.holders).items():
-            if self._world.rank in team:
-                self.buckets += [Bucket(team, share) for share in fill_buckets(states)]
+        self.buckets = _buckets(weights)
         self._started: list[tuple[Bucket, Tensor, Work]] = []
         self.had: Had = {}
 

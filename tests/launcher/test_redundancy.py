@@ -80,11 +80,20 @@ def test_two_hundred_kills_at_random_moments(tmp_path, calm, seed):
     assert outcome(output) == calm(steps=13) and output.count("dying at") == nproc - 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["between", "accumulated", "backward"])
+def test_without_redundancy_a_loss_in_an_open_step_ends_the_job_by_name(tmp_path, place):
+    output = run(tmp_path, 2, status=137, deaths=[[1, 2, place]], habit="calling", options={"redundancy": 0})
+    assert "rank 1" in output.splitlines()[-1].lower() and "step 2 of" not in output
+
+
 WAYS = {
     "a scaler": ({"habit": "scaling"}, "clipping", "update"),
     "masters": ({"dtype": "bfloat16", "options": {"master_weights": True}}, "clipping", "update"),
     "meddling": ({"habit": "meddling"}, "clipping", "backward"),
     "resetting": ({"habit": "resetting"}, "forward", "backward"),
+    "calls of the model": ({"habit": "calling"}, "between", "accumulated"),
+    "calls of the model, and clipping": ({"habit": "calling"}, "clipping", "update"),
     "an average": ({"habit": "averaging"}, "script", "averaged"),
 }
 

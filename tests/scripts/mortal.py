@@ -25,6 +25,7 @@ from swaprt.checkpoint import saving
 from swaprt.weights import migration, restoring
 
 PLACES = "forward", "backward", "clipping", "update", "between", "move", "save", "recovery", "script", "averaged"
+PLACES += ("accumulated",)
 given = {"steps": 8, "deaths": [], "options": {}, "habit": "", **json.loads(sys.argv[1])}
 job = swaprt.init()
 worker, step = job.rank, -1
@@ -82,15 +83,24 @@ batches = torch.utils.data.DataLoader(
 )
 average = pipe.average(0.5) if given["habit"] == "averaging" else None
 
+
+def accumulate(batch):
+    if given["habit"] != "calling":
+        return pipe.step(batch, 0.5)
+    (loss := next_token(model, batch) / 2).backward()
+    return loss.detach()
+
+
 seconds, began = 0.1, time.monotonic()
 for step, batch in enumerate(job.share(batches)):
     seconds, began = min(seconds * 3, time.monotonic() - began), time.monotonic()
     for who, when, place in given["deaths"]:
         if (who, when) == (worker, step) and place not in PLACES:
             threading.Timer(place * seconds, die).start()
-    pipe.step(batch, 0.5)
+    accumulate(batch)
     at("between")
-    loss = pipe.step(tokens(), 0.5)
+    loss = accumulate(tokens())
+    at("accumulated")
     scaler.unscale_(optimizer)
     pipe.clip_grad_norm_(0.5)
     scaler.step(optimizer)
