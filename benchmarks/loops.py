@@ -14,7 +14,7 @@ from common import launch, llama, print_table, quiet_pipeline, speed, summary, t
 from synthetic import Sleeper
 from torch import nn
 
-BATCHES, LENGTH, ROUNDS, WARM_UP = 8, 128, 10, 3
+BATCHES, LENGTH, ROUNDS, WARM_UP = 8, 128, 20, 3
 SLEEPING_RANKS, SLEEPING_BATCHES = 4, 16
 ROWS = {  # with the rows in a batch, and the batches in an update
     "plain": (1, BATCHES),

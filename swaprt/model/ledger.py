@@ -151,11 +151,8 @@ class Ledger:
         touched = [path for path, own in nest.wholes.items() if own.changed()] if nest.wholes else []
         if differing == [] and not touched and not written:  # the usual case
             return []
-        if (
-            differing is not None
-            and not touched
-            and are_leaves([*map(old.__getitem__, differing), *map(new.__getitem__, differing)])
-        ):
+        swapped = [*map(old.__getitem__, differing or ()), *map(new.__getitem__, differing or ())]
+        if differing is not None and not touched and are_leaves(swapped):
             self._values = new
             self._count(differing + written)
             changes = [Change(nest.paths[index], new[index]) for index in differing]

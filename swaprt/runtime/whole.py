@@ -68,7 +68,7 @@ def call_module(anatomy: Anatomy, name: str, model: nn.Module, arguments: Argume
     """Returns a `Report`, and the tensors that it delivers."""
     run = cast(Run, interception.current.run)
     teller = Teller(anatomy, run.route.device, arguments, run.tape)
-    run.effects = Effects(teller, run.told)
+    run.effects = Effects(teller, run.told, run.last)
     args, kwargs, _ = arguments.root
     result = anatomy.named[name](*args, **kwargs)
     with private.no_torch_function(), private.no_dispatch_modes():

@@ -103,11 +103,13 @@ class Teller(Codec):
         if tag is None:
             tag = next(self.tags)
             arguments.name(tag, tensor)
-        maker = self.tape[tag[0]][0] if 0 <= tag[0] < len(self.tape) else "the model"
-        layer, traced = (tensor.layer, tensor.traced) if type(tensor) is Shadow else (maker, tensor.requires_grad)
+        if type(tensor) is Shadow:
+            layer, traced = tensor.layer, tensor.traced
+        else:
+            layer, traced = self.tape[tag[0]][0] if 0 <= tag[0] < len(self.tape) else "the model", tensor.requires_grad
         told = tensor.numel() <= 1 and is_small(tensor) and not arguments.is_as_given(tensor)
         contents = tensor.flatten().tolist() if told else None
-        about = tag, layer, tuple(tensor.shape), tree.dtype_name(tensor.dtype), tensor.is_cpu, traced, contents
+        about = tag, layer, tuple(tensor.shape), tree.DTYPE_NAMES[tensor.dtype], tensor.is_cpu, traced, contents
         return {KIND: "kept", "about": about}
 
     def thaw_tensor(self, frozen: Frozen) -> Tensor:
@@ -134,10 +136,10 @@ class Teller(Codec):
         return to_bytes((path, Codec.freeze(self, change.value) if refilled else self.freeze(change.value), refilled))
 
     def apply(self, root: object, told: Told) -> None:
-        if not isinstance(told, bytes):
+        if type(told) is tuple:
             ledger.put(root, told[0], self.thaw_tensor(told[1]))
             return
-        steps, frozen, refilled = from_bytes(told)
+        steps, frozen, refilled = from_bytes(told)  # type: ignore[arg-type]
         path: Path = tuple((kind, self.thaw(key)) for kind, key in steps)
         if refilled:
             self.thaw(frozen, ledger.find(root, path))
@@ -157,7 +159,7 @@ def changeable(args: Args, kwargs: Kwargs) -> list[tuple[Any, object]]:
     """Those of a layer's arguments that it could change."""
     found: list[tuple[Any, object]] = []
     for key, value in itertools.chain(enumerate(args), kwargs.items()):
-        if not (ledger.are_leaves(value) if type(value) is tuple else ledger.is_leaf_class(type(value))):
+        if False in map(ledger.is_leaf_class, map(type, value if type(value) is tuple else (value,))):
             found.append((key, value))
     return found
 
@@ -165,8 +167,9 @@ def changeable(args: Args, kwargs: Kwargs) -> list[tuple[Any, object]]:
 class Effects:
     """Of one stage. `told` is by site, and passes from stage to stage with the tape."""
 
-    def __init__(self, teller: Teller, told: dict[int, bytes]) -> None:
-        self._teller, self._told = teller, told
+    def __init__(self, teller: Teller, told: dict[int, bytes], last: bool = False) -> None:
+        """The `last` stage has nobody to tell, and only tags what its layers make."""
+        self._teller, self._told, self._last = teller, told, last
         self._ledgers = teller.arguments.ledgers
         self._captures = teller.arguments.root[CAPTURES]
         self.handed: dict[int, object] = {}  # to any layer, by id
@@ -183,8 +186,13 @@ class Effects:
         with private.no_torch_function(), private.no_dispatch_modes():
             for key, own in ledgers.items():
                 for change in own.update():
-                    if change.in_place and isinstance(change.value, Tensor) and not is_small(change.value):
-                        teller.arguments.name(next(teller.tags), change.value)  # other ranks' copies are out of date
+                    value = change.value
+                    if self._last and type(value) is Tensor and not change.in_place:
+                        if teller.arguments.tag_of(value) is None:
+                            teller.arguments.name(next(teller.tags), value)
+                        continue
+                    if change.in_place and isinstance(value, Tensor) and not is_small(value):
+                        teller.arguments.name(next(teller.tags), value)  # other ranks' copies are out of date
                     told.append((key, teller.tell(change)))
         if told:
             self._told[site] = tree.pack_quickly(told)

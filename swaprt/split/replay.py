@@ -107,6 +107,7 @@ class Run(TorchFunctionMode):
         self.on_function: Callable[[object], None] | None = None  # gets the result of each custom Function
         self.call_layer: Callable[[str, Any, Any, Any], object] | None = None
         self.handover: Handover | None = None
+        self.last = False  # of the stages
         self._random, self._on, self._any_missing = given.random, True, bool(given.shared)
         self._aliases = Aliases(given.tensors, given.shared)
         self._received = {n[0]: (n, t) for n, t in zip(given.numbers, given.tensors, strict=True)}
@@ -118,7 +119,7 @@ class Run(TorchFunctionMode):
         """Run the stage. Unless it is the `last`, it leaves a `handover` and returns nothing."""
         outer = current.run, current.keeping
         current.run, current.keeping = self, self.route.keeping
-        self._last = last
+        self.last = last
         self._resume_random()
         gradients = torch.is_grad_enabled()
         try:
@@ -403,7 +404,7 @@ class Run(TorchFunctionMode):
         return (
             NEW,
             tuple(tensor.shape),
-            tree.dtype_name(tensor.dtype),
+            tree.DTYPE_NAMES[tensor.dtype],
             tensor.requires_grad,
             tensor.is_cpu,
             _notes(tensor) if tensor.__dict__ else None,
@@ -490,7 +491,7 @@ class Run(TorchFunctionMode):
     # Ending the stage
 
     def _cut(self, key: str, operands: list[Tensor], random: list[Tensor] | None = None) -> None:
-        if self._last:
+        if self.last:
             raise SplitError(
                 f"The model called {key} after the last stage had begun, later than in the recorded run, and it is on "
                 "another rank. Use `placement` to put the layers that repeat or change order on one rank."

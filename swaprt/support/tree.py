@@ -200,8 +200,8 @@ def is_plain(value: object) -> bool:
 
 
 DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.values()}
-dtype_name = _DTYPE_NAMES.__getitem__
+DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in DTYPES.values()}
+dtype_name = DTYPE_NAMES.__getitem__
 
 
 def _encode(value: object) -> Any:
