@@ -86,6 +86,7 @@ ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest
     "fake-trl": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "trls_own"]),
 }
 SHORT = "names_a_card waits_at_most counting_waits test_sft test_doctor pin_nothing runs_out hubs_kern checkpointed_on"
+SHORT += " rows_with_dropout_and_tied foreseen_calls_start"
 
 
 def part_of(test_id):

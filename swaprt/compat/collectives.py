@@ -21,7 +21,17 @@ from swaprt.support import patches, private
 from swaprt.support.signatures import Function
 
 _NAMES = "barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather"  # those on objects call these
-_OTHERS = "send", "recv", "scatter", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"
+_OTHERS: tuple[str, ...] = (
+    "send",
+    "recv",
+    "isend",
+    "irecv",
+    "batch_isend_irecv",
+    "scatter",
+    "monitored_barrier",
+    "new_group",
+)
+_OTHERS += "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"
 
 
 def barrier(world: World, name: str) -> None:
@@ -52,5 +62,6 @@ def watch(world: World) -> None:
     for name in _NAMES + _OTHERS:
         function = getattr(dist, name)
         detour = functools.partial(around, inspect.signature(function), name)
-        intercept = functools.partial(private.intercept_decorated, function)
+        way = private.intercept_decorated if function.__closure__ else private.intercept_plain
+        intercept = functools.partial(way, function)
         patches.detour("torch.distributed collectives", intercept, detour, name)

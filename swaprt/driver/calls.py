@@ -194,6 +194,7 @@ class Calls:
                 batch.arguments.restore()
             result = whole.conclude(self._anatomy, device, batch.arguments, output.value(), bool(call.stream))
             self._weights.attributes.share_numbers()
+            self.open_step.foresight.end_call()
             return result
 
     def _needs_gradients(self, inputs: Sequence[Tensor]) -> bool:

@@ -42,6 +42,7 @@ class Foresight:
         self._batches: list[Microbatch] = []
         self._coming: list[Microbatch] = []  # the arguments that the latest look has found
         self._taken: Execution | None = None
+        self._began, self._left = list[bytes](), list[bytes]()  # the generators before the guesses, and after a call
         self.guesses: deque[Execution] = deque()
         self.hits = self._misses = 0
 
@@ -68,7 +69,8 @@ class Foresight:
         self._coming = []
         if self.guesses:
             guess = self.guesses[0].call
-            alike = guess.programs[0] is call.programs[0] and guess.frugal >= call.frugal
+            reseeded = self._left != self._began and self._generators() != self._left
+            alike = guess.programs[0] is call.programs[0] and guess.frugal >= call.frugal and not reseeded
             return Sight(guessed=alike and _equal(guess.microbatches[0], call.microbatches[0]))
         if call.programs[0].record.leaves_no_trace:
             self._coming = self._following(call.microbatches[0])
@@ -98,7 +100,8 @@ class Foresight:
         if not coming or (call.divisible and len(coming) < len(ranks)):
             return call
         self._batches, call = [], replace(call, divisible=False)
-        seed = randomness.seed_from(*randomness.capture(self._device).torch)
+        self._began = self._generators()
+        seed = randomness.seed_from(*self._began)
         for number, arguments in enumerate(coming):
             copies = {id(leaf): leaf.clone() for leaf in arguments.leaves if isinstance(leaf, Tensor)}
             batch = WholeBatch.of(*arguments.build(lambda tensor, copies=copies: copies[id(tensor)]))  # type: ignore[misc]
@@ -106,6 +109,14 @@ class Foresight:
             guess = replace(call, microbatches=[batch], graphs=graphs, stream=(seed, number))
             self.guesses.append(self._runner.prepare(guess, ranks, Collector()))
         return call
+
+    def _generators(self) -> list[bytes]:
+        return [randomness.to_bytes(generator.get_state()) for generator in self._device.generators]
+
+    def end_call(self) -> None:
+        """A guess has a random stream of its own. That will not do if the model draws and the script sets seeds."""
+        if self.guesses:
+            self._left = self._generators()
 
     def take(self) -> Execution | None:
         """What has begun the call that the ranks are in."""

@@ -27,11 +27,13 @@ from torch import Tensor, nn
 from swaprt.comm import survival
 from swaprt.driver.driver import Driver
 from swaprt.driver.foresight import Foresight, Sight
+from swaprt.errors import UsageError
 from swaprt.model.absent import is_away
-from swaprt.model.circumstances import Circumstances, Variables, users_code
+from swaprt.model.circumstances import Circumstances
 from swaprt.model.findings import Findings
 from swaprt.model.guard import Aliases, Guard
-from swaprt.model.snapshot import Snapshot
+from swaprt.model.snapshot import SMALL, Snapshot
+from swaprt.model.variables import UsersCode, Variables
 from swaprt.plan.turns import Limits, Progress
 from swaprt.runtime.executor import Call, Execution, Owner
 from swaprt.runtime.flights import Graphs
@@ -43,6 +45,8 @@ from swaprt.support import private
 from swaprt.swap.slots import cell_of
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Sums
+
+CHANGES = 100  # of circumstances in the middle of a step, after which the user is told of their price
 
 
 class Standing(NamedTuple):
@@ -70,9 +74,9 @@ class OpenStep:
         settings = driver.planner.settings
         self._allowed = settings.may_split(self._world.size)
         self.foresight = Foresight(driver.runner, self._world.device)
-        self._code = users_code(weights.anatomy.modules)
+        self._code = UsersCode(weights.anatomy.modules)
         self._tried: weakref.WeakSet[Program] = weakref.WeakSet()  # a backward pass of these has run at once
-        self._advised = False
+        self._advised, self._changes = False, 0
         self._leaves_traces = False  # a run has changed a variable of the script's
         self._aliases, self._thread = Aliases(), threading.current_thread()
         self._guarded: list[Tensor] = []
@@ -135,7 +139,9 @@ class OpenStep:
     def begin_call(self, call: Call, standings: Sequence[Standing]) -> Call:
         """Returns the call to run, which is its guess if that was right."""
         program, sights = call.programs[0], [own.sight for own in standings]
-        if not all(own.unchanged for own in standings) or not self._suits(call):
+        if changed := not all(own.unchanged for own in standings):
+            self._note_change()
+        if changed or not self._suits(call):
             self.finish()
         self._rooms = tuple(own.room for own in standings)
         if not self._is_direct(call):
@@ -173,10 +179,15 @@ class OpenStep:
         self._guard = Guard(self._guarded, self._on_use)
         self._world.open_steps[self._driver.number] = self
 
-    def _on_use(self) -> None:
+    def _on_use(self, changing: bool) -> None:
         """Another thread must not talk to the ranks. On a GPU, autograd has one that runs while this one waits."""
         if threading.current_thread() is self._thread or private.in_backward():
             self._world.settle()
+        elif changing and self._closing is not None:
+            raise UsageError(
+                "Another thread uses the gradients, or writes to a weight, while backward passes are still to run. "
+                "First read one weight's .grad in the thread that calls the model, which waits for them."
+            )
 
     def run(self, call: Call, collector: Collector, alone: Callable[[Call], Outcome]) -> Outcome:
         """One attempt at a call. If it runs out of memory beside what is pending, it runs `alone`."""
@@ -277,6 +288,13 @@ class OpenStep:
             self._advised = True
             self._say(f"the ranks take turns, since backward() cannot be left for later while {obstacle}")
 
+    def _note_change(self) -> None:
+        self._changes += 1
+        if self._changes == CHANGES:
+            self._say(
+                "the ranks take turns whenever the script changes the model's attributes or variables between calls"
+            )
+
     def _say(self, text: str) -> None:
         if self._world.rank == 0:
             print(f"swaprt: {text}.", file=sys.stderr, flush=True)
@@ -291,6 +309,8 @@ class OpenStep:
         if (sums := self._closing and self._closing[1]) is None:
             (sums := Sums(self._weights)).begin()
         execution, count = self._driver.runner.prepare(call, _ranks(program), Collector()), len(call.microbatches)
+        if keys := program.record.findings.changed:  # later calls will change these
+            execution.earlier = Snapshot(self._weights.anatomy.distinct, SMALL, keys)
         self._owed += [Owner(execution, microbatch) for microbatch in range(count)]
         self._progress, self._closing = self._so_far().owing(count), (execution, sums)
         self._growth = max(self._growth, elements / program.footprint.elements)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from swaprt.errors import RemoteValueError
 from swaprt.support import private, tree
-from swaprt.support.metadata import FLAG_SETTERS, METADATA
+from swaprt.support.metadata import FLAG_SETTERS, METADATA, is_in_place
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.support.tracebacks import is_users
 
@@ -90,9 +90,7 @@ lenders = WeakIdKeyDictionary()  # by weight
 
 
 def _only_writes(func: Function) -> bool:
-    name = getattr(func, "__name__", "")
-    in_place = (name.endswith("_") and not name.endswith("__")) or name in ("__iadd__", "__isub__", "__imul__")
-    return in_place or func in (*_ALIASING, Tensor.data.__set__)  # type: ignore[attr-defined]
+    return is_in_place(func) or func in (*_ALIASING, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 class Away(Tensor):

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from swaprt.support import private
-from swaprt.support.metadata import FLAG_SETTERS, METADATA
+from swaprt.support.metadata import FLAG_SETTERS, METADATA, is_in_place
 from swaprt.support.signatures import Args, Function, Kwargs
 
 _HARMLESS = (METADATA | FLAG_SETTERS) - {Tensor.__repr__}
+_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _raised: list[Guard] = []
 
 
@@ -34,7 +35,7 @@ class Guarded(Tensor):
         if func in _HARMLESS:
             with private.no_torch_function():
                 return func(*args, **(kwargs or {}))
-        with _admitted():
+        with _admitted(func in _GRADIENT or is_in_place(func)):
             return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -47,10 +48,10 @@ class Guarded(Tensor):
 
 
 @contextlib.contextmanager
-def _admitted() -> Iterator[None]:
+def _admitted(changing: bool = False) -> Iterator[None]:
     """A guard that stays up, since this is no moment to wait, lets this one use pass."""
     for guard in _raised[:1]:
-        guard.on_use()
+        guard.on_use(changing)
     with contextlib.ExitStack() as stack:
         for guard in list(_raised):
             stack.enter_context(guard.lowered())
@@ -64,9 +65,9 @@ def _guarded_class(original: type) -> type:
 
 
 class Guard:
-    """`on_use` is called before a use, and may lower all guards."""
+    """`on_use` comes before a use, and may lower all guards. It is told whether that is of a gradient, or a write."""
 
-    def __init__(self, tensors: Iterable[Tensor], on_use: Callable[[], None]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], on_use: Callable[[bool], None]) -> None:
         self.on_use, self._tensors = on_use, list(tensors)
         self._classes: list[type] = []
 

@@ -98,7 +98,7 @@ class Snapshot:
         self, modules: Mapping[str, nn.Module], copied: float = 0, only: Collection[Key] | None = None
     ) -> None:
         self._tables: list[_Table] = []
-        self._whole = only is None
+        self._whole, self._arguments = only is None, (modules, copied, only)
         with private.no_torch_function(), private.no_dispatch_modes(), host.no_collections():
             for path, attribute in only or ():
                 table, name = locate(modules[path], attribute)
@@ -158,6 +158,16 @@ class Snapshot:
                     container.clear()
             for _, contents in self._contents():
                 contents.restore()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Only meanwhile."""
+        now = Snapshot(*self._arguments)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
 
 
 class Tripwire(Snapshot):

@@ -43,6 +43,7 @@ from swaprt.model.contents import LONG
 from swaprt.model.findings import Findings
 from swaprt.model.logits import Heads
 from swaprt.model.side_state import Kept, SideState
+from swaprt.model.snapshot import Snapshot
 from swaprt.plan.schedule import BACKWARD, Action
 from swaprt.runtime.additions import Additions
 from swaprt.runtime.compiling import Compiler
@@ -248,6 +249,7 @@ class Execution:
         self._random = None if call.stream or call.resumed else randomness.capture(world.device)
         self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
+        self.earlier: Snapshot | None = None  # what calls change, as it was when this backward pass was asked for
         self._side: Kept | None = None
         self._parts: list[Handover] = []  # that wait to meet the others
         self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
@@ -458,9 +460,10 @@ class Execution:
     # Backward
 
     def _recompute(self, stage: int, microbatch: int) -> None:
-        for reference in self._flights[stage, microbatch].recomputations:
-            if (recomputation := reference()) is not None:
-                self.attempt(microbatch, recomputation.run_again)
+        with self.earlier.restored() if self.earlier else _NOTHING:
+            for reference in self._flights[stage, microbatch].recomputations:
+                if (recomputation := reference()) is not None:
+                    self.attempt(microbatch, recomputation.run_again)
 
     def _backward(self, stage: int, microbatch: int) -> None:
         key = stage, microbatch
@@ -507,12 +510,12 @@ class Execution:
             additions.place = key[0], self.numbers[key[1]]
         if lap is not None:
             lap.begin_backward()
-        with private.no_autocast(), self.watch.backward():
+        with self.earlier.restored() if self.earlier else _NOTHING, private.no_autocast(), self.watch.backward():
             roots, seeds = zip(*pairs, strict=True)
             only = () if graphs.trains else (graphs.anchor, *graphs.leaves.values())
             sums = executor.sums if executor.is_at_the_end() and not defers else None
-            earlier = executor.flags.as_at_first() if executor.flags and self is not executor.lead else _NOTHING
-            with weight_grads.collecting(sink), sums.during_last_backward() if sums else _NOTHING, earlier:
+            flags = executor.flags.as_at_first() if executor.flags and self is not executor.lead else _NOTHING
+            with weight_grads.collecting(sink), sums.during_last_backward() if sums else _NOTHING, flags:
                 private.run_backward(roots, seeds, graphs.retained, only)
         if lap is not None:
             lap.left(0)

@@ -55,7 +55,7 @@ class ExternalParameters:
     def look(self, outputs: Sequence[Tensor]) -> None:
         """Call this before a backward pass from `outputs`."""
         for leaf in _leaves(outputs):
-            if id(leaf) not in self._own:
+            if id(leaf) not in self._own and leaf.numel():  # a stage's graph hangs on an empty one
                 self._found[leaf] = True
                 if self._kept is not None and id(leaf) not in self._kept:
                     self._kept[id(leaf)], leaf.grad = (leaf, leaf.grad), None

@@ -23,3 +23,8 @@ METADATA: frozenset[Any] = frozenset(
 
 # What changes whether a tensor needs a gradient. On a parameter, every rank does it.
 FLAG_SETTERS: frozenset[Any] = frozenset([Tensor.requires_grad_, Tensor.requires_grad.__set__])  # type: ignore[attr-defined]
+
+
+def is_in_place(func: object) -> bool:
+    name = getattr(func, "__name__", "")
+    return (name.endswith("_") and not name.endswith("__")) or name in ("__iadd__", "__isub__", "__imul__")

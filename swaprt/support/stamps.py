@@ -1,7 +1,8 @@
 """Tells at once that none of many dicts has changed.
 
-A model with adapters has tens of thousands of small dicts, and to look into each takes milliseconds. Up to 3.13,
+A model with adapters has tens of thousands of small dicts, and to look into each takes milliseconds. Up to 3.12,
 CPython stamps a dict whenever it changes (PEP 509). One gather reads all those stamps, and touches nothing else.
+In 3.13, setting an attribute leaves the stamp of the instance's dict as it is.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 
 _WORD = 8
 _OFFSET = object.__basicsize__ + _WORD  # after the object's header, and its length
-KEPT = sys.implementation.name == "cpython" and sys.version_info < (3, 14) and sys.maxsize > 2**32
+KEPT = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
 
 
 class Stamps:

@@ -91,6 +91,7 @@ def test_planted_faults(job, fault):
                 pipe.check(pairs(6))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_no_rank_has_the_whole_model(job):
     def measuring(self, tensors):

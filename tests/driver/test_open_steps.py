@@ -5,6 +5,8 @@ import copy
 import io
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -24,7 +26,14 @@ from swaprt.model.absent import is_away
 
 HALVES = {"": 0, "blocks.[23]": 1, "last": 1}
 KNOBS = types.SimpleNamespace(factor=1.0)
-SHIFT = 0.0
+SHIFT, OUTSIDE, SETTINGS = 0.0, nn.Module(), types.ModuleType("settings")
+SETTINGS.__file__ = __file__
+
+
+def reset_knobs():
+    global SHIFT
+    KNOBS.factor = SETTINGS.factor = Scaled.scale = Reversed.strength = 1.0
+    SHIFT = OUTSIDE.offset = 0.0
 
 
 def step_of(twins):
@@ -92,11 +101,27 @@ def test_buffers_and_two_calls_for_each_backward(job):
             loop(twins, preference, [(pairs(), pairs()) for _ in range(4)])
 
 
+class Reversed(torch.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -Reversed.strength * gradient
+
+
 class Scaled(Block):
     scale = 1.0
 
     def forward(self, x):
-        return torch.tanh(super().forward(x) * self.scale * KNOBS.factor + SHIFT)
+        return Reversed.apply(torch.tanh(super().forward(x) * self.scale * KNOBS.factor * SETTINGS.factor + self.shift))
+
+    @property
+    def shift(self):
+        return SHIFT + OUTSIDE.offset
 
 
 def recomputed(net, x):
@@ -183,6 +208,28 @@ class Meddler:
         global SHIFT
         KNOBS.factor, SHIFT = (torch.rand(2) + 0.5).tolist()
 
+    def change_a_class(self, model):
+        Reversed.strength *= 0.5
+
+    def change_a_settings_module(self, model):
+        SETTINGS.factor *= 0.5
+
+    def change_another_module(self, model):
+        OUTSIDE.offset += 0.5
+
+    def wait_where_the_others_do_not_ask(self, model):
+        seen = [weight.grad.clone() for weight in here(model.first.weight)]
+        if model is self._twins.model and dist.get_backend() == "gloo":
+            dist.monitored_barrier()
+        return self._from_its_rank(model, seen)
+
+    def use_a_thread(self, model):
+        with ThreadPoolExecutor() as pool:
+            for weight in here(model.first.weight):
+                pool.submit(weight.sum).result()
+                if model is self._twins.model:
+                    assert "Another thread" in str(pool.submit(lambda own: own.grad, weight).exception())
+
     def freeze(self, model):
         model.blocks[1].requires_grad_(not model.blocks[1].up.bias.requires_grad)
 
@@ -216,6 +263,7 @@ PATIENT = "write_to_the_input", "write_to_the_output", "call_without_gradients",
 @on_ranks(2, rig="cpu strict")
 def test_whatever_a_script_does_after_a_backward_pass(job):
     def build():
+        reset_knobs()
         model = Net(recomputed, lambda: Scaled(dropout=0.2))
         model.last = nn.Sequential(model.last, nn.Tanh())  # whose graph saves the output
         return model
@@ -225,8 +273,8 @@ def test_whatever_a_script_does_after_a_backward_pass(job):
             meddler, batches, was_open = Meddler(job, twins), [pairs() for _ in range(6)], []
 
             def script(model, name=name, meddler=meddler, batches=batches, was_open=was_open):
-                global SHIFT
-                seen, KNOBS.factor, SHIFT = [], 1.0, 0.0
+                reset_knobs()
+                seen = []
                 for number, batch in enumerate(batches):
                     (loss := meddler._loss(model, batch)).backward()
                     was_open.append(step_of(twins).pending)
@@ -241,6 +289,39 @@ def test_whatever_a_script_does_after_a_backward_pass(job):
                 error.add_note(name)
                 raise
             twins.update()
+
+
+@on_ranks(2)
+def test_a_late_backward_pass_reads_what_its_own_call_has_set(job):
+    class Conditioned(Block):
+        def forward(self, x):
+            return super().forward(x) * self.condition.tanh() * self.warmth
+
+    def glue(net, x):
+        net.calls += 1
+        for block in net.blocks:
+            block.condition, block.warmth = x.detach() + 1, 1 + net.calls / 4
+        return recomputed(net, x)
+
+    with Twins(lambda: Net(glue, Conditioned, calls=int), mse, pairs(), recompute="script", microbatches=1) as twins:
+        for _ in range(2):
+            loop(twins, mse, [pairs(6) for _ in range(4)])
+
+
+@on_ranks(2)
+def test_a_kept_loss_and_a_global_that_is_named_like_an_attribute_keep_the_step_open(job):
+    def between(model, number):
+        globals()["blocks"] = number
+
+    def loss_fn(model, batch):
+        kept.append(mse(model, batch))
+        return kept[-1]
+
+    kept = []
+    with Twins(lambda: Net(recomputed), mse, pairs(), placement=HALVES) as twins:
+        with mock.patch.object(step_of(twins), "_note_change") as noted:
+            loop(twins, loss_fn, [pairs() for _ in range(4)], between)
+        assert not noted.called
 
 
 @on_ranks(2)
@@ -469,11 +550,15 @@ def test_a_wrong_guess_changes_no_number(job):
     def change_a_variable(model, batches):
         KNOBS.factor = 0.5
 
+    def change_a_class(model, batches):
+        Scaled.scale = 0.5
+
     def skip_a_batch(model, batches):
         del batches[3]
 
     def script(model):
-        KNOBS.factor, batches, seen = 1.0, copy.deepcopy(given), []
+        reset_knobs()
+        batches, seen = copy.deepcopy(given), []
         if model is twins.model:
             twins.pipe.expect(batches)
         for number, batch in enumerate(batches):
@@ -483,16 +568,23 @@ def test_a_wrong_guess_changes_no_number(job):
                 change(model, batches)
         return seen
 
+    reset_knobs()
     placement = HALVES | {"last": job.world_size - 1}
     with Twins(lambda: Net(chain, Choosy), mse, pairs(6), placement=placement, microbatches=2) as twins:
         loop(twins, mse, [pairs(6), pairs(6)])
-        for change in (change_a_coming_batch, change_a_weight, change_an_attribute, change_a_variable, skip_a_batch):
+        for change in (
+            change_a_class,
+            change_a_coming_batch,
+            change_a_weight,
+            change_an_attribute,
+            change_a_variable,
+            skip_a_batch,
+        ):
             given = [pairs(5 if number == 3 and change is skip_a_batch else 6) for number in range(6)]
             hits = step_of(twins).foresight.hits
             twins.both(script)
             assert step_of(twins).foresight.hits > hits
             twins.update()
-    KNOBS.factor = 1.0
 
 
 @on_ranks(2)
@@ -510,3 +602,14 @@ def test_foreseen_calls_have_dropout_of_their_own(job):
         with pytest.raises(swaprt.SwaprtError, match="list of the batches"):
             pipe.expect(iter(batches))
     assert_close(*job._world.exchange("testing", list[float], losses))
+
+
+@on_ranks(2)
+def test_a_script_that_sets_seeds_gets_one_processs_dropout(job):
+    def seeded(model, batch):
+        torch.manual_seed(len(batch[0]))
+        return mse(model, batch)
+
+    with Twins(lambda: Net(block=lambda: Block(dropout=0.5)), mse, pairs(), placement=HALVES) as twins:
+        for _ in range(2):
+            loop(twins, seeded, [pairs(size) for size in (3, 4, 4, 5)], expect=True)

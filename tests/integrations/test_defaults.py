@@ -176,6 +176,7 @@ def test_every_way_to_read_a_deferred_weight_gives_its_values(job):
 # What forward writes
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu", rows=[8, 1])
 def test_a_configuration_that_forward_fills_in_is_saved(job, rows):
     sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
@@ -217,6 +218,7 @@ def test_metrics_in_nested_tables_reach_all_ranks_or_are_named(job):
                 trainer.train()
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_what_compute_loss_adds_to_the_trainers_state_counts_once(job):
     class Noting(hub().Trainer):
@@ -375,6 +377,7 @@ def test_pissa_is_converted_to_lora_as_it_is_saved(job):
         assert is_cut(twins.pipe)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_adapters_in_16_bits_resume_and_go_back_to_the_best(job):
     import peft
@@ -565,6 +568,7 @@ def test_checkpointed_blocks_are_compiled(job):
     assert any("silu" in code for code in graphs)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_a_trainer_finds_the_batch_size_that_fits(job):
     def build():

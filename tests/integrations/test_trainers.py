@@ -219,6 +219,7 @@ def test_versions_in_which_only_the_writer_goes_on_to_save(job):
         compare(job, hub().Trainer, hub().TrainingArguments, ZOO["llama"][0], make, {"save_steps": 2})
 
 
+@pytest.mark.slow
 @on_ranks(2, way=["evaluating first", "a step of its own"])
 def test_master_weights_are_resumed(job, way):
     from swaprt.integrations.transformers import pipelined
@@ -336,6 +337,7 @@ def test_sft(job, way):
     compare(job, trl.SFTTrainer, trl.SFTConfig, ZOO["llama"][0], make, settings)
 
 
+@pytest.mark.slow
 @on_ranks(2, reference=["a model", "the base", "precomputed"])
 def test_dpo(job, reference):
     import trl
@@ -455,6 +457,7 @@ def test_the_main_job(job):
         compare(job, trl.SFTTrainer, trl.SFTConfig, build, make, settings, (), 0.02, recorded_on_fakes)
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu late gpu", way=["bf16", "lora"])
 def test_sft_with_trls_triton_head(job, way):
     import trl

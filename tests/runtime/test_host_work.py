@@ -38,8 +38,8 @@ def calls_in(work):
     return counts
 
 
-def llama():
-    return hub().LlamaForCausalLM(hub().LlamaConfig(**DECODER | {"num_hidden_layers": 30}))
+def llama(layers=30):
+    return hub().LlamaForCausalLM(hub().LlamaConfig(**DECODER | {"num_hidden_layers": layers}))
 
 
 def own_loss(model, ids):
@@ -84,8 +84,8 @@ def test_no_module_is_looked_into_between_calls_that_accumulate(job):
     def iteration():
         own_loss(model, ids).backward()
 
-    model, ids = llama(), torch.randint(3, 90, (1, 8))
-    with swaprt.Pipeline(model, example=ids, optimizer=torch.optim.SGD(model.parameters()), placement=HALVES):
+    model, ids, halves = llama(2), torch.randint(3, 90, (1, 8)), {"": 1, "*.embed_tokens": 0, "*.layers.0": 0}
+    with swaprt.Pipeline(model, example=ids, optimizer=torch.optim.SGD(model.parameters()), placement=halves):
         for _ in range(5):
             counts = calls_in(iteration)
         assert counts["_Items.stand"] and not counts.keys() & {"Anatomy._list_members", "hook_counts", "form_teams"}

@@ -139,6 +139,7 @@ DEPENDING = {
 }
 
 
+@pytest.mark.slow
 @on_ranks(2, rig="cpu")
 def test_it_stays_wherever_the_loss_may_depend_on_it(job):
     for name, (build, loss_fn, options) in DEPENDING.items():
