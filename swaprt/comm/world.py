@@ -83,6 +83,7 @@ class World:
         self.interrupts = Interrupts(self.state)
         self.in_call = False  # swaprt itself, or a stage, is at work
         self.check_transaction: Callable[[str], None] = lambda _: None
+        self.postponed = False  # the latest backward pass of a call has been left for later
         self.open_steps: dict[int, OpenStep] = {}  # by the pipeline's number
         self.connect(range(size), Groups(enter_thread=self.device.enter_thread))
         host = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
@@ -230,13 +231,18 @@ class World:
                 self._insist(Statement(f"waits in {name}", WAITING, None, b"", 0))
 
     @contextlib.contextmanager
-    def leaving_together(self, name: str) -> Iterator[None]:
-        """Around code that makes pipeline calls. If it raises on one rank, between two of them, it does on all."""
+    def leaving_together(self, name: str, may_be_late: Callable[[], bool] = bool) -> Iterator[None]:
+        """Around code that makes pipeline calls. If it raises on one rank, between two of them, it does on all.
+
+        If an error after the last of those `may_be_late`, the others hear of it only at their next exchange.
+        """
         try:
             yield
         except Exception as error:
             self._leave(name, error)
             raise
+        if may_be_late():
+            return
         heard = self._insist(Statement(f"left {name}", LEAVING, None, b"", 0))
         self._all_raise = any(failures := [statement.failure for statement in heard])
         raise_together(None, failures)

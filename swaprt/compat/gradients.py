@@ -42,7 +42,7 @@ def backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequenc
         world.settle()
     if not reach.call:
         return run()
-    with survival.uncovered("backward()"), world.leaving_together("backward()"):
+    with survival.uncovered("backward()"), world.leaving_together("backward()", lambda: world.postponed):
         result = run()
     surviving("backward()", Changes.NOTHING, lambda: None)  # so that any mirrors have the gradients
     return result

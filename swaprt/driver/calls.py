@@ -68,6 +68,7 @@ class Request:
     captures: Sequence[Any] = ()
     trims: bool = False  # its result is a loss, to which padding should make no difference
     may_regroup: bool = True
+    graphs: Graphs | None = None  # if it is `whole`, and has gradients
 
 
 def _needing_gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -180,15 +181,14 @@ class Calls:
         hooks = private.forward_hooks(self._anatomy.named[path].modules()) if path else self._anatomy.forward_hooks()
         request.captures = captures.captures_of(hooks)
         may_wait = gradients and self.open_step.possible and not inputs and not batch.arguments.holds_cache()
+        request.graphs = Graphs(device.torch, inputs, outlive_inputs=may_wait) if gradients else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.open_step.during_call())
             try:
                 call, _ = stack.enter_context(self._open(request))
-                if gradients:
-                    call = self._with_graphs(call, Graphs(device.torch, inputs, outlive_inputs=may_wait))
-                    batch = cast(WholeBatch, call.microbatches[0])
-                else:
+                if not gradients:
                     self.open_step.before_call_without_gradients(call)
+                batch = cast(WholeBatch, call.microbatches[0])  # which may be that of a guess
                 (output,), _ = self._deliver(name, call, WholeOutput(device, may_wait), inputs, None, refusal)
             finally:
                 batch.arguments.restore()
@@ -201,14 +201,15 @@ class Calls:
         with private.no_torch_function():
             return any(tensor.requires_grad for tensor in inputs) or any(self._anatomy.trainable())
 
-    def _with_graphs(self, call: Call, graphs: Graphs) -> Call:
-        """For a call whose backward pass comes later."""
-        call = replace(call, graphs=graphs)
+    def _standing(self, call: Call) -> Standing:
+        return self.open_step.standing(call, self.open_calls.make_room(call, self._driver.deployment))
 
-        def standing() -> Standing:
-            return self.open_step.standing(call, self.open_calls.make_room(call, self._driver.deployment))
-
-        standings = self._world.gather("making room for activations", Standing, standing)
+    def _with_graphs(self, call: Call, graphs: Graphs, told: Sequence[Standing | None] = (None,)) -> Call:
+        """For a call whose backward pass comes later. The ranks may have `told` their standings as it opened."""
+        call, standings = replace(call, graphs=graphs), [own for own in told if own is not None]
+        if len(standings) < len(told):
+            standings = self._world.gather("making room for activations", Standing, lambda: self._standing(call))
+        call.frugal = standings[self._world.rank].frugal
         call.divisible &= not any(own.frugal for own in standings)
         self._telemetry.begin_step()
         return self.open_step.begin_call(call, standings)
@@ -231,6 +232,7 @@ class Calls:
         parts, shares = list[Microbatch](), list[float]()
         self.stepped, side = False, SideState() if request.whole else driver.side_state(request.function)
         self._prepare_undo(request, side)
+        deployment = driver.deployment
         with contextlib.ExitStack() as stack:
             note = functools.partial(self._opening, request, side, parts, shares)
             try:
@@ -255,6 +257,9 @@ class Calls:
                 parts, shares = final, microbatches.weigh(final, request.loss_weight)
             stack.enter_context(cuts.blaming_the_cut(self._weights, request.function, side, request.batch, parts))
             call = self._scheduled(self._call(request, parts, side, openings), request, openings)
+            if request.graphs is not None:
+                told = [own.standing if driver.deployment is deployment else None for own in openings]
+                call = self._with_graphs(call, request.graphs, told)
             with torch.set_grad_enabled(request.training):
                 yield call, shares
 
@@ -279,11 +284,15 @@ class Calls:
         cache_keys = driver.cache_keys.of(request.function, training, _kinds(request, parts), modes)
         # Layers must not move from under a graph or a cache.
         settled = not self.open_calls.open and not (request.whole and request.whole.arguments.holds_cache())
+        numbers, standing = list(map(driver.deployment.numbers.get, cache_keys)), None
+        if request.graphs is not None and numbers[0] in driver.deployment.programs:
+            programs = [driver.deployment.program(cast(int, numbers[0]))]
+            standing = self._standing(Call(request.function, True, parts, programs, (), graphs=request.graphs))
         return Opening(
             self._digest(request),
             zlib.crc32(b"".join(modes)),
             request.scale(),
-            list(map(driver.deployment.numbers.get, cache_keys)),
+            numbers,
             world.agent.take_order(driver.number if settled else -1),
             list(map(len, request.captures)),
             len(side.tables),
@@ -291,6 +300,7 @@ class Calls:
             self._trimming is not None and training and bool(self._weights.by_gradient()[1]),  # it could not start over
             not self._is_one_batch(request, parts) or self.overlap.objects(parts[0]),
             0 if training or request.whole else randomness.draw_seed(),
+            standing,
         )
 
     def _is_one_batch(self, request: Request, parts: Sequence[Microbatch]) -> bool:

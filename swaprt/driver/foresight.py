@@ -111,7 +111,7 @@ class Foresight:
         return call
 
     def _generators(self) -> list[bytes]:
-        return [randomness.to_bytes(generator.get_state()) for generator in self._device.generators]
+        return randomness.capture(self._device, python=False).torch
 
     def end_call(self) -> None:
         """A guess has a random stream of its own. That will not do if the model draws and the script sets seeds."""

@@ -186,7 +186,8 @@ class OpenCalls:
             _compare(notes, own.name)
             own.refusal = "backward has been through it before. Pass retain_graph=True to the first backward()"
             self.open.discard(own)
-            if all(note.patience.may_wait for note in notes):
+            self._world.postponed = all(note.patience.may_wait for note in notes)
+            if self._world.postponed:
                 self._seed(own, gradients, shared)
                 step.owe(own.call, own.elements, all(note.patience.fitting for note in notes))
                 self._ends.postpone(own.call)

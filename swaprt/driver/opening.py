@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from swaprt.control.messages import Order
+from swaprt.driver.open_step import Standing
 from swaprt.errors import OutOfStepError
 
 
@@ -21,6 +22,7 @@ class Opening(NamedTuple):
     ungrouped: bool  # its rows must stay in their microbatches
     undivided: bool  # its one microbatch must not run in parts
     seed: int  # from the script's random state, for a call without gradients
+    standing: Standing | None  # if its backward comes later, and it has a recording
 
 
 def compare(openings: Sequence[Opening], name: str, step: int) -> None:

@@ -41,8 +41,28 @@ class RandomState(NamedTuple):
     numpy: Any = None
 
 
-def capture(device: Device) -> RandomState:
-    return RandomState([to_bytes(g.get_state()) for g in device.generators], random.getstate(), np.random.get_state())
+class _NumpyState:
+    """NumPy copies its global state word by word. While the generator's memory stands, an earlier copy will do."""
+
+    def __init__(self) -> None:
+        self._memory, self._state = b"", cast(Any, None)
+
+    def __call__(self) -> Any:
+        source = mtrand.get_bit_generator()
+        if type(source) is not np.random.MT19937:
+            return np.random.get_state()
+        memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+        if memory != self._memory or self._state[3]:  # a normal draw in reserve is kept elsewhere
+            self._memory, self._state = memory, np.random.get_state()
+        return self._state
+
+
+_numpy_state = _NumpyState()
+
+
+def capture(device: Device, python: bool = True) -> RandomState:
+    states = [to_bytes(generator.get_state()) for generator in device.generators]
+    return RandomState(states, random.getstate(), _numpy_state()) if python else RandomState(states)
 
 
 def restore(device: Device, state: RandomState) -> None:
@@ -98,7 +118,7 @@ def one_draw_later(device: Device, state: RandomState) -> list[Tensor]:
 
 def python_random() -> object:
     """Changes with each draw from Python's or NumPy's global generator."""
-    numpy: Any = np.random.get_state()
+    numpy = _numpy_state()
     return random.getstate(), numpy[1].tobytes(), numpy[2:]
 
 
@@ -106,19 +126,10 @@ class PythonRandom:
     """Python's and NumPy's global generators as they are now, for a check that each microbatch repeats."""
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), cast(Any, np.random.get_state())
-        self._source = mtrand.get_bit_generator()
-        # NumPy copies its state word by word. Its memory says as much, unless it has a normal draw in reserve.
-        self._quick = type(self._source) is np.random.MT19937 and not self._numpy[3]
-        self._seen = self._look()
-
-    def _look(self) -> object:
-        if self._quick and mtrand.get_bit_generator() is self._source:
-            return random.getstate(), ctypes.string_at(self._source.ctypes.state_address, _TWISTER_BYTES)
-        return python_random()
+        self._python, self._numpy, self._seen = random.getstate(), _numpy_state(), python_random()
 
     def moved(self) -> bool:
-        return self._look() != self._seen
+        return python_random() != self._seen
 
     def restore(self) -> None:
         random.setstate(self._python)

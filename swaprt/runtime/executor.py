@@ -246,7 +246,8 @@ class Execution:
         self._graphs = call.graphs or Graphs(world.device.torch, ())
         self._shares_batch = ranks.count(world.rank) > 1 or self._graphs.outlive_inputs
         self._flights = self._graphs.for_backward() if call.resumed else self._graphs.flights
-        self._random = None if call.stream or call.resumed else randomness.capture(world.device)
+        python = call.programs[0].record.findings.python_random
+        self._random = None if call.stream or call.resumed else randomness.capture(world.device, python)
         self._outgoing: dict[Key, tuple[Values, list[Tensor]]] = {}
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
         self.earlier: Snapshot | None = None  # what calls change, as it was when this backward pass was asked for

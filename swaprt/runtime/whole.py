@@ -110,9 +110,8 @@ class WholeOutput(Outputs):
             told, delivered = result
             made = {id(t): t.clone() if private.is_shared(t) else t for t in delivered}
             result = told, [made[id(tensor)] for tensor in delivered]
-        state = randomness.capture(self._device)
-        drew = randomness.python_random() != self._python
-        return super().finish(microbatch, (result, tree.pack(state if drew else state[:1])))
+        state = randomness.capture(self._device, python=randomness.python_random() != self._python)
+        return super().finish(microbatch, (result, tree.pack(state)))
 
 
 def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any, own_stream: bool) -> object:
