@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import speed, summary
 
-SCRIPT, ROUNDS, WARM_UP = Path(__file__).with_name("diffusion_script.py"), 14, 3
+SCRIPT, ROUNDS, WARM_UP = Path(__file__).with_name("diffusion_script.py"), 10, 2
 
 
 class Contender:

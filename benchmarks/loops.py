@@ -1,6 +1,7 @@
 """Loops as people write them, which call the model themselves and accumulate, against one process.
 
 python benchmarks/loops.py [ROW ...]
+python benchmarks/loops.py sleeping
 
 The ideal is both cores running the plain loop over half of the batches each, with no traffic and no update.
 """
@@ -11,11 +12,11 @@ import sys
 import torch
 import torch.nn.functional as F
 from common import launch, llama, print_table, quiet_pipeline, speed, summary, take_turns, with_adapters
-from synthetic import Sleeper
+from synthetic import LAYERS, Sleeper
 from torch import nn
 
-BATCHES, LENGTH, ROUNDS, WARM_UP = 8, 128, 20, 3
-SLEEPING_RANKS, SLEEPING_BATCHES = 4, 16
+BATCHES, LENGTH, ROUNDS, WARM_UP = 8, 128, 16, 3
+SLEEPING_RANKS = 4
 ROWS = {  # with the rows in a batch, and the batches in an update
     "plain": (1, BATCHES),
     "reads": (1, BATCHES),
@@ -72,7 +73,7 @@ def race(job, name):
     return [name, f"{count} × {rows}", summary(times["split"]), summary(times["whole"]), *speeds]
 
 
-def sleeping(job):
+def sleeping(count):
     """Layers that sleep let two cores stand in for four devices."""
 
     def loop(foresight):
@@ -86,22 +87,21 @@ def sleeping(job):
         return work
 
     def make():
-        return nn.Sequential(*(Sleeper(nn.Linear(8, 8)) for _ in range(2 * SLEEPING_RANKS)))
+        return nn.Sequential(*(Sleeper(nn.Linear(8, 8)) for _ in range(LAYERS)))
 
-    batches = list(torch.randn(SLEEPING_BATCHES, 1, 8))
-    contenders = {"whole": updating(make(), loop(False))[0]}
-    for name, foresight in {"reads each loss": False, "the same, with pipe.expect": True}.items():
-        contenders[name] = updating(make(), loop(foresight), example=batches[0])[0]
-    whole = (times := take_turns(contenders, 3, 1)).pop("whole")
-    rows = [[name, summary(own), speed(whole, own)] for name, own in times.items()]
-    print_table([f"Layers that sleep, on {job.world_size} ranks", "update", "against one process"], rows)
+    batches = list(torch.randn(count, 1, 8))
+    contenders = {
+        name: updating(make(), loop(name == "foreseen"), example=batches[0])[0] for name in ("plain", "foreseen")
+    }
+    times = take_turns(contenders | {"whole": updating(make(), loop(False))[0]}, 2, 1)
+    return [count, summary(times["whole"]), *(speed(times["whole"], times[name]) for name in contenders)]
 
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(ROWS)
     job = launch(SLEEPING_RANKS if names == ["sleeping"] else 2, *sys.argv[1:], CUDA_VISIBLE_DEVICES="")
     if names == ["sleeping"]:
-        sleeping(job)
+        print_table(["Batches", "One process", "Speed", "With pipe.expect"], [sleeping(16), sleeping(32)])
     else:
         header = ["Loop", "Batches × rows", "Two ranks", "One process", "Speed", "The ideal's speed"]
         print_table(header, [race(job, name) for name in names])

@@ -1,4 +1,4 @@
-"""A plain loop and pipelined trainers on two ranks, beside the same in one process and a `pipe.step` loop.
+"""Pipelined trainers on two ranks, beside the same in one process and a `pipe.step` loop.
 
 python benchmarks/trainers.py
 """
@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from common import launch, llama, print_table, quiet_pipeline, speed, summary, take_turns, time_step, with_update
+from common import launch, llama, print_table, quiet_pipeline, speed, summary, time_step
 
 import swaprt
 from swaprt.integrations.transformers import pipelined
 
-ROWS, LENGTH, WARM_UP, ROUNDS = 8, 128, 4, 16
+ROWS, LENGTH, WARM_UP, ROUNDS = 8, 128, 4, 12
 
 
 class Turns(transformers.TrainerCallback):
@@ -93,11 +93,22 @@ def in_one_process(job, kind, config, rows):
     return step if job.is_main else lambda: None
 
 
+def with_own_step(kind):
+    """Such a subclass calls the model itself, one batch at a time, and its step stays open."""
+
+    class Own(kind):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+    Own.__name__ = f"{kind.__name__} with its own training_step"
+    return Own
+
+
 def compare(job, kind, config, rows):
     """A batch has so many `rows`, and an update has eight."""
     with contextlib.ExitStack() as stack, contextlib.redirect_stdout(io.StringIO()):
         others = {"one process": in_one_process(job, kind, config, rows)}
-        if rows == 1:
+        if rows == 1 and kind.__module__ != __name__:
             others["by hand"] = by_hand(stack, trl_loss if config is trl.SFTConfig else own_loss)
         turns = Turns(others)
         trainer = make(pipelined(kind), config, WARM_UP + ROUNDS, rows)
@@ -109,26 +120,11 @@ def compare(job, kind, config, rows):
     print_table([f"{kind.__name__}, batches of {rows}", "update", "the pipelined trainer's speed"], table)
 
 
-def plain_loop(job):
-    """`model(**batch).loss.backward()`, with and without a `Pipeline` that the loop never uses."""
-
-    def stepping(split):
-        model, ids = llama(), torch.randint(8192, (ROWS, LENGTH))
-        optimizer, batch = torch.optim.AdamW(model.parameters(), 5e-5, fused=True), {"input_ids": ids, "labels": ids}
-        if split:
-            stack.enter_context(quiet_pipeline(model, example=batch, optimizer=optimizer))
-        return with_update(lambda: model(**batch).loss.backward() if split or job.is_main else None, optimizer)
-
-    with contextlib.ExitStack() as stack:
-        times = take_turns({"split": stepping(True), "one process": stepping(False)}, ROUNDS, WARM_UP)
-    table = [[name, summary(own), speed(own, times["split"])] for name, own in times.items()]
-    print_table(["A plain loop", "update", "the split model's speed"], table)
-
-
 if __name__ == "__main__":
     job = launch(2, *sys.argv[1:])
     datasets.disable_progress_bars()
-    plain_loop(job)
     for rows in (ROWS, 1):
         compare(job, transformers.Trainer, transformers.TrainingArguments, rows)
         compare(job, trl.SFTTrainer, trl.SFTConfig, rows)
+    compare(job, with_own_step(transformers.Trainer), transformers.TrainingArguments, 1)
+    compare(job, with_own_step(trl.SFTTrainer), trl.SFTConfig, 1)

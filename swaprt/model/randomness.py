@@ -23,6 +23,9 @@ from torch import Tensor
 from swaprt.devices.device import Device
 
 _TWISTER_BYTES = 4 * 625  # its words, and its position among them
+_PYTHONS: Any = cast(Any, random.getstate).__self__
+_HEADER = object.__basicsize__
+_PYTHONS_BYTES = cast(type, random.Random.__base__).__basicsize__ - _HEADER
 
 
 def to_bytes(state: Tensor) -> bytes:
@@ -119,7 +122,8 @@ def one_draw_later(device: Device, state: RandomState) -> list[Tensor]:
 def python_random() -> object:
     """Changes with each draw from Python's or NumPy's global generator."""
     numpy = _numpy_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2:]
+    python = ctypes.string_at(id(_PYTHONS) + _HEADER, _PYTHONS_BYTES), _PYTHONS.gauss_next  # `getstate` is far slower
+    return python, numpy[1].tobytes(), numpy[2:]
 
 
 class PythonRandom:

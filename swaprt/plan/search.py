@@ -180,6 +180,9 @@ def _layouts(
             yield "shared weights on one rank", tied, ranks, presets[-1]
         if loops and len(groups) >= 2 * len(ranks) - 1:
             yield "a V", groups, [*ranks, *ranks[-2::-1]], replace(presets[-1], forward_first=True, slack=1)
+    if roomy and problem.parts > 1 and schedule == "gpipe":  # which only says that all of forward comes first
+        yield "a V", groups, [*ranks, *ranks[-2::-1]], presets[0]
+        yield "two loops", groups, ranks * 2, presets[0]
     if roomy and schedule in ("auto", "interleaved"):
         yield "two loops", groups, ranks * 2, preset("interleaved", len(ranks))
 

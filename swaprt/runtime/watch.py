@@ -261,6 +261,8 @@ class Watch:
 
     def _check_accesses(self, run: WatchedRun) -> None:
         carrying, accesses = run.program.record.carrying, run.accesses
+        if not accesses.users and not accesses.setters and not accesses.first_read:
+            return
         if keys := self._modes.intersection(accesses.setters).difference(carrying.resets):
             raise GuardFailure(f"{spell(min(keys))} was set, so a replica may read its own statistics", Findings())
         for key, users in accesses.users.items():
