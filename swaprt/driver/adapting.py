@@ -18,8 +18,8 @@ from swaprt.errors import LinkError, PlacementError, SplitError, SwaprtError, Un
 from swaprt.model.findings import Findings
 from swaprt.model.randomness import stream_seed
 from swaprt.model.snapshot import spell
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Blueprint, Deployment
-from swaprt.runtime.executor import Call
 from swaprt.runtime.joining import Axes
 from swaprt.runtime.microbatches import Microbatch, doubled
 from swaprt.runtime.program import Program

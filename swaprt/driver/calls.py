@@ -32,8 +32,8 @@ from swaprt.model.findings import Findings
 from swaprt.model.side_state import DeclaresSideState, SideState
 from swaprt.plan import ordering
 from swaprt.runtime import microbatches, padding, whole
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call
 from swaprt.runtime.flights import Graphs
 from swaprt.runtime.joining import join
 from swaprt.runtime.losses import Losses, warn_of_counts

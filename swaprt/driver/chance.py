@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from swaprt.driver.cuts import is_halved
-from swaprt.runtime.executor import Call
+from swaprt.runtime.call import Call
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights.store import Weights
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from swaprt.driver.reference import Reference, Sketches, loss_of, run_unsplit, sketching
 from swaprt.driver.trial import without_trace
 from swaprt.errors import MismatchError
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.watch import WatchedRun

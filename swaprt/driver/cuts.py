@@ -20,8 +20,8 @@ from swaprt.model.findings import Findings
 from swaprt.model.side_state import SideState
 from swaprt.profiler.standins import contents
 from swaprt.runtime import microbatches
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner

@@ -34,8 +34,8 @@ from swaprt.plan.problem import Host, Times
 from swaprt.plan.revise import Change, Decision
 from swaprt.profiler.optimizers import Traits, needs_closure, study
 from swaprt.runtime import microbatches
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Blueprint
-from swaprt.runtime.executor import Call
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.trace import Trace

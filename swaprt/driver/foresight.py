@@ -18,7 +18,8 @@ from torch import Tensor
 from swaprt.devices.device import Device
 from swaprt.model import randomness
 from swaprt.model.contents import same
-from swaprt.runtime.executor import Call, Execution
+from swaprt.runtime.call import Call
+from swaprt.runtime.executor import Execution
 from swaprt.runtime.flights import Graphs
 from swaprt.runtime.microbatches import Microbatch, flatten_batch
 from swaprt.runtime.results import Collector

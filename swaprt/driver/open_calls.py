@@ -26,8 +26,8 @@ from swaprt.errors import OutOfStepError, SplitError, UsageError
 from swaprt.model import weight_grads
 from swaprt.model.guard import Guarded
 from swaprt.model.side_state import SideState
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call
 from swaprt.runtime.flights import Graphs
 from swaprt.runtime.meeting import WHOLE
 from swaprt.runtime.microbatches import Microbatch

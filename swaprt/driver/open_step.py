@@ -35,7 +35,8 @@ from swaprt.model.guard import Aliases, Guard
 from swaprt.model.snapshot import SMALL, Snapshot
 from swaprt.model.variables import UsersCode, Variables
 from swaprt.plan.turns import Limits, Progress
-from swaprt.runtime.executor import Call, Execution, Owner
+from swaprt.runtime.call import Call
+from swaprt.runtime.executor import Execution, Owner
 from swaprt.runtime.flights import Graphs
 from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector

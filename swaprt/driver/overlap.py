@@ -24,7 +24,7 @@ from swaprt.driver.driver import Driver
 from swaprt.driver.trial import without_trace
 from swaprt.model import head_products
 from swaprt.model.side_state import DeclaresSideState, numbers_in
-from swaprt.runtime.executor import Call
+from swaprt.runtime.call import Call
 from swaprt.runtime.meeting import Meeting
 from swaprt.runtime.microbatches import SAMPLED, Microbatch
 from swaprt.runtime.padding import UNTRIMMED

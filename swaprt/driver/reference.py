@@ -18,7 +18,7 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.model.logits import Lazy
 from swaprt.model.snapshot import BUFFER, Snapshot, untouched
 from swaprt.profiler.streaming import Streamed
-from swaprt.runtime.executor import Call
+from swaprt.runtime.call import Call
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.losses import Losses
 from swaprt.support import private, tree

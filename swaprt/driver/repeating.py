@@ -12,7 +12,7 @@ from torch import Tensor
 from swaprt.driver.driver import Driver
 from swaprt.plan.revise import Change
 from swaprt.runtime.additions import Additions
-from swaprt.runtime.executor import Call
+from swaprt.runtime.call import Call
 from swaprt.runtime.runner import Shortage
 from swaprt.support import private, tree
 from swaprt.weights.optimizers import parameters_of

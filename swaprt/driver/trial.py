@@ -14,8 +14,8 @@ from swaprt.model import captures
 from swaprt.model.snapshot import Snapshot, untouched
 from swaprt.plan.problem import Seconds
 from swaprt.runtime import stopwatch
+from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.results import Collector
 from swaprt.runtime.runner import Runner

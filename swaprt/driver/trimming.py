@@ -17,7 +17,7 @@ import torch
 
 from swaprt.driver.cuts import trial_on
 from swaprt.driver.driver import Driver
-from swaprt.runtime.executor import Call
+from swaprt.runtime.call import Call
 from swaprt.runtime.microbatches import Microbatch, Microbatches, split, weigh
 from swaprt.runtime.padding import UNPADDED, UNTRIMMED, Padding, Traits, Trim
 from swaprt.split.branches import Step, unproved

@@ -25,7 +25,6 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -42,27 +41,25 @@ from swaprt.model.anatomy import Anatomy
 from swaprt.model.contents import LONG
 from swaprt.model.findings import Findings
 from swaprt.model.logits import Heads
-from swaprt.model.side_state import Kept, SideState
+from swaprt.model.side_state import Kept
 from swaprt.model.snapshot import Snapshot
 from swaprt.plan.schedule import BACKWARD, Action
-from swaprt.runtime.additions import Additions
+from swaprt.runtime.call import Call
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.flags import Flags
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
-from swaprt.runtime.losses import Rules
-from swaprt.runtime.meeting import WHOLE, Meeting, PartRun
-from swaprt.runtime.microbatches import Microbatch
+from swaprt.runtime.meeting import WHOLE, PartRun
 from swaprt.runtime.program import Program
 from swaprt.runtime.recomputing import Recomputation
 from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
-from swaprt.runtime.timetable import Passes, Timetable
+from swaprt.runtime.timetable import Timetable
 from swaprt.runtime.watch import GuardFailure, Watch, WatchedRun
 from swaprt.split.tape import Handover
 from swaprt.support import private, tracebacks, tree
 from swaprt.support.objects import named_by
-from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
+from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.swap.swapper import Swapper
 from swaprt.weights.sums import Sums
 
@@ -71,58 +68,6 @@ NAMES = "forward", "backward", "recompute", "weight gradients", "send", "receive
 _NOTHING = contextlib.nullcontext()
 
 Key = tuple[int, int]  # stage, microbatch
-
-
-@dataclass
-class Call:
-    """What the script asks for. Lists are by microbatch of the whole batch."""
-
-    function: BatchFunction
-    training: bool
-    microbatches: list[Microbatch]
-    programs: list[Program]
-    stream: tuple[int, ...]  # what seeds the random streams. If it is empty, the script's own generators go on.
-    counted: frozenset[int] = frozenset()  # those whose gradients an earlier attempt has added
-    graphs: Graphs | None = None  # if backward is a call of its own
-    resumed: bool = False  # this is that call
-    rules: Rules = field(default_factory=dict)  # for the entries of a loss
-    side: SideState = field(default_factory=SideState)
-    step: int = 0  # for messages
-    order: Sequence[int] = ()  # in which the microbatches run, unless it is their own
-    regrouped: bool = False  # their rows have been sorted by length
-    trimmed: bool = False  # they have lost padding, which is proved harmless only on the recorded path
-    uneven: bool = False  # the schedule follows their sizes
-    frugal: bool = False  # it recomputes all that the script has checkpointed
-    compiled: bool = False  # its layers may run compiled
-    repeatable: bool = False  # if it runs out of memory, it will be planned again
-    additions: Additions | None = None  # if there are gradients already
-    divisible: bool = False  # its one microbatch may run in parts
-    meeting: Meeting | None = None  # then the microbatches are parts of the one below
-    whole: Microbatch | None = None
-    origin: str = ""  # where the script has made it, if its errors may come late
-
-    @property
-    def numbers(self) -> Sequence[int]:
-        return self.order or range(len(self.microbatches))
-
-    @property
-    def any_order(self) -> bool:
-        """Whether no microbatch leaves anything for the next."""
-        findings = self.programs[0].record.findings
-        stateful = (
-            findings.changed or findings.written or any(own.record.carrying.unreplicable for own in self.programs)
-        )
-        return not stateful and not self.side.tables and "cat" not in self.rules.values()
-
-    @property
-    def passes(self) -> Passes:
-        if self.resumed:
-            return Passes.BACKWARD
-        return Passes.BOTH if self.training and self.graphs is None else Passes.FORWARD
-
-    @property
-    def adds_gradients(self) -> bool:
-        return self.passes is not Passes.FORWARD and (self.graphs is None or self.graphs.trains)
 
 
 class Owner(NamedTuple):

@@ -26,9 +26,10 @@ from swaprt.model.ledger import Ledger
 from swaprt.model.side_state import Copier, Kept, SideState
 from swaprt.model.snapshot import Key, value_of
 from swaprt.runtime import flags, replicas
+from swaprt.runtime.call import Call
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.deployment import Deployment
-from swaprt.runtime.executor import Call, Execution, Executor, Owner, lateness
+from swaprt.runtime.executor import Execution, Executor, Owner, lateness
 from swaprt.runtime.external_parameters import ExternalParameters
 from swaprt.runtime.glue_state import GlueState
 from swaprt.runtime.program import Program

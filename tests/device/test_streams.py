@@ -18,7 +18,7 @@ import swaprt
 from swaprt.comm.wire import Wire
 from swaprt.errors import OutOfStepError, SwapError
 from swaprt.profiler.timing import best_time
-from swaprt.runtime import runner
+from swaprt.runtime import padding, runner
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
 from swaprt.weights import sums
@@ -151,6 +151,12 @@ def test_a_digest_is_of_the_bytes_that_the_device_computes(job):
         return digests(None)
 
     assert digest(1) == digest(1) != digest(2)
+
+
+@on_ranks(1, rig="late gpu")
+def test_a_mask_reaches_the_host_as_the_device_computes_it(job):
+    mask = torch.zeros(2, 3, dtype=torch.long, device=job.device) + 7
+    assert padding.on_the_host({"mask": mask}, job._world.device)["mask"].tolist() == [[7] * 3] * 2
 
 
 @on_ranks(1, rig="late gpu")

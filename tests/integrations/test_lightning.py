@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import WIDTH, Block
+from nets import WIDTH, Block, Lm, next_token, tokens
 from ranks import on_ranks
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
-from twins import shared_folder
+from twins import Twins, shared_folder
 
 import swaprt
 from swaprt.weights import spilling
@@ -181,3 +181,27 @@ def test_resuming_and_refusals(job):
         with swaprt.Pipeline(module := classifier()(), example=torch.randn(4, WIDTH)):
             with pytest.raises(swaprt.SwaprtError, match=r"plain Trainer .*PipelineStrategy"):
                 trainer_for(job, folder / f"{job.rank}", "auto").fit(module, train)
+
+
+@on_ranks(slow=[2], rig="cpu", precision=["32-true", "bf16-mixed"])
+def test_a_loop_with_fabric_keeps_its_step_open(job, precision):
+    import lightning
+
+    def script(model):
+        fabric, norms = lightning.Fabric(accelerator="cpu", devices=1, precision=precision), []
+        optimizer = twins.optimizers[0] if model is twins.model else twins.plain_optimizers[0]
+        wrapped, optimizer = fabric.setup(model, optimizer)
+        for number, batch in enumerate(batches, 1):
+            with fabric.no_backward_sync(wrapped, enabled=bool(number % 3)):
+                fabric.backward(next_token(wrapped, batch) / 3)
+            if not number % 3:
+                assert model is twins.plain or twins.pipe._parts.calls.open_step.pending
+                norms.append(fabric.clip_gradients(wrapped, optimizer, max_norm=0.5))
+                optimizer.step()
+                optimizer.zero_grad()
+        return norms
+
+    batches = [tokens(1) for _ in range(9)]
+    with Twins(Lm, next_token, batches[0], tolerance=2e-2 if "bf16" in precision else 1e-4) as twins:
+        twins.both(script)
+        twins.check_state_dict()

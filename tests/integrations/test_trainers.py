@@ -296,11 +296,25 @@ def test_a_subclass_of_the_users(job, own):
             self.log({"squared": float(loss) ** 2})
             return loss
 
-    def strip_epochs(trainer):
+    def seen(trainer):
         return trainer.seen
 
     train, kind = uneven(12), Weighted if own == "compute_loss" else Watching
-    compare(job, kind, hub().TrainingArguments, ZOO["llama"][0], lambda: {"train_dataset": train}, after=strip_epochs)
+    compare(job, kind, hub().TrainingArguments, ZOO["llama"][0], lambda: {"train_dataset": train}, after=seen)
+
+
+@on_ranks(slow=[2])
+def test_a_training_step_of_the_users_starts_on_the_coming_batches(job):
+    class Own(hub().Trainer):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+    def after(trainer):
+        if hasattr(trainer, "pipeline"):
+            assert trainer.pipeline._parts.calls.open_step.foresight.hits >= 4
+
+    train, settings = uneven(24), {"per_device_train_batch_size": 1, "max_steps": 5}
+    compare(job, Own, hub().TrainingArguments, ZOO["llama"][0], lambda: {"train_dataset": train}, settings, after=after)
 
 
 def lora():

@@ -272,6 +272,7 @@ def test_lora_on_a_diffusion_model(tmp_path, sources):
 
     said = compare(tmp_path, sources, command, SMALL_BUDGET)
     assert "splitting CLIPTextModel" in said and "splitting UNet2DConditionModel" in said
+    assert "take turns" not in said
 
 
 @slow

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 
 source, output, *resume = sys.argv[1:]
-accelerator = Accelerator()
+accelerator = Accelerator(gradient_accumulation_steps=3)
 set_seed(0)
 if accelerator.is_main_process:
     os.makedirs(output, exist_ok=True)
@@ -25,12 +25,12 @@ unet.add_adapter(peft.LoraConfig(r=2, init_lora_weights="gaussian", target_modul
 unet.enable_gradient_checkpointing()
 adapters = [parameter for parameter in unet.parameters() if parameter.requires_grad]
 optimizer = torch.optim.AdamW(adapters, 1e-2, eps=1e-3)
-loader = torch.utils.data.DataLoader(list(zip(torch.randn(12, 3, 8, 8), torch.randint(50, (12, 5)), strict=True)), 3)
+loader = torch.utils.data.DataLoader(list(zip(torch.randn(12, 3, 8, 8), torch.randint(50, (12, 5)), strict=True)), 1)
 unet, optimizer, loader = accelerator.prepare(unet, optimizer, loader)
 if resume:
     accelerator.load_state(resume[0])
 unet.train()
-first = 2 * len(resume)
+first = 6 * len(resume)
 for step, (images, words) in enumerate(accelerator.skip_first_batches(loader, first), first + 1):
     torch.manual_seed(step)
     with accelerator.accumulate(unet):
@@ -39,11 +39,12 @@ for step, (images, words) in enumerate(accelerator.skip_first_batches(loader, fi
         states = encoder(words, return_dict=False)[0]
         predicted = unet(noiser.add_noise(latents, noise, times), times, states, return_dict=False)[0]
         accelerator.backward(loss := torch.nn.functional.mse_loss(predicted, noise))
-        accelerator.clip_grad_norm_(adapters, 1.0)
+        if accelerator.sync_gradients:
+            accelerator.clip_grad_norm_(adapters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
     accelerator.print({"loss": accelerator.gather(loss.repeat(3)).mean().item(), "step": step})
-    if accelerator.is_main_process and step == 2:
+    if accelerator.is_main_process and step == 6:
         accelerator.save_state(os.path.join(output, "checkpoint-2"))
 accelerator.wait_for_everyone()
 if accelerator.is_main_process:
