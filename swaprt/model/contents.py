@@ -205,7 +205,11 @@ class Contents:
 
 def refill(container: Any, items: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(items)
+    if isinstance(container, dict):
+        for key, item in items.items():  # a library's own kind of dict may forbid `update`
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _state(value: Any) -> Any:
