@@ -83,27 +83,62 @@ def _nothing(*_: object, **__: object) -> None:
 
 
 def _in_transformers(stack: contextlib.ExitStack, module: ModuleType) -> None:
-    def read(
-        original: Function, model: Any, given: object, files: Sequence[str], config: Any, *more: Any, **options: Any
-    ) -> object:
-        global has_made_up
-        if given is None and without_files:
-            has_made_up = True
-            if config.hf_quantizer is not None:
-                config.hf_quantizer.pre_quantized = False
-            tensors = {k: t for k, t in model.state_dict().items() if k not in model.all_tied_weights_keys}
-            given = {k: _zeros(t, config.dtype) for k, t in tensors.items()}
-        return original(model, tensors_in(files) if given is None else given, files, config, *more, **options)
-
     def no_files(original: Function, *args: object, **options: object) -> object:
         return ([], {"dtype": torch.float32}) if without_files else original(*args, **options)
 
+    read: Function = _read
+    takes = "model state_dict checkpoint_files load_config"
+    if versions.is_before("transformers", "5.0"):
+        read, takes = _read_in_version_4, "cls model state_dict checkpoint_files"
+        if hasattr(module, "dispatch_model"):  # only with accelerate
+            _patch(stack, module, "dispatch_model", _dispatch, "model device_map")
+    elif versions.is_before("transformers", "5.1"):
+        read, takes = _read_as_class_method, f"cls {takes}"
     _patch(stack, module.PreTrainedModel, "from_pretrained", _load)
-    _patch(
-        stack, module.PreTrainedModel, "_load_pretrained_model", read, "model state_dict checkpoint_files load_config"
-    )
+    _patch(stack, module.PreTrainedModel, "_load_pretrained_model", read, takes)
     _patch(stack, module, "_get_resolved_checkpoint_files", no_files)
     _patch(stack, module, "caching_allocator_warmup", _nothing)
+
+
+def _read(
+    original: Function, model: Any, given: object, files: Sequence[str], config: Any, *more: Any, **options: Any
+) -> object:
+    """`_load_pretrained_model`, which reads no file if it is given a state dict."""
+    if given is None:
+        given = _made_up(model, config.hf_quantizer, config.dtype) if without_files else tensors_in(files)
+    return original(model, given, files, config, *more, **options)
+
+
+def _read_as_class_method(original: Function, cls: type, *args: Any, **options: Any) -> object:
+    return _read(functools.partial(original, cls), *args, **options)
+
+
+def _read_in_version_4(
+    original: Function, cls: type, model: Any, given: object, files: Sequence[str], *more: Any, **options: Any
+) -> object:
+    if given is None and without_files:
+        given = _made_up(model, options.get("hf_quantizer"), options.get("dtype") or torch.get_default_dtype())
+        options |= {"sharded_metadata": None, "key_mapping": None}  # both are about the keys in the files
+    return original(cls, model, tensors_in(files) if given is None else given, files, *more, **options)
+
+
+def _dispatch(original: Function, model: Any, device_map: dict[str, Any], **options: object) -> object:
+    """For one device, accelerate's is not needed. It takes a state dict, for which 4-bit weights may be read."""
+    places = set(device_map.values())
+    if len(places) > 1 or "disk" in places or options.get("force_hooks"):
+        return original(model, device_map, **options)
+    model.hf_device_map = dict(device_map)
+    return torch.nn.Module.to(model, places.pop())  # the model's own `to` refuses 8-bit weights
+
+
+def _made_up(model: Any, quantizer: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A state dict of zeros, as an unquantised file would have it."""
+    global has_made_up
+    has_made_up = True
+    if quantizer is not None:
+        quantizer.pre_quantized = False
+    tied = getattr(model, "all_tied_weights_keys", ())  # version 4 ties them whatever the file has
+    return {key: _zeros(tensor, dtype) for key, tensor in model.state_dict().items() if key not in tied}
 
 
 def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:

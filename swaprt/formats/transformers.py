@@ -20,6 +20,23 @@ from swaprt.weights.conventions import Conventions, Portion, Values, as_it_is
 from swaprt.weights.files import Stored
 
 
+def _is_version_4() -> bool:
+    return versions.is_before("transformers", "5.0")
+
+
+def _ties_of_a_twin(model: Any) -> dict[str, str]:
+    """Version 4 has no table of ties, so it is left to tie an empty model of the same kind."""
+    try:
+        with torch.device("meta"):
+            twin = type(model)(copy.deepcopy(model.config))
+            twin.tie_weights()
+    except TypeError:  # it takes more than a configuration
+        twin = model
+    first = {id(parameter): name for name, parameter in twin.named_parameters()}
+    sources = {name: first[id(parameter)] for name, parameter in twin.named_parameters(remove_duplicate=False)}
+    return {name: source for name, source in sources.items() if name != source}
+
+
 class Pretrained(Conventions):
     model: Any
 
@@ -29,6 +46,24 @@ class Pretrained(Conventions):
     def under(self, keys: Collection[str], found: Mapping[str, Stored]) -> Mapping[str, Stored]:
         """For a model with these `keys`."""
         versions.require("transformers")
+        result = self._renamed(keys, found) if _is_version_4() else self._rearranged(keys, found)
+        tied = self._tied_keys().items()
+        for lacking, other in [*((source, target) for target, source in tied), *tied]:  # a file has one of them
+            if other in result:
+                result.setdefault(lacking, result[other])
+        return result
+
+    def _renamed(self, keys: Collection[str], found: Mapping[str, Stored]) -> dict[str, Stored]:
+        """Version 4 changes only names, and adds or removes the base model's prefix."""
+        renamed = self.model._get_key_renaming_mapping(list(found), self.model._checkpoint_conversion_mapping)
+        prefix, result = f"{self.model.base_model_prefix}.", {}
+        for key, name in renamed.items():
+            spellings = name, prefix + name, name.removeprefix(prefix), key
+            result[next((spelling for spelling in spellings if spelling in keys), key)] = found[key]
+        return result
+
+    def _rearranged(self, keys: Collection[str], found: Mapping[str, Stored]) -> dict[str, Stored]:
+        """Later versions also fuse and split tensors."""
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -62,14 +97,11 @@ class Pretrained(Conventions):
                 result[target] = Stored(
                     tuple(like.shape), found[parts[0][0]].dtype, functools.partial(read, name, target)
                 )
-        tied = self._tied_keys().items()
-        for lacking, other in [*((source, target) for target, source in tied), *tied]:  # a file has one of them
-            if other in result:
-                result.setdefault(lacking, result[other])
         return result
 
     def _tied_keys(self) -> Mapping[str, str]:
-        return getattr(self.model, "all_tied_weights_keys", {})
+        """From the name of each weight that is replaced to that of the one that replaces it."""
+        return _ties_of_a_twin(self.model) if _is_version_4() else getattr(self.model, "all_tied_weights_keys", {})
 
     def ties(self) -> list[tuple[Tensor, Tensor]]:
         return self.ties_among(self.entries())
@@ -89,9 +121,10 @@ class Pretrained(Conventions):
 
     def choose_kernels(self, device: torch.device) -> None:
         """It picks the hub's kernels by its first weight's device, as it loads and at each `train()` or `eval()`."""
-        model = self.model
-        if getattr(model, "use_kernels", False) and "device_map" in inspect.signature(model.set_use_kernels).parameters:
-            model.set_use_kernels(True, device_map={"": device})
+        if _is_version_4() or not getattr(self.model, "use_kernels", False):
+            return
+        if "device_map" in inspect.signature(self.model.set_use_kernels).parameters:
+            self.model.set_use_kernels(True, device_map={"": device})
 
     def is_computed(self, name: str) -> bool:
         return name in (getattr(self.model, "_keys_to_ignore_on_save", None) or ())

@@ -14,8 +14,8 @@ RANGES = {
     "diffusers": ("0.36", "0.44"),
     "lightning": ("2.5", "2.6"),
     "pytorch_lightning": ("2.5", "2.6"),
-    "transformers": ("5.1", "5.27"),
-    "trl": ("1.0", "1.21"),
+    "transformers": ("4.57", "5.27"),
+    "trl": ("0.24", "1.21"),
 }
 
 
@@ -25,6 +25,11 @@ def _numbers(version: str) -> list[int]:
 
 def _installed(library: str) -> str:
     return str(getattr(sys.modules.get(library), "__version__", ""))
+
+
+def is_before(library: str, release: str) -> bool:
+    """Whether the library has been imported, and is older than `release`."""
+    return bool(version := _installed(library)) and _numbers(version) < _numbers(release)
 
 
 def unusable(library: str, why: str) -> VersionError:
@@ -37,5 +42,5 @@ def unusable(library: str, why: str) -> VersionError:
 
 def require(library: str) -> None:
     """Of one that has been imported. A release after the last tested one passes, if every patch fits it."""
-    if (version := _installed(library)) and _numbers(version) < _numbers(RANGES[library][0]):
+    if is_before(library, RANGES[library][0]):
         raise unusable(library, "it is too old")

@@ -15,6 +15,7 @@ import swaprt
 from swaprt.driver import deploy
 from swaprt.driver.planner import Planner
 from swaprt.errors import CheckpointError, PlacementError
+from swaprt.formats import deferring
 from swaprt.model import deferral
 from swaprt.plan.revise import Change
 from swaprt.swap.tiers import Disk
@@ -136,6 +137,48 @@ def test_weights_that_the_timings_move_are_read_again_and_not_held_twice(job, wa
             assert twins.pipe.placement["model.layers.0"] == (not refused) and not carried
             twins.train(text(2, 4), text(2, 4))
             twins.check_state_dict()
+
+
+def is_unread(model):
+    return all(map(deferral.pending_of, model.parameters()))
+
+
+def values_of(model):
+    return {key: value + 0 for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("bits", [None, "4 bits", "twice"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_no_shard_is_read_by_loading_casting_quantising_or_adapting(tmp_path, bits, tied):
+    folder = save(tmp_path, tie_word_embeddings=tied)
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    expected = values_of(load(folder, bits))
+    with swaprt.deferred(), counting_reads() as read:
+        model = load(folder, bits)
+        adapted = for_k_bits(load(folder, bits, dtype=torch.bfloat16))
+    assert not read.called and is_unread(model)
+    assert all(deferral.pending_of(p) for name, p in adapted.named_parameters() if "lora_" not in name)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert_close(values_of(model), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bits", [None, "4 bits", "quantised already"])
+@pytest.mark.parametrize("dtype", ["auto", torch.float32])
+def test_a_plan_needs_only_the_configuration(tmp_path, monkeypatch, bits, dtype):
+    def layout(model):
+        return {name: (parameter.shape, parameter.dtype) for name, parameter in model.named_parameters()}
+
+    folder = save(tmp_path / "whole", tie_word_embeddings=True)
+    if bits == "quantised already":
+        folder, bits = save(tmp_path / "small", load(folder, "4 bits")), None
+    expected = layout(load(folder, bits, dtype=dtype))
+    for path in folder.glob("model*"):
+        path.unlink()
+    monkeypatch.setattr(deferring, "without_files", True)
+    monkeypatch.setattr(deferring, "has_made_up", False)
+    with swaprt.deferred():
+        model = load(folder, bits, dtype=dtype)
+    assert deferring.has_made_up and is_unread(model) and layout(model) == expected
 
 
 def test_a_model_that_is_never_split_works_as_it_is(tmp_path):
