@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 # What a GPU machine with torch, NumPy and pandas may lack, or have in another version.
 # The second list comes without its dependencies.
-CARRIED := click msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools transformers
+CARRIED := click cloudpickle msgpack msgspec psutil pytest pytest-timeout pyzmq rich safetensors setuptools transformers
 TRAINING := accelerate bitsandbytes datasets diffusers dill multiprocess peft trl
 WHEELS := --quiet --dest wheels --constraint constraints.txt --only-binary=:all: --python-version 3.12 \
 	--platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64

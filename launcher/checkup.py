@@ -170,21 +170,20 @@ def main(folder: str) -> None:
         checks["moving"] = functools.partial(check_moving, world)
     checks["swapping"] = functools.partial(check_swapping, world)
     checks["save and load"] = functools.partial(check_saving, world, Path(folder))
-    announce(checks)
+    announce(checks, swaprt.init().print)
 
 
-def announce(checks: dict[str, Callable[[], str]]) -> None:
+def announce(checks: dict[str, Callable[[], str]], tell: Callable[[str], object]) -> None:
     """Run them, and tell `swaprt doctor`."""
-    job = swaprt.init()
     for name, check in checks.items():
-        job.print(MARKER + json.dumps(asdict(Finding(name, None))))
+        tell(MARKER + json.dumps(asdict(Finding(name, None))))
         try:
             finding = Finding(name, True, check())
         except LinkError:
             raise
         except SwaprtError as error:  # every rank has it, so the other checks can still run
             finding = Finding(name, False, str(error))
-        job.print(MARKER + json.dumps(asdict(finding)))
+        tell(MARKER + json.dumps(asdict(finding)))
 
 
 if __name__ == "__main__":

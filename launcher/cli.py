@@ -86,7 +86,7 @@ def _start(options: dict[str, Any]) -> None:
 @_launching
 @_pipeline
 def run_unchanged(**options: Any) -> None:
-    """Run SCRIPT, which was written for one process, with its model split over the GPUs."""
+    """Run SCRIPT, or any command that trains in one process, with its model split over the GPUs."""
     pipeline = pipeline_flags.take(options)
     _start(options | {"pipeline": pipeline})
 

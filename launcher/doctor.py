@@ -57,8 +57,8 @@ def _all_findings(nproc: int) -> Iterator[Finding]:
     for finding in _findings("launch", "checkup", nproc, {}):
         healthy &= bool(finding.ok)
         yield finding
-    if healthy:
-        yield from _findings("run", "patch_checks", 2, {WITNESS_VARIABLE: "1", "HF_HUB_OFFLINE": "1"})
+    for verb in ("launch", "run") if healthy else ():
+        yield from _findings(verb, "patch_checks", 2, {WITNESS_VARIABLE: "1", "HF_HUB_OFFLINE": "1"})
 
 
 def run(nproc: int | None, as_json: bool) -> bool:

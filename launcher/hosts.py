@@ -158,7 +158,7 @@ class Hosts:
                     f"Cannot listen on port {options.master_port}: {error.strerror}. Leave out --master-port."
                 ) from None
         if not self._several:
-            return Seats(0, 0, count, count, port, [count])
+            return Seats(0, 0, count, count, port, [range(count)])
         keys = [f"{generation}/seats/{node}" for node in range(options.nnodes)]
         self.publish(keys[self.node], [count, port])
 
@@ -171,7 +171,10 @@ class Hosts:
         self._news = {"generation": generation, "heard": time.monotonic()}
         self._listener = threading.Thread(target=self._listen, args=[self._news], daemon=True)
         self._listener.start()
-        return Seats(self.node, sum(counts[: self.node]), count, sum(counts), ports[0], counts)
+        # A script that runs once is the last rank, and runs on host 0.
+        firsts = [sum(counts[:node] if options.pipeline is None else counts[node + 1 :]) for node in range(len(counts))]
+        ranks = [range(first, first + own) for first, own in zip(firsts, counts, strict=True)]
+        return Seats(self.node, firsts[self.node], count, sum(counts), ports[0], ranks)
 
     def close(self) -> None:
         """A thread that returned from the store while Python ends would abort the process."""

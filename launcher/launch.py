@@ -17,6 +17,7 @@ from swaprt.control.client import connect
 from swaprt.control.coordinator import Coordinator
 from swaprt.control.departures import Departure
 from swaprt.errors import ControlError
+from swaprt_launcher.command import CommandAndWorkers
 from swaprt_launcher.departures import Departures
 from swaprt_launcher.hosts import Hosts
 from swaprt_launcher.options import Options
@@ -26,6 +27,10 @@ POLL_SECONDS = 0.05
 FAILURE_GRACE = 2.0
 OTHER_HOSTS_SECONDS = 5.0  # for them to say how they ended, after a failure
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_NOTHING_SPLIT = (
+    "no model was split. One is when it is called with gradients, or is too large to keep whole, in a Python that "
+    "has swaprt installed."
+)
 
 
 class _Interrupted(Exception):
@@ -45,6 +50,8 @@ class _Launcher:
         self.coordinator: Coordinator | None = None
 
     def on_signal(self, number: int, _: Any) -> None:
+        if self.workers is not None and self.workers.takes(number):
+            return
         if number in _ENDING:
             self.signals.append(number)
         if self.workers is not None and (number not in _ENDING or len(self.signals) > 1):
@@ -61,11 +68,16 @@ class _Launcher:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="swaprt-", ignore_cleanup_errors=True)))
         for generation in range(options.max_restarts + 1):
             seats = hosts.seats(generation, count)
-            self.stall, self.workers = "", Workers(options, seats, generation, folder, hosts.environment)
+            self.stall, self.workers = "", self._start(seats, generation, folder, hosts)
             own, failure = self._supervise(self.workers, hosts, seats)
             if failure is None:
+                if not self.workers.has_split():
+                    _say(_NOTHING_SPLIT)
                 return 0
-            _say(failure.text)
+            if failure.text or own is None:
+                _say(failure.text or f"the command has ended with status {failure.status}.")
+            if failure.final:
+                break
             if generation < options.max_restarts:
                 count -= own is not None and own.killed and count > (options.min_nproc or count)
                 _say(
@@ -73,6 +85,11 @@ class _Launcher:
                     f"({generation + 1} of {options.max_restarts})."
                 )
         return failure.status if failure is not None else 0
+
+    def _start(self, seats: Seats, generation: int, folder: Path, hosts: Hosts) -> Workers:
+        if self.options.pipeline is None:
+            return Workers(self.options, seats, generation, folder, hosts.environment)
+        return CommandAndWorkers(self.options, seats, generation, folder, hosts)
 
     def _join_control_plane(self, hosts: Hosts, stack: contextlib.ExitStack) -> None:
         options = self.options

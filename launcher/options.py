@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ from swaprt.control import registry
 from swaprt.errors import UsageError
 
 DEFAULT_PORT = 29500
-RUN_VARIABLE = "SWAPRT_RUN"
 
 
 @dataclass
@@ -38,7 +39,10 @@ class Options:
 
     @staticmethod
     def parse(nnodes: str, rdzv_endpoint: str | None, rdzv_id: str | None, **given: Any) -> Options:
-        check_script(given["script"], given["module"])
+        if given.get("pipeline") is None:
+            check_script(given["script"], given["module"])
+        else:
+            command_of(given["script"], given["module"], given["args"])
         if given["nproc"] not in ("auto", "gpu", "cpu") and not (given["nproc"].isdecimal() and int(given["nproc"])):
             raise UsageError(f"--nproc is {given['nproc']}. Give a number of at least 1, or auto, gpu or cpu.")
         for flag in ("timeout", "join_timeout"):
@@ -90,3 +94,16 @@ def check_script(script: str, module: bool) -> None:
         sys.path.append(os.getcwd())
         if not script.partition(".")[0] or importlib.util.find_spec(script.partition(".")[0]) is None:
             raise UsageError(f"There is no module {script!r}.")
+
+
+def command_of(script: str, module: bool, args: Sequence[str]) -> list[str]:
+    """For a script of Python's, a module, or any program."""
+    is_a_program = not module and not script.endswith(".py") and (os.sep in script or not Path(script).is_file())
+    if is_a_program and (
+        program := shutil.which(script) or shutil.which(script, path=str(Path(sys.executable).parent))
+    ):
+        return [program, *args]
+    if is_a_program and os.sep not in script:
+        raise UsageError(f"There is no script or command {script!r}. Check the path, or use -m for a module.")
+    check_script(script, module)
+    return [sys.executable, *["-m"] * module, script, *args]

@@ -18,7 +18,7 @@ from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Link, Rates
 from swaprt.plan.swapping import Swapping
 from swaprt.support.sizes import parse_bytes
-from swaprt_launcher.options import check_script
+from swaprt_launcher.options import check_script, command_of
 from swaprt_launcher.worker import run_script
 
 NEAR_LATENCY, FAR_LATENCY, OPERATOR_SECONDS = 2e-5, 5e-5, 1e-5
@@ -43,6 +43,19 @@ def _parse_flops(text: str) -> float:
 
 def _parse_rate(text: str, flag: str) -> float:
     return parse_bytes(text.removesuffix("/s"), flag)
+
+
+def _as_python(command: Sequence[str]) -> tuple[str, bool, Sequence[str]]:
+    """The script or module that it runs, whether it is a module, and its arguments."""
+    program, *args = command
+    if Path(program).name.startswith("python") and args:
+        module = args[0] == "-m"
+        check_script(script := args[module], module)
+        return script, module, args[1 + module :]
+    with open(program, "rb") as file:
+        if b"python" not in file.read(512):
+            raise UsageError(f"{program} is not written in Python. Give swaprt plan the command that it starts.")
+    return program, False, args
 
 
 def _names_swaprt(script: str, module: bool) -> bool:
@@ -77,7 +90,7 @@ def run(
     json: bool,
     pipeline: Mapping[str, object] | None = None,
 ) -> None:
-    check_script(script, module)
+    script, module, args = _as_python(command_of(script, module, args))
     size, capacity = nproc * nnodes, parse_bytes(memory, "--memory")
     rates = Rates(_parse_flops(flops), _parse_rate(memory_bandwidth, "--memory-bandwidth"), OPERATOR_SECONDS, True)
     near = Link(NEAR_LATENCY, _parse_rate(bandwidth, "--bandwidth"))
@@ -96,6 +109,8 @@ def run(
     from swaprt.devices.device import HEADROOM, LINK_BYTES
     from swaprt.driver.hardware import Hardware
     from swaprt.formats import deferring
+    from swaprt.integrations import running
+    from swaprt.remote import crew
     from swaprt_launcher import sparing
 
     def show(plan: Plan) -> NoReturn:
@@ -109,7 +124,7 @@ def run(
     job.pretend(size, world := World(0, 1, torch.device("cpu")))
 
     def refuse_training(*_: object) -> None:
-        if not world.in_call:
+        if not world.in_call and not crew.thread.in_request:
             raise _Trains
 
     register_optimizer_step_pre_hook(refuse_training)
@@ -119,14 +134,16 @@ def run(
             pretending.a_gpu(capacity),
             sparing.what_exists(lambda: deferring.has_made_up),
         ):
-            run_script(script, module, args, None if _names_swaprt(script, module) and not pipeline else pipeline or {})
+            if pipeline or not _names_swaprt(script, module):
+                running.install(dict(pipeline or {}), lambda: crew.Crew(world, []))
+            run_script(script, module, args)
     except _Planned as planned:
         plan = planned.args[0]
         print(json_module.dumps(_as_json(plan)) if json else plan.explain())
     except _Trains:
         raise UsageError(
-            f"{script} steps an optimizer before it has built a swaprt.Pipeline, a trainer or an Accelerator, so there "
-            "is nothing to plan, and it was stopped. A loop of its own needs a Pipeline."
+            f"{script} steps an optimizer before it has built its swaprt.Pipeline or called a model of several layers, "
+            "so there is nothing to plan, and it was stopped."
         ) from None
     except OverBudgetError:
         if not json:

@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from swaprt.compat.files import caches
 from swaprt.support import patches, whole_files
 from swaprt.support.imports import when_imported
 from swaprt.support.signatures import Function
@@ -29,6 +28,13 @@ _PATCH = "functions that would change files"
 _SKIPPED = {os: "remove unlink rmdir truncate chmod chown utime", shutil: "rmtree"}
 _NEW_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38  # Linux's, for Landlock
 _CHANGING = 1 << 1 | 1 << 4 | 1 << 5  # the rights to write to a file, and to remove a folder or a file
+
+
+def caches() -> set[str]:
+    """The folders in which libraries keep what they can fetch or make again."""
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    named = (os.environ.get(name, cache) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"))
+    return {os.path.abspath(os.path.expanduser(path)) for path in (cache, *named)}
 
 
 class _Files:

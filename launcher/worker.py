@@ -18,13 +18,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TextIO
 
 from swaprt.errors import TooFewLayersError
-from swaprt_launcher.options import RUN_VARIABLE
 
 PR_SET_PDEATHSIG = 1
 
@@ -89,36 +88,28 @@ def users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def run_script(script: str, module: bool, args: Sequence[str], pipeline: Mapping[str, Any] | None = None) -> None:
-    """With options for a `pipeline`, it is a script for one process, whose models are to be split."""
+def run_script(script: str, module: bool, args: Sequence[str]) -> None:
     sys.argv = [script, *args]
-    with contextlib.ExitStack() as stack:
-        if pipeline is not None:
-            stack.enter_context(importlib.import_module("swaprt.integrations.running").unchanged(pipeline))
-        sys.path[0] = os.getcwd() if module else str(Path(script).resolve().parent)
-        if module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(script, run_name="__main__")
+    sys.path[0] = os.getcwd() if module else str(Path(script).resolve().parent)
+    if module:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
 
 
-def _label_output(rank: str, unchanged: bool) -> None:
-    """A script for one process prints the same on all ranks. On a terminal, rank 0 keeps its progress bars."""
+def _label_output(rank: str, serving: bool) -> None:
+    """On a terminal, rank 0 keeps its progress bars. A worker that serves a script would only repeat what that says."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        if unchanged and rank != "0":
+        if serving:
             setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115
-        elif not unchanged and (rank != "0" or not stream.isatty()):
+        elif rank != "0" or not stream.isatty():
             setattr(sys, name, Labelled(stream, f"[rank {rank}] "))
 
 
-def _say_if_nothing_was_split(unchanged: bool) -> None:
+def _say_if_nothing_was_split() -> None:
     if not getattr(sys.modules.get("swaprt.build"), "has_split", False):
-        remedy = (
-            "swaprt run splits what a Trainer, Lightning or Accelerator.prepare is given. Another loop needs a Pipeline"
-            if unchanged
-            else "To run a script for one process unchanged, use swaprt run in place of swaprt launch"
-        )
+        remedy = "To run a script for one process unchanged, use swaprt run in place of swaprt launch"
         print(f"swaprt: no model was split, so each process ran all of it. {remedy}.", file=sys.stderr, flush=True)
 
 
@@ -127,8 +118,7 @@ def main() -> None:
     rank, pid = os.environ["RANK"], os.getpid()
     _die_with(int(launcher), folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    pipeline = json.loads(os.environ.pop(RUN_VARIABLE, "null"))
-    _label_output(rank, pipeline is not None)
+    _label_output(rank, kind == "serving")
 
     def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if os.getpid() != pid:
@@ -150,12 +140,12 @@ def main() -> None:
         if device == "cuda":  # or a model that is loaded before `swaprt.init()` would land on GPU 0 on every rank
             importlib.import_module("swaprt.devices.gpus").reserve(int(os.environ["LOCAL_RANK"]))
         try:
-            run_script(script, kind == "module", args, pipeline)
+            run_script(script, kind != "script", args)
         except SystemExit as ending:
             if ending.code:
                 raise
         if rank == "0":
-            _say_if_nothing_was_split(pipeline is not None)
+            _say_if_nothing_was_split()
     except BaseException:
         sys.excepthook = report  # torch.distributed wraps it in one that prints
         raise

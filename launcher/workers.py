@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from swaprt.control.departures import Departure
 from swaprt.control.registry import JOB_VARIABLE
 from swaprt.devices import gpus
-from swaprt_launcher.options import RUN_VARIABLE, Options, cores
+from swaprt_launcher.options import Options, cores
 
 SETTLE_SECONDS = 3.0  # to wait for the real culprit, when only its peers have spoken
 OUT_OF_MEMORY = (
@@ -37,6 +36,7 @@ class Failure:
     time: float = 0.0
     secondhand: bool = False
     killed: bool = False
+    final: bool = False  # the job is not to start again
 
     @property
     def brief(self) -> str:
@@ -52,15 +52,16 @@ class Seats:
     count: int
     world_size: int
     store_port: int
-    counts: Sequence[int]  # of all hosts
+    ranks: Sequence[range]  # of all hosts
 
     def emptied_by(self, dead: Collection[int]) -> list[int]:
         """The hosts that have no other workers."""
-        spans = itertools.pairwise([0, *itertools.accumulate(self.counts)])
-        return [node for node, span in enumerate(spans) if all(rank in dead for rank in range(*span))]
+        return [node for node, ranks in enumerate(self.ranks) if all(rank in dead for rank in ranks)]
 
 
 class Workers:
+    """Each runs the script."""
+
     def __init__(
         self, options: Options, seats: Seats, generation: int, folder: Path, environment: dict[str, str]
     ) -> None:
@@ -68,6 +69,8 @@ class Workers:
         self._seats, self._folder = seats, folder / str(generation)
         self._folder.mkdir()
         self._first_seen: float | None = None
+        self._context: Any = None
+        self._processes: dict[int, Any] = {}
         shared = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // seats.count))),
             "CUDA_MODULE_LOADING": os.environ.get("CUDA_MODULE_LOADING", "EAGER"),
@@ -86,40 +89,44 @@ class Workers:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             JOB_VARIABLE: options.name,
             **({gpus.SHARE_VARIABLE: 1} if options.share_gpus else {}),
-            **({} if options.pipeline is None else {RUN_VARIABLE: json.dumps(options.pipeline)}),
             **environment,
         }
-        kind = "module" if options.module else "script"
-        command = (
-            "-m",
-            "swaprt_launcher.worker",
-            str(os.getpid()),
-            str(self._folder),
-            "cuda" if torch.cuda.device_count() else "cpu",
-            kind,
-            options.script,
-            *options.args,
-        )
-        own: dict[int, dict[str, object]] = {
-            i: {"LOCAL_RANK": i, "RANK": seats.first + i, "ROLE_RANK": seats.first + i} for i in range(seats.count)
+        self._start(options, {key: str(value) for key, value in shared.items()})
+
+    def _start(self, options: Options, shared: dict[str, str]) -> None:
+        script = "module" if options.module else "script", options.script, *options.args
+        self._start_processes(options.name, script, dict.fromkeys(range(self._seats.count), shared))
+
+    def _start_processes(self, name: str, script: Sequence[str], environments: Mapping[int, dict[str, str]]) -> None:
+        seats, device = self._seats, "cuda" if torch.cuda.device_count() else "cpu"
+        command = "-m", "swaprt_launcher.worker", str(os.getpid()), str(self._folder), device, *script
+        own = {
+            i: given | {"LOCAL_RANK": str(i), "RANK": str(seats.first + i), "ROLE_RANK": str(seats.first + i)}
+            for i, given in environments.items()
         }
-        for i in own if options.pipeline is not None else ():
-            own[i].update(gpus.only(i))
         handlers = {
             number: signal.getsignal(number)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
         }
-        self._context: Any = start_processes(
-            name=options.name,
+        self._context = start_processes(
+            name=name,
             entrypoint=sys.executable,
             args=dict.fromkeys(own, command),
-            envs={i: {key: str(value) for key, value in (shared | variables).items()} for i, variables in own.items()},
+            envs=own,
             logs_specs=DefaultLogsSpecs(log_dir=str(self._folder)),
         )
         for number, handler in handlers.items():  # elastic puts in its own, which raise
             signal.signal(number, handler)
         started = vars(self._context)["subprocess_handlers"]
         self._processes = {seats.first + i: handler.proc for i, handler in started.items()}
+
+    def takes(self, number: int) -> bool:
+        """Whether this signal is the script's alone to answer."""
+        return False
+
+    def has_split(self) -> bool:
+        """Or else the launcher is to say so."""
+        return True
 
     def finished(self) -> bool:
         return all(process.poll() is not None for process in self._processes.values())
@@ -132,7 +139,7 @@ class Workers:
 
     def failure(self, excused: Callable[[Departure], bool]) -> Failure | None:
         """The failure that caused the others, once it is known. The other workers may make up for a death."""
-        failures = []
+        failures = self._other_failures()
         for rank, process in self._processes.items():
             ended, failure = process.poll() is not None, self._failure_of(rank)
             if failure is None and ended:
@@ -146,6 +153,9 @@ class Workers:
         first = min(failures, key=lambda failure: (not failure.killed, failure.secondhand, failure.time))
         waited = time.monotonic() - self._first_seen
         return first if self.finished() or waited > (SETTLE_SECONDS if first.secondhand else 0.5) else None
+
+    def _other_failures(self) -> list[Failure]:
+        return []
 
     def first_report(self) -> Failure | None:
         """Of an exception, as opposed to an exit status."""
@@ -192,4 +202,5 @@ class Workers:
                 deadline = time.monotonic() + max(grace, 1.0)
             time.sleep(0.02)
         self.send(signal.SIGKILL, whole_groups=True)
-        self._context.close(signal.SIGKILL)
+        if self._context is not None:
+            self._context.close(signal.SIGKILL)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from swaprt.pipeline import Pipeline
     from swaprt.profiler.profile import Profile, profile
     from swaprt.runtime.microbatches import Microbatches
+    from swaprt.starting import start
 
 __all__ = [
     "Job",
@@ -31,6 +32,7 @@ __all__ = [
     "hooks",
     "init",
     "profile",
+    "start",
 ]
 
 _HOMES = {
@@ -42,6 +44,7 @@ _HOMES = {
     "deferred": "formats.deferring",
     "init": "job",
     "profile": "profiler.profile",
+    "start": "starting",
 }
 
 

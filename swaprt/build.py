@@ -115,9 +115,10 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         settings = replace(
             settings, compile=settings.compile or {"backend": backend}
         )  # its layers are compiled instead
-    with progress.showing(world.rank == 0 and preview is None) as say:
+    with progress.showing(world.is_main and preview is None) as say:
         parts = _build(world, model, example, settings, cleanup, say)
-    cleanup.enter_context(world.interrupts.deferring())
+    if world.relay is None:
+        cleanup.enter_context(world.interrupts.deferring())
     has_split = True
     return parts
 
@@ -239,7 +240,8 @@ def _build(
         calls = Calls(driver, weights)
         cleanup.enter_context(Compatibility(driver, weights, calls))
         external = driver.runner.external
-        if world.size > 1:
+        has_copies = world.size > 1 and world.relay is None  # of weights outside the model, each with a script
+        if has_copies:
             cleanup.enter_context(external.refuse_training())
         _split_modules.update(anatomy.modules)
         cleanup.callback(_split_modules.difference_update, anatomy.modules)
@@ -250,7 +252,7 @@ def _build(
         say("checking the loss")
         calls.warned = driver.loss_depends_on_the_cut()
         calls.check_padding(example)
-        if world.size > 1:
+        if has_copies:
             world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
     if settings.redundancy and world.size > 1:
         say("mirroring the weights")

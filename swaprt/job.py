@@ -22,10 +22,12 @@ from swaprt.control import registry
 from swaprt.control.agent import Agent
 from swaprt.control.messages import JOINING, Heartbeat
 from swaprt.devices import gpus
+from swaprt.errors import UsageError
 from swaprt.model import randomness
 from swaprt.model.randomness import RandomState
 from swaprt.support import whole_files
 from swaprt.support.arguments import wrong
+from swaprt.support.environment import RUN_VARIABLE
 
 T = TypeVar("T")
 
@@ -86,6 +88,8 @@ def init() -> Job:
     """
     global _job
     if _job is None:
+        if RUN_VARIABLE in os.environ and "WORLD_SIZE" not in os.environ:
+            raise UsageError("This script uses swaprt itself. Start it with swaprt launch, in place of swaprt run.")
         os.environ.setdefault("CUDA_MODULE_LOADING", "EAGER")  # loading a kernel late can wait on a pending receive
         with contextlib.closing(_announce_arrival()) as arrival:
             device = _adopt_group() if dist.is_initialized() else _start_group()
@@ -110,6 +114,16 @@ def _announce_arrival() -> Agent:
         int(rank or 0), int(rank or 0), activity=JOINING, waiting=True, progress=-1, world_size=int(size or 1)
     )
     return Agent(registry.find(name) if name else None, beat, lambda: (0, False))
+
+
+def joined() -> Job | None:
+    return _job
+
+
+def adopt(world: World) -> None:
+    """Make `init` report a job that `swaprt run` has set up."""
+    global _job
+    _job = Job(world.device.torch, world.name, world)
 
 
 def pretend(size: int, world: World) -> None:

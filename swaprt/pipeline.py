@@ -112,8 +112,8 @@ class Pipeline:
         self._first_stages = len(self.plan.ranks)
         if redundancy and (transactions := survival.active()) is not None:
             transactions.on_loss.append(self._abandon_save)
-        if self._world.rank == 0:
-            print(self.plan, file=sys.stdout, flush=True)
+        if self._world.is_main:
+            print(self.plan, file=sys.stdout if self._world.relay is None else sys.stderr, flush=True)
 
     @property
     def _parts(self) -> Parts:

@@ -62,7 +62,7 @@ class Running:
 
     def worker(self, rank):
         return next(
-            p for p in psutil.Process(self.launcher.pid).children() if alive(p) and p.environ()["RANK"] == str(rank)
+            p for p in psutil.Process(self.launcher.pid).children() if alive(p) and p.environ().get("RANK") == str(rank)
         )
 
     def end(self, seconds=10):

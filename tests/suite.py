@@ -37,6 +37,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     **{f"kills-{n}": rf"two_hundred_kills.*[{digits}]\]" for n, digits in enumerate(["0-2", "3-5", "6-9"])},
     "redundancy": "test_redundancy",
     "launcher": "tests/launcher|tests/control",
+    "once": "tests/remote",
     "trl": "test_trls_own_scripts",
     "unchanged": "test_unchanged",
     "late-overlap": r"overlap.*\[late",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import os
 import re
@@ -14,6 +15,7 @@ import torch
 
 from swaprt import errors
 from swaprt.errors import OverBudgetError, PeerError, RemoteValueError, SwaprtError
+from swaprt.support import tracebacks
 
 # From the host's allocator, from the libraries that allocate a workspace or a handle, and from CUDA or Triton.
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|CUDA[ \]].*out of memory")
@@ -34,6 +36,28 @@ class Failure(NamedTuple):
     message: str
     ours: bool
     out_of_memory: bool
+    builtin: str = ""  # the nearest of Python's own classes
+    frames: str = ""  # of its traceback, without swaprt's
+
+
+class RaisedElsewhere(PeerError):
+    """Another rank's code, or a library's, has raised."""
+
+    def __init__(self, rank: int, failure: Failure) -> None:
+        super().__init__(f"Rank {rank} raised {failure.kind}: {failure.message}")
+        self.rank, self.failure = rank, failure
+
+    def as_raised(self) -> BaseException:
+        """For a script that takes itself for the only process."""
+        failure = self.failure
+        try:
+            error = type(failure.kind, (getattr(builtins, failure.builtin),), {"__module__": "builtins"})(
+                failure.message
+            )
+        except TypeError:  # its class takes other arguments
+            return self
+        error.add_note(f"swaprt: it was raised on rank {self.rank}, in\n{failure.frames}".rstrip())
+        return error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -54,9 +78,10 @@ def over_budget_as_out_of_memory() -> Iterator[None]:
 def report(error: BaseException | None, remark: str = "") -> Failure | None:
     if error is None:
         return None
-    return Failure(
-        type(error).__name__, str(error)[:4000] + remark, isinstance(error, SwaprtError), is_out_of_memory(error)
-    )
+    builtin = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "builtins")
+    ours, message = isinstance(error, SwaprtError), str(error)[:4000] + remark
+    frames = "" if ours else tracebacks.frames_of(error)
+    return Failure(type(error).__name__, message, ours, is_out_of_memory(error), builtin, frames)
 
 
 def shared_error(own: BaseException | None, reports: Sequence[Failure | None]) -> BaseException:
@@ -70,7 +95,7 @@ def shared_error(own: BaseException | None, reports: Sequence[Failure | None]) -
     elif failure.ours:
         error = errors.by_name(failure.kind)(failure.message)
     else:
-        error = PeerError(f"Rank {rank} raised {failure.kind}: {failure.message}")
+        error = RaisedElsewhere(rank, failure)
     error.secondhand = True
     return error
 

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,24 @@ T = TypeVar("T")
 
 class Work(Protocol):
     def wait(self) -> object: ...
+
+
+class Rendezvous(NamedTuple):
+    """The job's store. Several scripts may use it in turn, each with a prefix for its keys."""
+
+    host: str
+    port: int
+    prefix: str = "swaprt"
+
+    def connect(self) -> Any:
+        return dist.TCPStore(self.host, self.port, timeout=PATIENCE)
+
+
+rendezvous: Rendezvous | None = None  # of a job without a default group
+
+
+def find_store() -> Rendezvous:
+    return rendezvous or Rendezvous(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
 @contextlib.contextmanager
@@ -82,11 +100,12 @@ class Groups:
         self._on_devices: list[_Ender] = []
 
     def store(self) -> dist.Store:
-        return private.default_store()
+        return private.default_store() if rendezvous is None else rendezvous.connect()
 
     def make(self, name: str, rank: int, ranks: Sequence[int], nccl: bool = False, blocks: int | None = None) -> Group:
         """Only `ranks` call this. NCCL connects on first use."""
-        store, own = dist.PrefixStore(f"swaprt/{self.name}/{name}", self.store()), ranks.index(rank)
+        prefix = "swaprt" if rendezvous is None else rendezvous.prefix
+        store, own = dist.PrefixStore(f"{prefix}/{self.name}/{name}", self.store()), ranks.index(rank)
         if not nccl:
             return self._make_gloo(store, own, len(ranks))
         options: Any = dist.ProcessGroupNCCL.Options()

@@ -23,7 +23,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch.distributed as dist
 
-from swaprt.comm.groups import PATIENCE, AbortableGroups, variables
+from swaprt.comm.groups import PATIENCE, AbortableGroups, find_store, variables
 from swaprt.comm.world import World
 from swaprt.control import departures
 from swaprt.control.departures import Departure
@@ -70,7 +70,8 @@ class Survival:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._store = cast(Any, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        host, port, self._prefix = find_store()
+        self._store = cast(Any, dist.TCPStore(host, port))
         self._root = self._store.clone()
         self.guardian: Guardian | None = None
         self.running = ""  # the name of the script's call
@@ -138,7 +139,7 @@ class Survival:
         world, store = self._world, self._store
         world.device.synchronize()
         self._votes += 1
-        previous, self._ballot = (f"swaprt/votes/{self._handled}/{n}" for n in (self._votes - 1, self._votes))
+        previous, self._ballot = (f"{self._prefix}/votes/{self._handled}/{n}" for n in (self._votes - 1, self._votes))
         if self._behind:
             store.compare_set(self._ballot, "", _NO)
         elif store.add(f"{self._ballot}/count", 1) == world.size:
@@ -204,7 +205,8 @@ class Survival:
             raise PeerLeftError("A further rank has left the job.")
         gone = {loss.worker for loss in lost}
         world.connect([worker for worker in world.workers if worker not in gone], self._groups)
-        self._renew_default_group()
+        if world.relay is None:
+            self._renew_default_group()
         guardian.recover(lost[self._made_good :])
         for work in self.on_recovery:
             work()

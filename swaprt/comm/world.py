@@ -66,6 +66,20 @@ class OpenStep(Protocol):
         """Every rank calls this, unless nothing is pending."""
 
 
+class Relay(Protocol):
+    """Under `swaprt run`, only the last rank runs the script. The others make the calls that it asks of them."""
+
+    @property
+    def in_request(self) -> bool:
+        """Whether all ranks now make the calls that this thread makes."""
+
+    def settle(self) -> None:
+        """Have all ranks finish the open steps."""
+
+    def before_leaving(self) -> None:
+        """This rank has raised, and is about to wait for the others. They may be in another request, or in none."""
+
+
 def usual_links(size: int) -> int:
     """The communicators that a rank opens at the start: to its neighbours, and that of all ranks."""
     return min(size, 3) if size > 1 else 0
@@ -83,6 +97,7 @@ class World:
         self.interrupts = Interrupts(self.state)
         self.in_call = False  # swaprt itself, or a stage, is at work
         self.check_transaction: Callable[[str], None] = lambda _: None
+        self.relay: Relay | None = None
         self.postponed = False  # the latest backward pass of a call has been left for later
         self.open_steps: dict[int, OpenStep] = {}  # by the pipeline's number
         self.connect(range(size), Groups(enter_thread=self.device.enter_thread))
@@ -107,6 +122,20 @@ class World:
         self.state.rank = self.rank
         self.broken: BaseException | None = None  # it left messages under way, so the ranks cannot meet again
         self.transport = Transport(self.rank, self.size, self.device, self.state, groups)
+
+    @property
+    def main(self) -> int:
+        """The rank that speaks to the user."""
+        return 0 if self.relay is None else self.size - 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == self.main
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether this is a script's own code, which no other rank runs."""
+        return self.relay is not None and not self.relay.in_request
 
     @property
     def seats(self) -> list[gpus.Seat]:
@@ -136,7 +165,7 @@ class World:
 
     def _close(self) -> None:
         if os.getpid() == self._pid:
-            if not hasattr(sys, "last_value"):
+            if not hasattr(sys, "last_value") and self.relay is None:
                 with contextlib.suppress(SwaprtError, RuntimeError):  # only a rank that asks for gradients would care
                     self.settle()
             self.agent.close()
@@ -174,7 +203,7 @@ class World:
             with private.outside_inference_mode():
                 yield _notes(self._meet(f"called {name}", note, pipeline, may_stop=may_stop), kind)
         except Exception as error:
-            self._leave(name, error)
+            self.leave(name, error)
             raise
         finally:
             (self.state.activity, self.in_call), self._issued = outer, self.device.mark()
@@ -194,23 +223,31 @@ class World:
         """Finish the open steps. One rank may ask for that alone, and the others join it at their next exchange."""
         if not self.open_steps or self.in_call or self.broken is not None or os.getpid() != self._pid:
             return
-        if any(step.pending for step in self.open_steps.values()):
-            self._hear(Statement("needs its gradients", SETTLING, None, b"", 0))
-        else:
+        if not any(step.pending for step in self.open_steps.values()):
             self.finish_steps()
+        elif self.relay is not None and self.runs_alone:
+            self.relay.settle()
+        else:
+            self._hear(Statement("needs its gradients", SETTLING, None, b"", 0))
 
     def finish_steps(self) -> None:
         """The same, where every rank is known to call this."""
         for _, step in sorted(self.open_steps.items()):
             step.finish()
 
-    def _leave(self, name: str, error: Exception) -> None:
+    def leave(self, name: str, error: Exception) -> None:
         """Have the other ranks raise too, at their next exchange, unless they know already."""
         if not self._all_raise and not isinstance(error, LinkError) and self.broken is None:
             ours = isinstance(error, SwaprtError)  # those are raised on all ranks
+            if self.relay is not None:
+                self.relay.before_leaving()
             with contextlib.nullcontext() if ours else exiting_after(LEAVING_SECONDS + self.state.step_seconds, error):
                 self._insist(Statement(f"left {name}", LEAVING, report(error), b"", 0))
             self._all_raise = True
+
+    def forget_error(self) -> None:
+        """The next one is another, which the ranks have yet to hear of."""
+        self._all_raise = False
 
     @contextlib.contextmanager
     def call_alike(self, name: str, note: Callable[[], str], pipeline: int) -> Iterator[None]:
@@ -239,7 +276,7 @@ class World:
         try:
             yield
         except Exception as error:
-            self._leave(name, error)
+            self.leave(name, error)
             raise
         if may_be_late():
             return
@@ -255,6 +292,7 @@ class World:
 
     def _hear(self, own: Statement) -> list[Statement]:
         heard: list[Statement] = []
+        assert not self.runs_alone, f"Only the script's process {own.label}."
         self.check_transaction(own.label)
         self._all_raise = False
         own = own._replace(interrupt=self.interrupts.stage)

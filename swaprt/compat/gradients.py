@@ -28,7 +28,7 @@ from swaprt.weights.optimizers import parameters_of
 
 
 def backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequence[object]) -> object:
-    splits = between_calls()
+    splits = [split for split in between_calls() if split.weights.world.relay is None]
     if any(split.calls.stepped for split in splits):
         if all(isinstance(root, Tensor) and not root.requires_grad for root in roots):
             raise NoGradientError(
@@ -59,7 +59,7 @@ def _norms(
     world = shares[0].split.weights.world
 
     def measure() -> tuple[Tensor, list[int]]:
-        speakers = dict.fromkeys(map(id, tensors), 0)
+        speakers = dict.fromkeys(map(id, tensors), world.main)
         for split, _ in shares:
             speakers |= split.weights.census.speakers
         counted = {identity for identity, rank in speakers.items() if rank == world.rank}

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from swaprt.comm.world import World
 from swaprt.compat import collectives, gradients, methods, splits, state_dicts
 from swaprt.compat.plain_trainers import refuse_plain_trainers
-from swaprt.compat.splits import Split
+from swaprt.compat.splits import Split, together
 from swaprt.driver.calls import Calls
 from swaprt.driver.driver import Driver
 from swaprt.errors import UsageError
@@ -46,20 +46,22 @@ _GRAD_NORMS = "lightning.pytorch.utilities.grads", "pytorch_lightning.utilities.
 
 
 def _patch_libraries() -> Handle:
-    handle = Handle(*(patches.method(name, cls, own, takes=takes) for name, (cls, own, takes) in _METHODS.items()))
+    handle = Handle()
+    for name, (cls, own, takes) in _METHODS.items():
+        handle.add(patches.method(name, cls, together(own), takes=takes))
     handle.add(patches.detour("torch.autograd.backward", private.intercept_backward, gradients.backward))
     for function, own in _CLIPPING.items():
         intercept = functools.partial(private.intercept_decorated, function)
-        handle.add(patches.detour("torch.nn.utils clipping", intercept, own, function.__name__))
+        handle.add(patches.detour("torch.nn.utils clipping", intercept, together(own), function.__name__))
 
     def in_lightning(module: Any) -> None:
         def intercept(around: Function) -> patches.Undo:
             return private.intercept_plain(patches.found(module, "grad_norm", "module norm_type"), around)
 
-        handle.add(patches.detour("lightning grad_norm", intercept, gradients.norms_by_name, module.__name__))
+        handle.add(patches.detour("lightning grad_norm", intercept, together(gradients.norms_by_name), module.__name__))
 
     def in_accelerate(module: Any) -> None:
-        own, takes = gradients.clip_for_accelerate, "self parameters max_norm norm_type"
+        own, takes = together(gradients.clip_for_accelerate), "self parameters max_norm norm_type"
         handle.add(patches.method("accelerate's clipping", module.Accelerator, own, "clip_grad_norm_", takes))
 
     for name in _GRAD_NORMS:
@@ -73,7 +75,8 @@ def _watch_state_dicts(optimizer: Optimizer) -> patches.Undo:
     if not private.has_state_dict_hook(optimizer, state_dicts.refuse_partial_state):
         optimizer.register_state_dict_pre_hook(state_dicts.refuse_partial_state)
     classes = [cls for cls in type(optimizer).__mro__ if "load_state_dict" in vars(cls)]
-    return Handle(*(patches.method("Optimizer.load_state_dict", c, state_dicts.into_optimizer) for c in classes)).remove
+    load = together(state_dicts.into_optimizer)
+    return Handle(*(patches.method("Optimizer.load_state_dict", cls, load) for cls in classes)).remove
 
 
 class _Uncopyable:
@@ -101,17 +104,20 @@ class Compatibility(Handle):
         self.add(calls.open_calls.close)
         self.add(calls.open_step.abandon)
         self.add(weights.optimizers.for_each(_watch_state_dicts).remove)
-        self.add(register_optimizer_step_pre_hook(self._split.adopt).remove)
+        if world.relay is None:
+            self.add(register_optimizer_step_pre_hook(self._split.adopt).remove)
         if settings.scaler is not None and settings.scaler.is_enabled():
             settings.scaler.scale(torch.zeros((), device=world.device.torch))  # it sets itself up on first use
         for optimizer in weights.shares.optimizers:
             self.add(around_step(optimizer, Depth.SHARDING, functools.partial(self._step_share, optimizer)).remove)
-        if settings.may_split(world.size) or weights.shares.optimizers:
+        if world.relay is None and (settings.may_split(world.size) or weights.shares.optimizers):
             collectives.watch(world)
         if not settings.may_split(world.size):
             return
         driver.cache_keys.outside = self._call
         self.add(lambda: setattr(driver.cache_keys, "outside", None))
+        if world.relay is not None:  # the script's own calls reach any weight
+            return
         self.add(model.register_state_dict_pre_hook(_Uncopyable()).remove)
         for module in weights.anatomy.modules:
             if hasattr(type(module), "generate"):
@@ -130,6 +136,8 @@ class Compatibility(Handle):
         anatomy = self._split.weights.anatomy
         if self._world.in_call or self._split.runs_anywhere(module) or private.is_fake(anatomy.states[0].tensor):
             return call(*args, **kwargs)
+        if self._split.relay is not None:
+            return self._split.relay(anatomy.names[id(module)], args, kwargs)
         refuse_plain_trainers()
         return self._split.calls.module(anatomy.names[id(module)], args, kwargs)
 

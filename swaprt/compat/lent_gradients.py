@@ -2,55 +2,33 @@
 
 Such a script reads them in a loop over all parameters, as for a norm of its own. Each rank comes to one that it lacks,
 and there they all exchange what they have. A change to a copy needs no way back, since the holder makes it too.
-
-Where all ranks are known to run the same lines, a rank also joins the exchange when it reads a gradient that it has.
-Then a script may read any single one.
 """
 
 from __future__ import annotations
 
-import sys
 import weakref
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from swaprt.comm.survival import Changes, surviving
 from swaprt.compat.splits import Share, Split, call_on
 from swaprt.hooks.handle import Handle
 from swaprt.model import absent
-from swaprt.support import patches
-from swaprt.support.tracebacks import is_users
 
 KEPT_ON_THE_DEVICE = 1 << 30  # bytes. Of more than that, each read makes a copy.
 
 
-def _watch_reads() -> patches.Undo:
-    plain: Any = Tensor.grad
-
-    def read(weight: Tensor) -> Tensor | None:
-        if is_users(sys._getframe(1).f_code.co_filename) and (lender := absent.lenders.get(weight)) is not None:
-            lender.join(weight)
-        return plain.__get__(weight)
-
-    nn.Parameter.grad = property(read, plain.__set__, plain.__delete__)  # type: ignore[assignment]
-    return lambda: delattr(nn.Parameter, "grad")
-
-
 class LentGradients(Handle):
-    def __init__(self, split: Split, in_step: bool) -> None:
+    def __init__(self, split: Split) -> None:
         super().__init__()
         self._split, self._stepping = weakref.proxy(split), False
         self._copies: dict[int, Tensor | None] = {}
-        self._in_step = in_step
         self._at = -1  # the world's progress when they were made
         weights = [tensor for _, tensor in split.weights.anatomy.weights]
         split.on_new_gradients = self.forget
         absent.lenders.update((weight, self) for weight in weights)
         self.add(lambda: [absent.lenders.pop(weight, None) for weight in weights])
-        if in_step and split.weights.world.size > 1:
-            self.add(patches.hold("Parameter.grad", _watch_reads))
         self.add(register_optimizer_step_pre_hook(lambda *_: self._step(True)).remove)
         self.add(register_optimizer_step_post_hook(lambda *_: self._step(False)).remove)
 
@@ -67,10 +45,6 @@ class LentGradients(Handle):
 
     def keep(self, weight: Tensor, gradient: Tensor | None) -> None:
         self._copies[id(weight)] = gradient
-
-    def join(self, weight: Tensor) -> None:
-        if self._in_step:
-            self._have_copies(weight)
 
     def read(self, weight: Tensor) -> Tensor | None:
         copy = self._copies.get(id(weight)) if self._have_copies(weight) else None

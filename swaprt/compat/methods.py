@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from swaprt.comm.survival import Changes, surviving
-from swaprt.compat import files
 from swaprt.compat.plain_trainers import refuse_plain_trainers
-from swaprt.compat.splits import Split, each_alone, given_up, shares_in, spilling_to
+from swaprt.compat.splits import Split, each_alone, shares_in, spilling_to
 from swaprt.compat.state_dicts import with_weights_on_main
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
@@ -34,8 +33,6 @@ def convert(
         for dtype, axes in {(state.tensor.dtype, state.tensor.dim()) for state in states}:
             probe = torch.empty((1,) * axes, dtype=dtype, device=device)
             if ((changed := change(probe)).dtype, changed.device) != (dtype, probe.device):
-                if given_up(shares):
-                    return original(module, change, *args, **kwargs)
                 raise UsageError(
                     f"This would turn a split model's {dtype} on {device} into {changed.dtype} on {changed.device}. "
                     "Convert it before you build the Pipeline, and leave the devices to swaprt."
@@ -71,7 +68,7 @@ def generate(split: Split, method: Function, *args: object, **kwargs: object) ->
 
 def merge(module: nn.Module, method: Function, *args: object, **kwargs: object) -> object:
     """It would stop at the first layer that is on another rank, and leave the model half merged."""
-    if (shares := shares_in(module)) and not given_up(shares):
+    if shares_in(module):
         raise UsageError(
             "A split model's adapters cannot be merged in place. Call pipe.export(folder, merge=True) on every rank, "
             "where a trainer's pipe is trainer.pipeline. from_pretrained opens that folder."
@@ -82,12 +79,8 @@ def merge(module: nn.Module, method: Function, *args: object, **kwargs: object) 
 def save(module: nn.Module, saver: Saver, method: Function, *args: object, **kwargs: object) -> object:
     """If the script brings its own weights, this is no matter for the other ranks."""
     if kwargs.get("state_dict") is not None or not shares_in(module):
-
-        def alone() -> object:
-            with each_alone(), absent.in_state_dicts():  # a library may still list the keys of some modules
-                return method(*args, **kwargs)
-
-        return files.once(f"model.{saver.method}()", alone)
+        with each_alone(), absent.in_state_dicts():  # a library may still list the keys of some modules
+            return method(*args, **kwargs)
     folder = args[0] if args else kwargs.get(saver.folder)
     note = f"{os.fspath(folder)!r} for " if isinstance(folder, str | os.PathLike) else ""
 

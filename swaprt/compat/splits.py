@@ -26,7 +26,7 @@ class Split:
         self.number, self.weights, self.calls = number, weights, calls
         self.adopt: Function = lambda *_: None  # an optimizer, whose state must then move with the layers
         self.on_new_gradients: Callable[[], None] = lambda: None
-        self.give_up: Callable[[], None] | None = None  # makes the model whole again, if the script did not split it
+        self.relay: Function | None = None  # has the other ranks join in a call of the model
 
     def spread(self, states: Iterable[State]) -> list[State]:
         """Those that some rank lacks."""
@@ -56,6 +56,16 @@ living: weakref.WeakValueDictionary[int, Split] = weakref.WeakValueDictionary() 
 def between_calls() -> list[Split]:
     """None during a pipeline call, in which swaprt itself, or a stage, is at work."""
     return [split for _, split in sorted(living.items()) if not split.weights.world.in_call]
+
+
+def together(own: Function) -> Function:
+    """For a patch that counts on all ranks calling it. In code that only one rank runs, it stands aside."""
+
+    def around(original: Function, *args: object, **kwargs: object) -> object:
+        alone = any(split.weights.world.runs_alone for split in living.values())
+        return original(*args, **kwargs) if alone else own(original, *args, **kwargs)
+
+    return around
 
 
 @contextlib.contextmanager
@@ -88,14 +98,6 @@ def shares_of(tensors: Callable[[], Iterable[Tensor]], optimizer: Optimizer | No
         if (split.spread(states) or (states and optimizer in split.weights.shares.optimizers))
         and not private.is_fake(states[0].tensor)
     ]
-
-
-def given_up(shares: list[Share]) -> bool:
-    """For what only a whole model can do. False unless every rank now has these models whole."""
-    ways = [share.split.give_up for share in shares]
-    for way in ways if all(ways) else ():
-        cast(Callable[[], None], way)()
-    return all(ways)
 
 
 def shares_in(module: nn.Module) -> list[Share]:

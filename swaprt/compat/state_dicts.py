@@ -118,7 +118,7 @@ def refuse_partial_state(optimizer: Optimizer) -> None:
 
 
 def with_whole_state(optimizer: Optimizer, everywhere: bool, work: Callable[[], T]) -> T:
-    """During `work`, rank 0's optimizer, or every rank's, has the state of all weights. Every rank calls this."""
+    """During `work`, the main rank's optimizer, or every rank's, has the state of all weights. All call this."""
     if not (shares := _shares(optimizer)):
         return work()
     parts = [(own, shares_of(functools.partial(parameters_of, own), own)) for own in wrapped_by(optimizer)]
@@ -132,10 +132,10 @@ def _with_whole_state(shares: list[Share], optimizer: Optimizer, everywhere: boo
     with call_on(shares, "optimizer.state_dict()"):
         own = optimizer.state
         collect = shares[0].split.weights.collected
-        wanted = everywhere or shares[0].split.weights.world.rank == 0
+        wanted = everywhere or shares[0].split.weights.world.is_main
         entries = {p: on_the_host(entry, collect) for p, entry in own.items()} if wanted else dict(own)
         for split, states in shares:
-            targets = set(range(split.weights.world.size if everywhere else 1))
+            targets = set(range(split.weights.world.size)) if everywhere else {split.weights.world.main}
             routes = {s: (min(ranks := split.weights.keepers(s)), sorted(targets - ranks)) for s in states}
             arrived = split.weights.send(routes, lambda state: on_the_host(own.get(state.tensor)))
             entries |= {state.tensor: entry for state, entry in arrived.items()}

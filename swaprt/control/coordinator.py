@@ -114,6 +114,7 @@ class Coordinator:
             "event": (str, self._note),
             "closed": (int, self._close_pipeline),
             "goodbye": (int, lambda worker: bool(self._health.pulses.pop(worker, None))),
+            "script ended": (Any, lambda _: self.forget_workers()),
             "status": (Any, lambda _: self._status()),
             "reassign": (Reassign, self._reassign),
             "trace": (messages.Trace, self._trace),
@@ -319,10 +320,11 @@ class Coordinator:
         )  # JSON has no NaN
         status["samples_per_second"] = lead.batch_size / lead.step_seconds if lead.step_seconds else 0.0
         status["tokens_per_second"] = lead.tokens / lead.step_seconds if lead.step_seconds else 0.0
-        left = max(0, lead.total_updates - lead.updates) if lead.total_updates else None
+        counting = next((pulse.beat for pulse in pulses.values() if pulse.beat.total_updates), lead)
+        left = max(0, counting.total_updates - counting.updates) if counting.total_updates else None
         status |= {
             "steps_left": left,
-            "seconds_left": left * lead.update_seconds if left and lead.update_seconds else None,
+            "seconds_left": left * counting.update_seconds if left and counting.update_seconds else None,
         }
         status["stopping"] = any(pulse.beat.stopping for pulse in pulses.values())
         status["ranks"] = [

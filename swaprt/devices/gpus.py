@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,17 +51,10 @@ def only(local_rank: int) -> dict[str, str]:
     return {VISIBLE_VARIABLE: named.split(",")[local_rank % count].strip() if named else str(local_rank % count)}
 
 
-@contextlib.contextmanager
-def explaining_numbers() -> Iterator[None]:
-    """Around a script that sees one GPU."""
-    try:
-        yield
-    except (RuntimeError, AssertionError) as error:
-        if any(words in str(error).lower() for words in ("invalid device ordinal", "invalid device id")):
-            error.add_note(
-                'Under swaprt run the script has one GPU, and swaprt spreads its models. Name that one "cuda".'
-            )
-        raise
+def explain_numbers(error: BaseException) -> None:
+    """For an error in a script that sees one GPU."""
+    if any(words in str(error).lower() for words in ("invalid device ordinal", "invalid device id")):
+        error.add_note('Under swaprt run the script has one GPU, and swaprt spreads its models. Name that one "cuda".')
 
 
 def warn_of_other_contexts(device: torch.device) -> None:

@@ -95,6 +95,7 @@ class Calls:
         self.overlap = Overlap(driver, weights)
         self.stepped = False  # the last call was a step, which has run its own backward
         self.warned = False  # that the loss depends on the cut
+        self.on_cached: Callable[[list[Tensor]], object] = id  # gets what a call of the model has put into caches
         self._counts: set[Hashable] = set()  # entries that have been warned of
 
     def _loss_fn(self, name: str) -> BatchFunction:
@@ -179,7 +180,8 @@ class Calls:
         inputs, device = _needing_gradients(inputs), self._world.device
         request = Request(name, function, (args, kwargs), gradients, backward_later=gradients, whole=batch)
         hooks = private.forward_hooks(self._anatomy.named[path].modules()) if path else self._anatomy.forward_hooks()
-        request.captures = captures.captures_of(hooks)
+        layers = self._anatomy.fact("filling layers", lambda: captures.filling_layers(self._anatomy.modules))
+        request.captures = captures.captures_of([*hooks, *layers])
         may_wait = gradients and self.open_step.possible and not inputs and not batch.arguments.holds_cache()
         request.graphs = Graphs(device.torch, inputs, outlive_inputs=may_wait) if gradients else None
         with contextlib.ExitStack() as stack:
@@ -189,10 +191,14 @@ class Calls:
                 if not gradients:
                     self.open_step.before_call_without_gradients(call)
                 batch = cast(WholeBatch, call.microbatches[0])  # which may be that of a guess
-                (output,), _ = self._deliver(name, call, WholeOutput(device, may_wait), inputs, None, refusal)
+                collector = WholeOutput(device, may_wait)
+                collector.only_for = self._world.main if self._world.relay and not request.captures else None
+                (output,), _ = self._deliver(name, call, collector, inputs, None, refusal)
             finally:
                 batch.arguments.restore()
-            result = whole.conclude(self._anatomy, device, batch.arguments, output.value(), bool(call.stream))
+            serves = self._world.relay is not None and not self._world.is_main
+            result, cached = whole.conclude(self._anatomy, device, batch.arguments, output.value(), call.stream, serves)
+            self.on_cached(cached)
             self._weights.attributes.share_numbers()
             self.open_step.foresight.end_call()
             return result
@@ -376,7 +382,7 @@ class Calls:
         return call
 
     def _digest(self, request: Request) -> int | None:
-        if self._world.size == 1:
+        if self._world.size == 1 or self._world.relay is not None:
             return 0
         if request.whole and Shadow in map(type, request.whole.leaves):
             return None

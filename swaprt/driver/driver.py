@@ -187,7 +187,7 @@ class Driver:
         sharding.make_whole(weights, weights.shares.optimizers)
         weights.shares = Shares(new.mesh)
         self.swap_in(new)
-        if self._world.rank == 0:
+        if self._world.is_main:
             print(
                 f"swaprt: going on without replicas. {why.partition(', and replicas')[0]}.\n{self.plan}",
                 file=sys.stderr,
@@ -218,7 +218,7 @@ class Driver:
 
     def obey(self, order: Order) -> None:
         """Whatever happens, the order is answered, and training goes on."""
-        agent, is_main = self._world.agent, self._world.rank == 0
+        agent, is_main = self._world.agent, self._world.is_main
         self.finish_steps()
 
         def carry_out() -> None:
@@ -278,7 +278,7 @@ class Driver:
             except OverBudgetError:
                 if not self._may_cut(batch, parts):
                     raise
-        if self._too_large == math.inf and self._world.rank == 0:
+        if self._too_large == math.inf and self._world.is_main:
             print(
                 f"swaprt: the batch at step {self.position.step} does not fit as {len(coarse)} microbatches, so it is "
                 f"cut into {len(parts)}. Other long batches will be cut finer too.",

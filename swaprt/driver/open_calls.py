@@ -55,6 +55,15 @@ class OpenCall:
     outputs: Sequence[weakref.ref[Tensor]] = ()
 
 
+class Seeds(NamedTuple):
+    """What the script's backward pass brings to a call."""
+
+    gradients: Sequence[Tensor | None]  # of its outputs
+    shared: Sequence[bool]  # which of those have other holders
+    retained: bool
+    trains: bool
+
+
 class Resuming(NamedTuple):
     """What a rank says as backward reaches a call."""
 
@@ -90,6 +99,8 @@ class OpenCalls:
         self._pipeline, self._step, self._ends, self._weights, self._may_swap = number, step, ends, weights, may_swap
         self._world, self._numbers = weights.world, itertools.count()
         self.open: weakref.WeakSet[OpenCall] = weakref.WeakSet()  # ranks may collect a dropped one at different times
+        self.on_open: Callable[[OpenCall], object] = id
+        self.relay: Callable[[OpenCall, Seeds], list[Tensor | None]] | None = None  # has the other ranks `resume` too
 
     def _size(self, call: Call, deployment: Deployment) -> tuple[float, float]:
         """Of what it saves, and of its temporaries. Attention grows with the square of a length."""
@@ -154,6 +165,7 @@ class OpenCalls:
         )
         if places:
             self.open.add(own)
+            self.on_open(own)
             plain = [tensors[index] for tensors, index in places]
             attached = Resume.apply(lambda gradients: self._backward(own, gradients), plain, _anchor(), *inputs)
             own.outputs = list(map(weakref.ref, attached))
@@ -164,17 +176,22 @@ class OpenCalls:
         for own in self.open:
             own.refusal = "its Pipeline has been closed since"
             own.graphs.flights.clear()
+        self.open.clear()
 
     def _backward(self, own: OpenCall, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        step, graphs, name = self._step, own.graphs, f"backward() through {own.name}"
-        graphs.retained, graphs.trains = private.retaining_graph(), private.accumulating()
-
         shared = [gradient is not None and weight_grads.is_shared(gradient) for gradient in gradients]
+        seeds = Seeds(gradients, shared, private.retaining_graph(), private.accumulating())
+        return (self.relay or self.resume)(own, seeds)
+
+    def resume(self, own: OpenCall, seeds: Seeds) -> list[Tensor | None]:
+        """Run the call's backward pass, or leave it for later. Returns the gradients of its inputs."""
+        step, graphs, name = self._step, own.graphs, f"backward() through {own.name}"
+        gradients, shared, graphs.retained, graphs.trains = seeds
 
         def note() -> Resuming:
             self._check(own)
             _refuse_watched_outputs(own, gradients)
-            norms = [_norm(gradient) for gradient in gradients if gradient is not None]
+            norms = [_norm(gradient) for gradient in gradients if gradient is not None and self._world.relay is None]
             given, norm = [gradient is not None for gradient in gradients], math.hypot(*map(float, norms))
             return Resuming(own.number, given, graphs.retained, graphs.trains, norm, step.patience(own.call))
 
@@ -215,18 +232,21 @@ class OpenCalls:
             own.refusal = "layers have moved since. Call backward() before pipe.reassign"
         if own.refusal:
             raise UsageError(f"There can be no backward pass through this call of {own.name}: {own.refusal}.")
-        if any(private.will_run_node(node) for flight in own.graphs.flights.values() for node in flight.nodes):
+        nodes = (node for flight in own.graphs.flights.values() for node in flight.nodes)
+        if private.in_backward() and any(map(private.will_run_node, nodes)):
             raise SplitError(
                 f"The loss uses a tensor that a hook or an attribute has taken from inside {own.name}, and only rank "
                 f"{self._world.rank} has it. Return it from the model, or from fn in pipe.forward(batch, fn)."
             )
 
+    def last_stage(self, own: OpenCall) -> int:
+        deployment, programs = own.deployment, list(dict.fromkeys(own.call.programs))
+        return len(deployment.timetable(programs, len(deployment.share(len(own.counts))), Passes.BACKWARD).ranks) - 1
+
     def _seed(self, own: OpenCall, gradients: Sequence[Tensor | None], shared: Sequence[bool] = ()) -> None:
         """For a pass that runs later, those that are `shared` are copied, and outputs without a seed are let go of."""
-        deployment, programs = own.deployment, list(dict.fromkeys(own.call.programs))
-        share, starts = deployment.share(len(own.counts)), list(itertools.accumulate(own.counts, initial=0))
-        last = len(deployment.timetable(programs, len(share), Passes.BACKWARD).ranks) - 1
-        for microbatch, number in enumerate(share):
+        last, starts = self.last_stage(own), list(itertools.accumulate(own.counts, initial=0))
+        for microbatch, number in enumerate(own.deployment.share(len(own.counts))):
             if (flight := own.graphs.flights.get((last, WHOLE if own.call.meeting else microbatch))) is not None:
                 flight.seeds = gradients[starts[number] : starts[number + 1]]
                 if shared:

@@ -297,7 +297,7 @@ class OpenStep:
             )
 
     def _say(self, text: str) -> None:
-        if self._world.rank == 0:
+        if self._world.is_main:
             print(f"swaprt: {text}.", file=sys.stderr, flush=True)
 
     def owe(self, call: Call, elements: int, fitting: bool) -> None:

@@ -169,7 +169,7 @@ class Recovery:
         self._recovered = True
 
     def _obstacle(self) -> str:
-        if self._graphs:
+        if self._graphs and self._world.relay is None:  # a script that runs once has such calls made again
             return "a call of the model was waiting for its backward pass, whose activations are lost. Use pipe.step"
         if not self._alone():
             return "another Pipeline is open"
@@ -214,6 +214,7 @@ class Recovery:
         driver.position, driver.cache_keys.count = self._position, recordings
         self._weights.optimizers.truncate(self._optimizers)
         self._calls.forget_batches()
+        self._calls.open_calls.close()
 
     def _save_and_end(self, why: str, error: Exception) -> NoReturn:
         folder = Path(
@@ -230,5 +231,5 @@ class Recovery:
     def _tell(self, event: str, aloud: bool) -> None:
         if self._world.rank == 0:
             self._world.agent.tell("event", event)
-            if aloud:
-                print(f"swaprt: {event}.\n{self._driver.plan}", file=sys.stderr, flush=True)
+        if aloud and self._world.is_main:
+            print(f"swaprt: {event}.\n{self._driver.plan}", file=sys.stderr, flush=True)

@@ -67,7 +67,7 @@ def until_it_fits(driver: Driver, weights: Weights, call: Call, gradients: Gradi
             if unchanged:
                 break
             unchanged = True  # the memory that has just been freed may be enough
-        _tell(world.rank, ranks, call.step)
+        _tell(world.is_main, ranks, call.step)
         numbers = list[int | None](program.number for program in call.programs)
         call = replace(call, programs=driver.adapter.programs(call.function, call.training, call.microbatches, numbers))
     if driver.blueprint.limits != first.limits:
@@ -75,7 +75,7 @@ def until_it_fits(driver: Driver, weights: Weights, call: Call, gradients: Gradi
     raise error
 
 
-def _tell(rank: int, short: Sequence[int], step: int) -> None:
-    if rank == 0:
+def _tell(is_main: bool, short: Sequence[int], step: int) -> None:
+    if is_main:
         message = f"swaprt: rank {short[0]} ran out of memory at step {step}. Repeating the step with less."
         print(message, file=sys.stderr, flush=True)

@@ -108,6 +108,12 @@ def repair_all(modules: Mapping[str, nn.Module]) -> tuple[str, ...]:
     return tuple(compiled)
 
 
+def own_call(module: nn.Module) -> dict[str, Function | None]:
+    """The attribute that has a module's compiled call, as it would be with no interception."""
+    call = vars(module).get(private.CALL_SLOT)
+    return {private.CALL_SLOT: call.compiled if isinstance(call, _Chain) else call} if call is not None else {}
+
+
 def is_compiled(module: nn.Module) -> bool:
     call = vars(module).get(private.CALL_SLOT)
     call = call.compiled if isinstance(call, _Chain) else call

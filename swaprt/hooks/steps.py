@@ -24,6 +24,7 @@ class Depth(enum.IntEnum):
     STREAMING = enum.auto()  # of one parameter at a time
     SHARDING = enum.auto()  # among those whose state this replica keeps
     JOURNAL = enum.auto()  # and the step is noted, to be repeated for a lost worker
+    RELAY = enum.auto()  # on all ranks, if only one runs the script
 
 
 def _step(hooked: Function, bare: Function, optimizer: Optimizer, *args: Step | None, **options: Step | None) -> object:

@@ -10,7 +10,6 @@ import contextlib
 import inspect
 import os
 import sys
-import time
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +26,7 @@ from swaprt.compat.collectives import barrier
 from swaprt.compat.lent_gradients import LentGradients
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
-from swaprt.integrations import first_use, script
+from swaprt.integrations import first_use
 from swaprt.integrations.first_use import Probe
 from swaprt.job import init
 from swaprt.model import deferral
@@ -36,7 +35,6 @@ from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.padding import Tentative
 from swaprt.support import patches, whole_files
 from swaprt.support.signatures import BatchFunction, Function
-from swaprt.weights import sharding
 from swaprt.weights.masters import keep_masters
 
 _TRAINERS_OWN = "model", "loss_fn", "example", "optimizer", "loss_weight", "scaler", "reduce"
@@ -74,8 +72,6 @@ class Host:
         self._built_for: list[object] = []  # the model, the function, and any optimizers
         self._example = Microbatches([None])
         self._waiting: list[Callable[[], object]] = []
-        self._updated = 0.0  # the time of the latest update
-        self.on_whole: Callable[[], object] = lambda: None  # the model is no longer split
         _hosts.add(self)
 
     def serves(self, model: nn.Module) -> bool:
@@ -83,13 +79,6 @@ class Host:
 
     def barrier(self) -> None:
         barrier(self.job._world, "the trainer's barrier")
-
-    def note_progress(self, done: int, total: float) -> None:
-        """After each update, for `swaprt status`."""
-        state, now = self.job._world.state, time.perf_counter()
-        if self._updated and done == state.updates + 1:
-            state.update_seconds = 0.9 * (state.update_seconds or now - self._updated) + 0.1 * (now - self._updated)
-        state.updates, state.total_updates, self._updated = done, int(total) if 0 < total < 2**62 else 0, now
 
     def once_filled(self, model: nn.Module, load: Callable[[], object]) -> None:
         """Before the weights are placed, loading would fill them on each rank, or do nothing, or round masters."""
@@ -105,7 +94,6 @@ class Host:
         function: BatchFunction,
         example: Microbatches,
         optimizers: Sequence[Optimizer],
-        others: Mapping[str, nn.Module] | None = None,
         **more: Any,
     ) -> Pipeline:
         options: dict[str, Any] = self._options | ({"weights": None} if self.serves(model) else {})
@@ -116,19 +104,13 @@ class Host:
         else:
             options.setdefault("padding", Tentative("attention_mask"))
             options.setdefault("replicas", 1 if options.get("placement") else "auto")
-        joined = others and not options.get("placement") and not options.get("weights")
-        whole = nn.ModuleDict({"model": model, **(others or {})}) if joined else model
-        first_use.forget(whole)
+        first_use.forget(model)
         keeps = options.get("master_weights") and self.serves(model) and self._built_for[2:] == list(optimizers)
         with keep_masters(model.parameters(), optimizers) if keeps else Handle(), torch.inference_mode(False):
-            for host in self._in_the_way(whole):
+            for host in self._in_the_way(model):
                 host.close()
-            with script.splitting(whole, options):
-                self.pipeline = Pipeline(whole, function, example=example, optimizer=optimizers, **options, **more)
-            split = splits.living[self.pipeline._driver.number]
-            self.pipeline._cleanup.enter_context(LentGradients(split, in_step=script.current is not None))
-            if script.current is not None:
-                split.give_up = self.make_whole
+            self.pipeline = Pipeline(model, function, example=example, optimizer=optimizers, **options, **more)
+            self.pipeline._cleanup.enter_context(LentGradients(splits.living[self.pipeline._driver.number]))
             self._built_for, self._example = [model, function, *optimizers], example
             if (transactions := survival.active()) is not None:
                 transactions.on_recovery.append(self._renumbered)
@@ -151,19 +133,6 @@ class Host:
         pipeline, self.pipeline = self.pipeline, None
         if pipeline is not None:
             pipeline.close()
-
-    def make_whole(self) -> None:
-        """Every rank gets the whole model on its host, until it is next used."""
-        assert self.pipeline is not None
-        weights = self.pipeline._weights
-        with survival.uncovered("making the model whole"), self.pipeline._call("make_whole"):
-            sharding.make_whole(weights, weights.shares.optimizers)
-            everything = weights.everything()
-            self.close()
-            while everything:
-                weights.park(*everything.popitem())
-        self._built_for = []
-        self.on_whole()
 
     def split(
         self,
@@ -194,20 +163,23 @@ class Host:
         scaler: object,
         position: Position,
         example: Callable[[], Sequence[object]] | None = None,
-        others: Callable[[], Mapping[str, nn.Module]] = dict,
     ) -> Tensor:
         """Returns the sum of the losses. The `position` seeds dropout, so that a resumed run repeats it."""
         pipeline, wanted = self.pipeline, [model, function, *optimizers]
         if first := pipeline is None or list(map(id, self._built_for)) != list(map(id, wanted)):
             planned = Microbatches(example() if example else batches)
-            pipeline = self._build(
-                model, function, planned, optimizers, others(), scaler=scaler, reduce={"loss": "sum"}
-            )
+            pipeline = self._build(model, function, planned, optimizers, scaler=scaler, reduce={"loss": "sum"})
         assert pipeline is not None
         pipeline._driver.position = position
         loss = pipeline.step(Microbatches(batches))
-        overlaps = len(batches) >= 2 * len(pipeline.plan.ranks) - 1 or pipeline._parts.calls.overlap.used
-        if first and not overlaps and self.job.is_main:
-            advice = f"swaprt: these ranks overlap only across accumulated batches. For speed, raise {self._advice}."
-            print(advice, file=sys.stderr, flush=True)
+        if first:
+            advise_on_overlap(pipeline, len(batches), self._advice)
         return loss
+
+
+def advise_on_overlap(pipeline: Pipeline, batches: int, setting: str) -> None:
+    """After a trainer's first step."""
+    overlaps = batches >= 2 * len(pipeline.plan.ranks) - 1 or pipeline._parts.calls.overlap.used
+    if not overlaps and pipeline._world.is_main:
+        advice = f"swaprt: these ranks overlap only across accumulated batches. For speed, raise {setting}."
+        print(advice, file=sys.stderr, flush=True)

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -22,14 +21,14 @@ from torch import Tensor, nn
 
 from swaprt.checkpoint.format import Position
 from swaprt.comm.survival import Changes, surviving
-from swaprt.compat import files, state_dicts
+from swaprt.compat import state_dicts
 from swaprt.compat.methods import wrap
 from swaprt.compat.splits import shares_in, spilling_to
 from swaprt.compat.torchmetrics import keep_local
 from swaprt.errors import UsageError
-from swaprt.integrations import script
 from swaprt.integrations.first_use import Probe
 from swaprt.integrations.hosting import Host, check_options
+from swaprt.integrations.lightning_stopping import saving_when_stopped
 from swaprt.integrations.stopping import Stopping
 from swaprt.job import init
 from swaprt.model.meters import is_metric
@@ -141,10 +140,10 @@ class Pipelining(Strategy):
         self._take_rank()
         self._steps: _Steps | None = None
         self._cleanup, self._listening = contextlib.ExitStack(), contextlib.ExitStack()
-        self._stopping = Stopping(self._host.job)
+        self._stopping = Stopping()
 
     def _take_rank(self) -> None:
-        self.global_rank = self.local_rank = vars(rank_zero_only)["rank"] = script.index()
+        self.global_rank = self.local_rank = vars(rank_zero_only)["rank"] = self._host.job.rank
 
     @property
     def pipeline(self) -> Pipeline | None:
@@ -153,7 +152,7 @@ class Pipelining(Strategy):
 
     @property
     def is_global_zero(self) -> bool:
-        return script.index() == 0
+        return self._host.job.rank == 0
 
     @property
     def _current(self) -> _Steps:
@@ -182,8 +181,6 @@ class Pipelining(Strategy):
                 "PipelineStrategy needs automatic optimization, and a training_step that takes a batch. For another "
                 "loop, build a swaprt.Pipeline and call the model yourself."
             )
-        if script.current is not None:
-            script.current.trained.add(module)
         super().setup(trainer)
 
     def model_to_device(self) -> None:
@@ -205,28 +202,8 @@ class Pipelining(Strategy):
     # Training
 
     def on_train_start(self) -> None:
-        """Lightning's own handler of SIGTERM would end each rank at another batch, and without a checkpoint."""
-        module = self._current.module
-        own = self._stopping.listening(lambda handler: len(getattr(handler, "signal_handlers", ())) in (1, 2))
-        self._listening.enter_context(own)
-        self._listening.enter_context(wrap(module, "on_train_batch_end", self._after_a_batch))
+        self._listening.enter_context(saving_when_stopped(self._current.module, self._stopping))
         super().on_train_start()
-
-    def _after_a_batch(self, hook: Function, *args: object, **kwargs: object) -> None:
-        trainer = self._current.module.trainer
-
-        def save() -> str:
-            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            trainer.save_checkpoint(path := os.path.join(folder, "interrupted.ckpt"))
-            return path
-
-        hook(*args, **kwargs)
-        if not trainer.fit_loop._should_accumulate():
-            batches = trainer.num_training_batches / trainer.accumulate_grad_batches * max(trainer.max_epochs or 0, 0)
-            self._host.note_progress(
-                trainer.global_step, min(filter((0.0).__lt__, (batches, trainer.max_steps)), default=0)
-            )
-            self._stopping.save_if_asked(save)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         """The closure may build the pipeline, which must not happen inside the optimizer's step."""
@@ -315,7 +292,7 @@ class Pipelining(Strategy):
         write = functools.partial(super().save_checkpoint, checkpoint, filepath, storage_options)
         if usual and _is_local(filepath) and self.is_global_zero:
             write = functools.partial(_write, checkpoint, Path(filepath).expanduser())
-        files.once("trainer.save_checkpoint()", write)
+        write()
 
     def _spilling(self) -> contextlib.AbstractContextManager[None]:
         """Lightning names a checkpoint's file only after it has collected the contents."""
@@ -323,9 +300,6 @@ class Pipelining(Strategy):
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         near = [Path(folder), *Path(folder).parents] if _is_local(folder) else []
         return spilling_to(next(filter(Path.is_dir, near), None))
-
-    def remove_checkpoint(self, filepath: Any) -> None:
-        files.once("removing a checkpoint", functools.partial(super().remove_checkpoint, filepath))
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         module = self._current.module

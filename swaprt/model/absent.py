@@ -79,14 +79,27 @@ class Lender(Protocol):
 
     def is_lending(self) -> bool: ...
 
-    def join(self, weight: Tensor) -> None: ...
-
     def read(self, weight: Tensor) -> Tensor | None: ...
 
     def keep(self, weight: Tensor, gradient: Tensor | None) -> None: ...
 
 
 lenders = WeakIdKeyDictionary()  # by weight
+
+
+class Courier(Protocol):
+    """Gives a script that no other rank runs the use of weights that are away. See `remote.weights`."""
+
+    def serves(self, weight: Tensor) -> bool: ...
+
+    def run(self, func: Function, args: Args, kwargs: Kwargs) -> object: ...
+
+    def gradient(self, weight: Tensor) -> Tensor | None: ...
+
+    def set_gradient(self, weight: Tensor, gradient: Tensor | None) -> None: ...
+
+
+courier: Courier | None = None
 
 
 def _only_writes(func: Function) -> bool:
@@ -109,7 +122,10 @@ class Away(Tensor):
         if args and isinstance(args[0], Away) and _only_writes(func) and args[0] in lenders:
             if lenders[args[0]].is_lending():  # an update by hand, which the holder makes too
                 return args[0]
-        name, ranks, _ = vars(next(t for t in tree.tensors((args, kwargs)) if isinstance(t, Away)))[_NOTE]
+        weight = next(t for t in tree.tensors((args, kwargs)) if isinstance(t, Away))
+        if courier is not None and courier.serves(weight):
+            return courier.run(func, args, kwargs)
+        name, ranks, _ = vars(weight)[_NOTE]
         raise RemoteValueError(
             f"{name} lives on rank {ranks}, so it cannot be used here. Call the model or one of pipe.layers, take this "
             "rank's weights from pipe.named_parameters(), or all from model.state_dict()."
@@ -118,21 +134,25 @@ class Away(Tensor):
     @property
     def grad(self) -> Tensor | None:
         """None, so that optimizers and libraries skip it. The script's own code may have it lent."""
+        if courier is not None and courier.serves(self):
+            return courier.gradient(self)
         lender = lenders.get(self)
         return lender.read(self) if lender is not None and is_users(sys._getframe(1).f_code.co_filename) else None
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if (lender := lenders.get(self)) is not None:
+        if courier is not None and courier.serves(self):
+            courier.set_gradient(self, value)
+        elif (lender := lenders.get(self)) is not None:
             lender.keep(self, value)
         elif value is not None:
             Away.__torch_function__(setattr, (), (self,))
 
     def __deepcopy__(self, memo: object) -> Any:
-        return Away.__torch_function__(Away.__deepcopy__, (), (self,))
+        return Away.__torch_function__(Away.__deepcopy__, (), (self, memo))
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return Away.__torch_function__(Away.__reduce_ex__, (), (self,))
+        return Away.__torch_function__(Away.__reduce_ex__, (), (self, protocol))
 
     def __repr__(self) -> str:  # type: ignore[override]
         name, ranks, _ = vars(self)[_NOTE]
@@ -143,6 +163,10 @@ class Away(Tensor):
 def _away_class(original: type) -> type:
     """It keeps the name, by which libraries tell their own parameters."""
     return type(original.__name__, (Away, original) if original is not Tensor else (Away,), {})
+
+
+def own_class(tensor: Tensor) -> type:
+    return vars(tensor)[_NOTE][2] if is_away(tensor) else type(tensor)
 
 
 def is_away(tensor: Tensor) -> bool:
@@ -157,7 +181,7 @@ def filler(tensor: Tensor, device: torch.device) -> Tensor:
 
 def send_away(tensor: Tensor, name: str, where: str, device: torch.device) -> None:
     """Free a weight's storage. It keeps its identity, shape, flags and hooks, and reports `device`."""
-    original = vars(tensor)[_NOTE][2] if is_away(tensor) else type(tensor)
+    original = own_class(tensor)
     with private.no_torch_function():
         if not is_away(tensor):
             tensor.grad = None

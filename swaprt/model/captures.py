@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dis
+import functools
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -13,6 +17,8 @@ from swaprt.model.contents import GENERATORS, Contents
 from swaprt.support import private
 from swaprt.support.objects import named_by
 from swaprt.support.tracebacks import is_users
+
+_ADDING = frozenset(["append", "extend", "insert", "setdefault", "update"])
 
 
 def captures_of(hooks: Sequence[object]) -> list[object]:
@@ -25,15 +31,30 @@ def captures_of(hooks: Sequence[object]) -> list[object]:
     return list({id(thing): thing for thing in found}.values())
 
 
+def _users_forwards(modules: Iterable[nn.Module]) -> list[Any]:
+    forwards = dict.fromkeys(getattr(cls, "forward", None) for cls in dict.fromkeys(map(type, modules)))
+    return [own for own in forwards if hasattr(own, "__code__") and is_users(own.__code__.co_filename)]  # type: ignore[union-attr]
+
+
+def filling_layers(modules: Iterable[nn.Module]) -> list[Any]:
+    """The user's own `forward` methods that may add to a variable of the script's, as a hook would."""
+    return [own for own in _users_forwards(modules) if _may_fill(own.__code__) and captures_of([own])]
+
+
+@functools.cache
+def _may_fill(code: types.CodeType) -> bool:
+    sets_an_item = any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(code))
+    return sets_an_item or not _ADDING.isdisjoint(code.co_names)
+
+
 @contextlib.contextmanager
 def put_back(modules: Sequence[nn.Module], function: object) -> Iterator[None]:
     """Around a run that is swaprt's own, of which the script must find no trace."""
-    forwards = {type(module).forward for module in modules if hasattr(type(module), "forward")}
-    own = [forward for forward in forwards if hasattr(forward, "__code__") and is_users(forward.__code__.co_filename)]
+    own = _users_forwards(modules)
     generators = [thing for code in (function, *own) for thing in named_by(code) if isinstance(thing, GENERATORS)]
     kept = Contents(tensors=False)
     with private.no_torch_function():
-        kept.keep((*captures_of(private.forward_hooks(modules)), *generators), depth=1)
+        kept.keep((*captures_of([*private.forward_hooks(modules), *filling_layers(modules)]), *generators), depth=1)
     try:
         yield
     finally:

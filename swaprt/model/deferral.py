@@ -70,6 +70,15 @@ class Result:
                 cache[step] = tree.tensors(step.function(*args, **kwargs))
         return cache[step][self.index]
 
+    def then(self, function: Function, *args: object) -> Result:
+        """For a cast or a copy."""
+        return Result(Step(function, *tree.flatten(((self, *args), {})), self.step.plain))
+
+    def sources(self) -> list[Function]:
+        """The functions that read what it is computed from."""
+        earlier = [leaf for leaf in self.step.leaves if type(leaf) is Result]
+        return [source for leaf in earlier for source in leaf.sources()] or [self.step.function]
+
     def own(self, cache: Cache | None = None) -> Tensor:
         """In memory of its own."""
         values = self.compute(cache)
@@ -107,15 +116,20 @@ def mark(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _made(result: Result, like: Tensor, device: torch.device) -> Tensor:
+def made_by(result: Result, like: Tensor, device: torch.device) -> Tensor:
+    _watch_aliases()
     tensor = filler(like, device)
     setattr(tensor.untyped_storage(), _PENDING, Pending(result))
     return mark(tensor)
 
 
 def defer(read: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    _watch_aliases()
-    return _made(Result(Step(read)), torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+    return made_by(Result(Step(read)), torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+
+
+def waiting_on_the_host(values: Tensor, device: torch.device) -> Tensor:
+    """It names the `device`, and takes none of its memory until it is computed with."""
+    return made_by(Result(Step(values.cpu().detach)).then(Tensor.to, device), values, device)
 
 
 @functools.cache
@@ -123,8 +137,8 @@ def _watch_aliases() -> None:
     """These give the storage of one tensor to another, and ask neither."""
 
     def set_data(tensor: Tensor, data: Tensor) -> None:
-        if isinstance(data, Deferred):
-            load(data)
+        if hasattr(data, "read_for_good"):
+            data.read_for_good()
 
     def make_subclass(original: Function, cls: type, data: Tensor, *args: object, **kwargs: object) -> Tensor:
         if not isinstance(data, Deferred):
@@ -212,9 +226,7 @@ class Deferred(Tensor):
                 return mark(func(*args, **kwargs))
             trains = torch.is_grad_enabled() and any(t.requires_grad for t in operands if id(t) in waiting)
             if func is Tensor.copy_ and not trains and len(waiting) == 2 and args[0].shape == args[1].shape:
-                source, dtype = waiting[id(args[1])].result, args[0].dtype
-                step = Step(lambda: source.compute().to(dtype), plain=source.step.plain)
-                waiting[id(args[0])].result = Result(step)
+                waiting[id(args[0])].result = waiting[id(args[1])].result.then(Tensor.to, args[0].device, args[0].dtype)
                 return args[0]
             if (
                 waiting
@@ -257,8 +269,7 @@ class Deferred(Tensor):
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         if (pending := still_pending(self)) is None:
             return copy.deepcopy(self, memo)
-        source = pending.result  # as it is now: `copy_` gives the original another
-        data = _made(Result(Step(lambda: source.compute().clone(), plain=source.step.plain)), self, self.device)
+        data = made_by(pending.result.then(Tensor.clone), self, self.device)  # `copy_` gives the original another
         with private.no_python_dispatch():
             made = memo[id(self)] = mark(private.make_subclass(type(self), data, self.requires_grad))
         vars(made).update(copy.deepcopy(vars(self), memo))
@@ -295,7 +306,7 @@ def _postponed(func: Function, args: Args, kwargs: Kwargs, waiting: dict[int, Pe
     plain = cheap and all(pending.result.step.plain for pending in waiting.values())
     step = Step(func, [waiting[id(leaf)].result if id(leaf) in waiting else leaf for leaf in leaves], structure, plain)
     places = {id(tensor): index for index, tensor in enumerate(results)}
-    return tree.map_tensors(lambda like: _made(Result(step, places[id(like)]), like, device), shapes)
+    return tree.map_tensors(lambda like: made_by(Result(step, places[id(like)]), like, device), shapes)
 
 
 def _on_values(func: Function, args: Args, kwargs: Kwargs, waiting: dict[int, Pending], keep: bool) -> Any:
@@ -305,7 +316,7 @@ def _on_values(func: Function, args: Args, kwargs: Kwargs, waiting: dict[int, Pe
         if (pending := waiting.get(id(tensor))) is None:
             return mark(tensor) if isinstance(tensor, Deferred) else tensor
         pending.reads += 1
-        if keep or pending.reads >= READS or pending.values is not None:
+        if keep or (pending.reads >= READS and tensor.is_cpu) or pending.values is not None:
             load(tensor)
             return tensor
         with torch.inference_mode(False):
@@ -316,7 +327,9 @@ def _on_values(func: Function, args: Args, kwargs: Kwargs, waiting: dict[int, Pe
     args, kwargs = tree.map_tensors(real, (args, kwargs))
     result = func(*args, **kwargs)
     for tensor, values, version in borrowed.values():
-        if private.version(values) != version or private.storage_users(values) > 1 or result is values:
+        if private.version(values) != version and not values.is_cpu and private.storage_users(values) == 1:
+            waiting[id(tensor)].result = Result(Step(values.cpu().detach)).then(Tensor.to, values.device)
+        elif private.version(values) != version or private.storage_users(values) > 1 or result is values:
             waiting[id(tensor)].values = values
             load(tensor)
     return borrowed[id(result)][0] if id(result) in borrowed else result

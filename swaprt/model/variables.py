@@ -32,7 +32,8 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 @functools.cache
-def _names(code: types.CodeType, *kinds: str) -> frozenset[str]:
+def names_in(code: types.CodeType, *kinds: str) -> frozenset[str]:
+    """Those that instructions of these kinds, such as "_GLOBAL", speak of."""
     return frozenset(step.argval for step in _instructions(code) if step.opname.endswith(kinds))
 
 
@@ -61,10 +62,10 @@ class UsersCode:
             members = [*held, *(member for owner in self.owners.values() for member in vars(owner).items())]
             named += [member for name, member in members if name in self.attributes]
             self.functions = list(dict.fromkeys([*self.functions, *filter(None, map(_as_function, named))]))
-            self.attributes.update(*(_names(own.__code__, "_ATTR", "_METHOD") for own in self.functions))
+            self.attributes.update(*(names_in(own.__code__, "_ATTR", "_METHOD") for own in self.functions))
 
     def globals(self) -> list[tuple[dict[str, Any], str, object]]:
-        named = ((own.__globals__, name) for own in self.functions for name in _names(own.__code__, "_GLOBAL"))
+        named = ((own.__globals__, name) for own in self.functions for name in names_in(own.__code__, "_GLOBAL"))
         return [(table, name, table[name]) for table, name in named if name in table]
 
     def cells(self) -> list[tuple[types.CellType, object]]:

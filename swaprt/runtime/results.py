@@ -66,6 +66,8 @@ class Collector:
 
 
 class Outputs(Collector):
+    only_for: int | None = None  # if this rank has the outputs, the others need none of their large tensors
+
     def __init__(self, caches: set[str], sizes: Sequence[int]) -> None:
         self._caches, self._sizes, self._ambiguous = caches, sizes, False
         self._results: dict[int, Delivery] = {}
@@ -92,6 +94,10 @@ class Outputs(Collector):
         for source, microbatch in ((rank, k) for rank, summary in enumerate(summaries) for k in summary.outputs):
             label, own = f"the output of microbatch {microbatch}", self._results.get(microbatch)
             said = (own[:2], own.tensors) if own is not None else ()
+            if own is not None and source == self.only_for:
+                small = [tensor if tensor.numel() <= 1 else tensor.new_empty(0) for tensor in own.tensors]
+                transport.tell_all(source, label, own[:2], small)
+                continue
             if target is None:
                 message = transport.tell_all(source, label, *said)
             else:

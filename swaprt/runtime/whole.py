@@ -114,14 +114,19 @@ class WholeOutput(Outputs):
         return super().finish(microbatch, (result, tree.pack(state)))
 
 
-def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any, own_stream: bool) -> object:
-    """The result of the call, from what a `WholeOutput` has delivered. It may have drawn from its `own_stream`."""
+def conclude(
+    anatomy: Anatomy, device: Device, arguments: Arguments, output: Any, own_stream: Sequence[int], serves: bool
+) -> tuple[object, list[Tensor]]:
+    """The result of the call, from what a `WholeOutput` has delivered, and the tensors that it has cached.
+
+    It may have drawn from its `own_stream`. A rank that only `serves` a script has no further use for the inputs.
+    """
     (told, delivered), random = output
     report = Report(*effects.from_bytes(told))
     listener = Listener(anatomy, device.torch, arguments, delivered)
     for change in tree.unpack(report.changes):
         listener.apply(arguments.root, change)
-    for tag, frozen in report.writes:
+    for tag, frozen in () if serves else report.writes:
         target = arguments.find(tag)
         with torch.inference_mode() if target.is_inference() else torch.set_grad_enabled(torch.is_grad_enabled()):
             target.copy_(listener.thaw(frozen))
@@ -129,4 +134,4 @@ def conclude(anatomy: Anatomy, device: Device, arguments: Arguments, output: Any
         setattr(anatomy.distinct[module], name, listener.thaw(frozen))
     if not own_stream:
         randomness.restore(device, RandomState(*tree.unpack(random)))
-    return listener.thaw(report.result)
+    return listener.thaw(report.result), listener.cached

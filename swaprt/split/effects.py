@@ -274,10 +274,14 @@ class Listener(Teller):
     ) -> None:
         super().__init__(anatomy, device, arguments)
         self._delivered = delivered
+        self.cached: list[Tensor] = []  # in the same order on every rank
 
     def thaw_tensor(self, frozen: Frozen) -> Tensor:
         if frozen[KIND] == "delivered":
             return self._delivered[frozen["index"]]
         tensor = super().thaw_tensor(frozen)
         in_a_stage = tensor.requires_grad and (self.arguments.tag_of(tensor) or (0, 0))[0] != GIVEN
-        return tensor.detach() if in_a_stage else tensor
+        tensor, (tag, *_, contents) = tensor.detach() if in_a_stage else tensor, frozen["about"]
+        if contents is None and tag[0] != GIVEN:
+            self.cached.append(tensor)
+        return tensor

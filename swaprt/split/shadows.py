@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Kwargs
 
 _META = torch.device("meta")
+# Hears of each operation on shadows with its result, where the ranks that have the real tensors do not run it anyway.
+on_operation: Callable[[private.Operator, Args, Kwargs, object], None] = lambda *_: None  # noqa: E731
 
 
 class Shadow(Cached):
@@ -35,15 +37,18 @@ class Shadow(Cached):
         if in_a_site or any(type(tensor) is not Shadow for tensor in written):
             raise first.not_here()
         if written:
+            on_operation(func, args, kwargs, None)
             return written[0]
         device = kwargs.get("device") or first.device
-        args, kwargs = tree.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device=_META), (args, kwargs))
+        hollow, named = tree.map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device=_META), (args, kwargs))
         try:
-            result = func(*args, **(kwargs | {"device": _META} if "device" in kwargs else kwargs))
+            result = func(*hollow, **(named | {"device": _META} if "device" in named else named))
         except (RuntimeError, NotImplementedError) as error:
             raise first.not_here() from error
         traced = any(shadow.traced for shadow in shadows)
-        return tree.map_tensors(lambda t: make_shadow(first.layer, t.shape, t.dtype, device, traced), result)
+        result = tree.map_tensors(lambda t: make_shadow(first.layer, t.shape, t.dtype, device, traced), result)
+        on_operation(func, args, kwargs, result)
+        return result
 
     def not_here(self) -> SplitError:
         return SplitError(
@@ -54,8 +59,8 @@ class Shadow(Cached):
     def tolist(self) -> Any:
         raise self.not_here()
 
-    def __deepcopy__(self, memo: object) -> Shadow:
-        return make_shadow(self.layer, self.shape, self.dtype, self.device, self.traced)
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.clone()
 
     def __reduce_ex__(self, protocol: object) -> Any:
         raise self.not_here()

@@ -7,6 +7,7 @@ docs/design.md has the same table for users.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import inspect
@@ -21,6 +22,21 @@ from swaprt.support.signatures import Function
 
 Undo = Callable[[], object]
 
+UNDER_RUN = {
+    "Module.__call__": "a model is split at the call that shows what it is for",
+    "Module.to and the like": "a large model waits on the host, and a split one becomes whole to be converted",
+    "torch.load and load_file": "a large file's tensors stay in it until their ranks are known",
+    "Parameter.data and grad": "a write to a weight that other ranks hold too must reach them",
+    "the script's backward": "it may reach weights on other ranks, as a penalty on them does",
+    "the script's clipping": "each rank clips and unscales its own gradients",
+    "the script's zero_grad": "each rank clears its own gradients",
+    "the script's optimizers": "each gets twins on the workers, which have their part of its state",
+    "Trainer.__new__": "a trainer of transformers becomes a subclass that runs each update as one step",
+    "Trainer's methods": "its subclasses override them, and `swaprt doctor` sees whether they are called",
+    "accelerate's loading and clipping": "a model that is in its files stays there, and each rank clips its own",
+    "lightning Trainer.__init__": "it gets one device",
+    "lightning's loop of epochs": "it saves a checkpoint when it is stopped",
+}
 TABLE = {
     # While a pipeline is open
     "Module.state_dict": "it must have the weights that other ranks hold",
@@ -57,20 +73,14 @@ TABLE = {
     "TrainingArguments.world_size": "arguments work out batch sizes as they are made, before any trainer exists",
     "TrainingArguments.parallel_mode": "some arguments would drop the last batch of a job that looks distributed",
     "DataLoaderDispatcher.state": "a trainer's loaders outlive its calls, and each rank must read a stream itself",
-    # Under `swaprt run`
-    "torch.distributed.is_initialized": "each rank must take itself for the only process",
-    "functions that change files": "rank 0 makes each change, while the others wait",
-    "Parameter.grad": "the rank that has a gradient which the script reads must send it to the others",
-    "Trainer.__new__": "a trainer of transformers becomes its pipelined subclass",
-    "Trainer's methods": "that subclass overrides them, and `swaprt doctor` sees whether they are called",
-    "Accelerator's methods": "a prepared model is split at its first call, and only rank 0 has trackers",
-    "lightning Trainer.__init__": "it gets a `PipelineStrategy`",
-    "uploads to the hub": "only rank 0 makes them",
+    **UNDER_RUN,
     # Under `swaprt plan`
     "torch.cuda": "the script must take the branches that it would take on a GPU",
     "functions that would change files": "no file that exists is changed or removed",
 }
 
+for_good = contextlib.ExitStack()  # holds those that stay for the rest of the process
+atexit.register(for_good.close)
 _holders = Counter[tuple[str, Hashable]]()
 _undo: dict[tuple[str, Hashable], Undo] = {}
 WITNESS_VARIABLE = "SWAPRT_WITNESS_PATCHES"  # with it, each patch notes below whether it has been called

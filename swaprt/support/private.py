@@ -302,6 +302,12 @@ def hooks_after_accumulation(tensor: Tensor) -> dict[Any, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
+def gradient_hooks(tensor: Tensor) -> tuple[list[Function], list[Function]]:
+    """Those on the gradient, and those after its accumulation."""
+    with no_torch_function():
+        return hooks_on_the_gradient(tensor), list(hooks_after_accumulation(tensor).values())
+
+
 def gradient_hook_tables(tensor: Tensor) -> list[dict[Any, Any]]:
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
 
@@ -355,6 +361,7 @@ def intercept_backward(around: Function) -> Callable[[], None]:
     """Send each backward pass to `around(run, roots, wanted)`, where it is `wanted` only for these tensors, if any."""
     engine = patches.found(torch.autograd, "_engine_run_backward", "t_outputs")
 
+    @functools.wraps(engine)
     def run_engine(
         roots: Any, gradients: Any, retain: bool, create: bool, wanted: Any, *more: Any, **options: Any
     ) -> Any:
@@ -589,6 +596,11 @@ def operator_name(operator: Operator) -> str:
     return operator._schema.name.removeprefix("aten::")
 
 
+def operator_path(thing: object) -> str | None:
+    """Its name under `torch.ops`, if it is an operator or a packet of them."""
+    return str(thing) if isinstance(thing, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+
+
 @contextlib.contextmanager
 def eager(with_cudnn: bool = False) -> Iterator[None]:
     """Run compiled code as the Python that it was written in. cuDNN's RNNs need real weights."""
@@ -648,6 +660,20 @@ def uncompiled(module: nn.Module) -> Iterator[Function | None]:
         yield backend
     finally:
         slots.update(compiled)
+
+
+def backend_name(backend: Any) -> str:
+    """Of one that `uncompiled` has found."""
+    return backend if isinstance(backend, str) else getattr(backend, "compiler_name", "inductor")
+
+
+def compiled_module(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` has wrapped in this one, if it has."""
+    return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
+
+
+def is_kept_eager(function: object) -> bool:
+    return getattr(function, "_torchdynamo_disable", False)
 
 
 def compiler_backend(backend: str | Function, mode: str | None, options: object, dynamic: bool | None) -> Function:
@@ -803,6 +829,13 @@ def has_state_dict_hook(optimizer: Any, hook: Function) -> bool:
             setattr(type(optimizer), name, {})  # its step now reads these, also for its other instances
         torch.optim.Optimizer.__setstate__(optimizer, {"defaults": getattr(optimizer, "defaults", {})})
     return hook in optimizer._optimizer_state_dict_pre_hooks.values()
+
+
+def optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Without its groups, state and hooks, and the methods that others have wrapped."""
+    own = {name: value for name, value in vars(optimizer).items() if not name.startswith(("_optimizer_", "_swaprt"))}
+    wrapped = {name for name in own if callable(getattr(type(optimizer), name, None))}
+    return {name: own[name] for name in own.keys() - wrapped - {"state", "param_groups"}}
 
 
 def hooked_step(optimizer: Any) -> Any:

@@ -24,7 +24,8 @@ class Stamps:
         self._tables = list(tables) if KEPT else []  # which keeps their memory alive
         addresses = np.fromiter(map(id, self._tables), np.int64) + _OFFSET
         first, last = (int(addresses.min()), int(addresses.max())) if self._tables else (id(self), id(self))
-        self._places = np.sort(addresses - first) // _WORD
+        self._order = np.argsort(addresses)
+        self._places = (addresses[self._order] - first) // _WORD
         pointer = ctypes.cast(first, ctypes.POINTER(ctypes.c_uint64))
         one = np.ctypeslib.as_array(pointer, (1,))
         self._memory = np.lib.stride_tricks.as_strided(one, ((last - first) // _WORD + 1,), (_WORD,), writeable=False)
@@ -36,3 +37,7 @@ class Stamps:
     def unchanged(self) -> bool:
         """Since they were renewed. Where Python keeps no stamps, that is never known."""
         return KEPT and self._memory[self._places].tobytes() == self._seen
+
+    def changed(self) -> list[int]:
+        """The positions of those that have changed, where Python keeps stamps."""
+        return sorted(self._order[self._memory[self._places] != np.frombuffer(self._seen, np.uint64)].tolist())

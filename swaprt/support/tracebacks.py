@@ -56,6 +56,14 @@ class UsersFramesOnly(contextlib.ContextDecorator):
             error.__traceback__ = _without_ours(frames)
 
 
+def frames_of(error: BaseException) -> str:
+    return "".join(traceback.format_tb(_without_ours(error.__traceback__), -20))
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS[0])
+
+
 def _without_ours(frames: TracebackType | None) -> TracebackType | None:
     kept, result = [], None
     while frames is not None:

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import re
+import socket
 import weakref
 import zipfile
 import zlib
@@ -46,6 +47,16 @@ class _Held:
         weakref.finalize(self, os.close, self._descriptor)
         self.name, self._stamp = f"/proc/self/fd/{self._descriptor}", self._now()
         self.checksums: dict[str, int] = {}
+        self._path = path.absolute()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker. On this host it opens the very same file, whatever has become of its name."""
+        return _held_again, (
+            socket.gethostname(),
+            f"/proc/{os.getpid()}/fd/{self._descriptor}",
+            self._path,
+            self._stamp,
+        )
 
     def _now(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -53,6 +64,13 @@ class _Held:
 
     def was_written(self) -> bool:
         return self._now() != self._stamp
+
+
+def _held_again(host: str, descriptor: str, path: Path, stamp: tuple[int, int]) -> _Held:
+    for name in [Path(descriptor)] * (host == socket.gethostname()) + [path]:
+        if name.is_file() and name.stat().st_size == stamp[0]:
+            return _Held(name)
+    raise CheckpointError(f"{socket.gethostname()} has no {path} like that of the script's host. Copy it there.")
 
 
 class TensorFiles:
@@ -63,6 +81,9 @@ class TensorFiles:
         self._open: dict[Path, Any] = {}
         self._held: dict[Path, _Held] = {}
         self._read = 0
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_open": {}}
 
     def hold(self, path: Path) -> None:
         """For a file that may be read much later."""

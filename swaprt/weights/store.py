@@ -46,6 +46,7 @@ class Census(NamedTuple):
     """What every call asks of the holders."""
 
     local: list[tuple[State, Tensor]]  # this rank's parameters
+    away: list[tuple[State, Tensor]]  # the others
     shared: list[tuple[State, Tensor]]  # parameters that several ranks hold
     spread: set[int]  # states that some rank lacks
     speakers: dict[int, int]  # by a parameter's id: the rank that counts it
@@ -93,6 +94,7 @@ class Weights:
         weights, holders, size = self.anatomy.weights, self.holders, self.world.size
         return Census(
             local=[pair for pair in weights if self.holds(pair[0].index)],
+            away=[pair for pair in weights if not self.holds(pair[0].index)],
             shared=[pair for pair in weights if len(holders[pair[0].index]) > 1],
             spread={index for index, ranks in enumerate(holders) if len(ranks) < size},
             speakers={id(weight): min(self.keepers(state), default=0) for state, weight in weights},
@@ -297,19 +299,20 @@ class Weights:
             self.spill = outer
 
     def everything(self) -> dict[State, TrainState]:
-        """Each weight with all that belongs to it, on every rank's host."""
+        """Each weight with all that belongs to it, on the main rank's host. Every rank calls this."""
 
         def read(state: State) -> TrainState:
             own = self._pack(state)
             entries = [on_the_host(entry) for entry in own.optimizers]
             return own._replace(optimizers=entries, scales=self._pieces(state)[1:])
 
-        self.attributes.copy_to(self.attributes.everyone, self.attributes.lasting())
+        self.attributes.copy_to([self.world.main], self.attributes.lasting())
         states = self.anatomy.states
-        arrived = self.send_to(range(self.world.size), states, lambda state: tuple(read(state)))
+        arrived = self.send_to([self.world.main], states, lambda state: tuple(read(state)))
         own = {
             state: tree.map_tensors(lambda t: t.detach().to("cpu", copy=True), tuple(read(state)))
             for state in self.local()
+            if self.world.is_main
         }
         return {state: TrainState(*fields) for state, fields in (arrived | own).items()}
 

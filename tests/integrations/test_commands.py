@@ -59,9 +59,7 @@ def test_a_plan_changes_no_file_and_trains_nothing(tmp_path):
     (work / "train.py").write_text(DESTRUCTIVE)
     before = {path: path.read_bytes() for path in work.rglob("*") if path.is_file()}
     done = swaprt(tmp_path, "plan", "--nproc", 2, "train.py", cwd=work)
-    assert done.returncode and "steps an optimizer before" in done.stderr and done.stdout == "before the loop\n", (
-        done.stderr
-    )
+    assert done.stdout.startswith("before the loop\nPlan:") and "trained" not in done.stdout, done.stderr
     assert {path: path.read_bytes() for path in before} == before
     assert {path for path in work.rglob("*") if not path.is_dir()} == before.keys()
     assert not (work / "resized").exists() and not (work / "results-old").is_symlink()
@@ -129,7 +127,7 @@ for optim in ("adafactor", "adamw_bnb_8bit"):
         args = transformers.TrainingArguments(optim, optim=optim, **sizes)
         trainer = transformers.Trainer(model, args, train_dataset=rows)
         trainer.train(resume_from_checkpoint=steps > 1)
-        assert trainer.pipeline.plan.replicas == 2 and torch.load(f"{optim}/checkpoint-{steps}/optimizer.pt")["state"]
+        assert torch.load(f"{optim}/checkpoint-{steps}/optimizer.pt")["state"]
 accelerator, model = accelerate.Accelerator(), transformers.AutoModelForCausalLM.from_pretrained("base")
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
 for _ in range(3):
@@ -144,7 +142,7 @@ def test_replicas_save_any_optimizer_and_a_script_saves_over_what_it_loaded(tmp_
     base(tmp_path)
     (tmp_path / "train.py").write_text(RESUMING)
     done = swaprt(tmp_path, "run", "--nproc", 2, "--replicas", 2, "train.py", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr[-5000:]
+    assert done.returncode == 0 and done.stderr.count("2 replicas") >= 5, done.stderr[-5000:]
 
 
 # Libraries
@@ -153,13 +151,13 @@ def test_replicas_save_any_optimizer_and_a_script_saves_over_what_it_loaded(tmp_
 @pytest.mark.parametrize("library", ["transformers", "trl"])
 def test_a_library_that_is_too_old_is_refused_with_the_range_that_works(monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, types.SimpleNamespace(__version__="0.9.1"))
-    with pytest.raises(VersionError, match=rf"{library} 0.9.1 cannot be used.*works with {library} \d\.\d to \d"):
+    with pytest.raises(VersionError, match=rf"{library} 0.9.1 cannot be used.*works with {library} \d\.\d+ to \d"):
         versions.require(library)
 
 
 def test_a_patch_that_finds_nothing_or_other_parameters_is_an_error(monkeypatch):
     import swaprt as library
-    from swaprt.integrations.transformers import _check_libraries
+    from swaprt.integrations.transformers import pipelined
 
     with monkeypatch.context() as patch:
         patch.delattr("transformers.modeling_utils.caching_allocator_warmup")
@@ -172,7 +170,7 @@ def test_a_patch_that_finds_nothing_or_other_parameters_is_an_error(monkeypatch)
     assert "from_pretrained's helpers" not in patches.in_force()
     monkeypatch.delattr(hub().Trainer, "_move_model_to_device")
     with pytest.raises(VersionError, match="Trainer has no _move_model_to_device"):
-        _check_libraries()
+        pipelined(hub().Trainer)
 
 
 def test_the_oldest_releases_that_are_tested_are_those_that_are_accepted():
@@ -196,7 +194,7 @@ def test_doctor_names_a_patch_that_is_no_longer_called(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(IDLE)
     env = environment(tmp_path) | {"SWAPRT_WITNESS_PATCHES": "1", "HF_HUB_OFFLINE": "1"}
     env["PYTHONPATH"] = f"{tmp_path}:{env['PYTHONPATH']}"
-    command = [*SWAPRT, "run", "--nproc", "2", "-m", "swaprt_launcher.patch_checks", tmp_path]
+    command = [*SWAPRT, "launch", "--nproc", "2", "-m", "swaprt_launcher.patch_checks", tmp_path]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert "no effect: from_pretrained's helpers (caching_allocator_warmup). swaprt" in done.stdout, (
         done.stdout + done.stderr

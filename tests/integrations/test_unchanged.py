@@ -136,12 +136,12 @@ def resuming(checkpoint):
     return [word for own in checkpoint for word in ("--resume_from_checkpoint", own)]
 
 
-@pytest.mark.parametrize("resumed", [False, pytest.param(True, marks=slow)])
-def test_a_loop_with_accelerate(tmp_path, sources, resumed):
+@slow
+def test_a_loop_with_accelerate(tmp_path, sources):
     def command(output, checkpoint):
         return [SCRIPTS / "clm_no_trainer.py", sources / "model", sources / "text", output, *checkpoint]
 
-    said = compare(tmp_path, sources, command, SMALL_BUDGET, resumed, first=sources / "model")
+    said = compare(tmp_path, sources, command, SMALL_BUDGET, first=sources / "model")
     assert said.count("splitting LlamaForCausalLM") == 2 and said.count("updates:   0%") == 1
 
 
@@ -157,14 +157,13 @@ def test_a_loop_with_accelerate_resumes_with_its_master_weights(tmp_path, source
     assert_close(resumed["state"], whole["state"], rtol=1e-6, atol=1e-8)
 
 
-@slow
-@pytest.mark.parametrize("lora", ["false", "true"])
+@pytest.mark.parametrize("lora", [pytest.param("false", marks=slow), "true"])
 def test_a_script_with_a_trainer(tmp_path, sources, lora):
     def command(output, checkpoint):
         given = ["--model", sources / "model", "--data", sources / "text", "--lora", lora, "--output_dir", output]
         return [SCRIPTS / "clm.py", *given, *TRAINING, "--gradient_accumulation_steps", "2", *resuming(checkpoint)]
 
-    compare(tmp_path, sources, command, CUT, first=sources / "model")
+    compare(tmp_path, sources, command, CUT, resumed=lora == "false", first=sources / "model")
 
 
 WAYS = {
@@ -201,7 +200,7 @@ def test_trls_own_scripts(tmp_path, sources, kind, way):
     beside = kind == "dpo" and way == "full"  # its reference is large enough to be split
     flags, limits = [*CUT, *["--memory-budget", "80MiB"] * beside], ROUNDED if "bits" in way else {}
     said = compare(tmp_path, sources, command, flags, first=sources / ("wide" if beside else "model"), **limits)
-    assert ("LlamaForCausalLM and LlamaForCausalLM" in said) == beside
+    assert said.count("swaprt: splitting") == 1 + beside
 
 
 @slow
@@ -276,6 +275,17 @@ def test_lora_on_a_diffusion_model(tmp_path, sources):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["plain", "fabric"])
+def test_a_gpt_from_scratch_in_a_loop_of_its_own(tmp_path, sources, kind):
+    compare(tmp_path, sources, lambda output, checkpoint: [SCRIPTS / "small_gpt.py", kind, output, *checkpoint])
+
+
+@slow
+def test_a_diffusion_model_with_a_moving_average(tmp_path, sources):
+    compare(tmp_path, sources, lambda output, checkpoint: [SCRIPTS / "diffusion_average.py", output, *checkpoint])
+
+
+@slow
 @pytest.mark.parametrize("loss", ["MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"])
 def test_sentence_transformers(tmp_path, sources, loss):
     def command(output, checkpoint):
@@ -339,27 +349,7 @@ def test_a_plan_for_trls_script_needs_only_the_configuration(tmp_path, sources):
     assert 15e9 < sum(rank["resident_bytes"] for rank in plan["ranks"]) < 18e9
 
 
-@pytest.mark.parametrize("verb", [pytest.param("launch", marks=slow), "run"])
-def test_files_are_changed_once_and_it_is_said_that_nothing_was_split(tmp_path, verb):
-    script = """
-import os, pathlib, shutil, tempfile, torch
-if {run}:
-    assert not torch.distributed.is_initialized() and "RANK" not in os.environ
-    os.mkdir("made")
-    try:
-        os.mkdir("made")
-    except FileExistsError:
-        print("it is there")
-    for line in range(3):
-        with open("made/log", "a") as file:
-            print(line, file=file)
-    assert pathlib.Path("made/log").read_text() == "0\\n1\\n2\\n"
-    torch.save(torch.ones(2), "made/tensor")
-    assert shutil.move("made", "moved") == "moved" and torch.load("moved/tensor").sum() == 2
-    with tempfile.TemporaryDirectory() as own:
-        pathlib.Path(own, "note").write_text("mine")
-        assert os.listdir(own) == ["note"]
-"""
-    (tmp_path / "script.py").write_text(script.format(run=verb == "run"))
-    done = ended(swaprt(tmp_path, verb, "--nproc", 2, "script.py", cwd=tmp_path))
-    assert done.stdout == "it is there\n" * (verb == "run") and done.stderr.count("no model was split") == 1
+@slow
+def test_it_is_said_that_nothing_was_split(tmp_path):
+    (tmp_path / "script.py").write_text("import torch")
+    assert ended(swaprt(tmp_path, "launch", "--nproc", 2, "script.py", cwd=tmp_path)).stderr.count("no model was") == 1

@@ -20,7 +20,8 @@ if os.environ.get("RANK") == "1":
 def test_a_sound_machine(tmp_path):
     done = swaprt(tmp_path, "doctor", "--nproc", 3, "--json")
     report = json.loads(done.stdout)
-    links, rest = ["link 0-1", "link 0-2", "link 1-2"], ["training", "moving", "swapping", "save and load", "patches"]
+    links, rest = ["link 0-1", "link 0-2", "link 1-2"], ["training", "moving", "swapping", "save and load"]
+    rest += ["patches", "swaprt run"]
     assert [check["check"] for check in report["checks"]] == ["device 0", "device 1", "device 2", *links, *rest]
     assert done.returncode == 0 and report["ok"] and "B/s" in report["checks"][3]["detail"]
     assert not [*(tmp_path / "tmp").iterdir()]
