@@ -31,6 +31,7 @@ from swaprt_launcher.workers import Failure, Seats, Workers
 STARTUP = str(Path(__file__).with_name("startup"))
 _FOR_THE_SCRIPT = "OMP_", "CUDA_", "PYTHONHASHSEED", "GLOO_", "NCCL_", gpus.SHARE_VARIABLE
 _NO_MEMORY = " If nobody killed it, the host may have run out of memory."
+HEARD_SECONDS = 2.0  # until a heartbeat has said that the script is saving
 STUCK_SECONDS = 1.0  # after a second Ctrl-C
 
 
@@ -142,6 +143,6 @@ class CommandAndWorkers(Workers):
                 process.kill()
 
     def stop(self, number: int, grace: float, busy: Callable[[], bool] = lambda: False) -> None:
-        super().stop(number, grace, busy)
+        super().stop(number, max(grace, HEARD_SECONDS), busy)
         if self._command is not None:
             self._command.wait()

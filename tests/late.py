@@ -56,7 +56,8 @@ def allocate(shape, stride, dtype):
 
 def block_of(tensor):
     with torch._C.DisableTorchFunction():
-        return None if state.suspended or tensor.is_sparse else getattr(tensor.untyped_storage(), "block", None)
+        has_none = tensor.is_sparse or torch._C._functorch.is_batchedtensor(tensor)
+        return None if state.suspended or has_none else getattr(tensor.untyped_storage(), "block", None)
 
 
 def launch(work, *arguments, stream=None):

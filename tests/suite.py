@@ -39,7 +39,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "launcher": "tests/launcher|tests/control",
     "once": "tests/remote",
     "trl": "test_trls_own_scripts",
-    "unchanged": "test_unchanged",
+    "unchanged": "test_unchanged|test_front_ends",
     "late-overlap": r"overlap.*\[late",
     "late": r"\[late",
     "generation": "test_generation.*test_all_architectures",

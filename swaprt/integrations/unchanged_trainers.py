@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,12 +18,14 @@ import transformers
 from torch import Tensor, nn
 
 from swaprt.checkpoint.format import Position
+from swaprt.comm.failures import is_out_of_memory
+from swaprt.errors import LinkError, OverBudgetError
 from swaprt.integrations import updates
 from swaprt.integrations.hosting import advise_on_overlap
 from swaprt.integrations.one_process import refuse_conflicts
 from swaprt.model import captures
 from swaprt.remote import code, packing
-from swaprt.remote.choosing import Chooser
+from swaprt.remote.choosing import Chooser, say
 from swaprt.remote.models import SplitModel
 from swaprt.runtime import padding
 from swaprt.runtime.microbatches import Microbatches
@@ -64,9 +67,17 @@ def _read_by_the_loss(cls: type) -> frozenset[str]:
     return frozenset(names) - {"optimizer", "lr_scheduler", "train_dataset", "eval_dataset", "callback_handler", "log"}
 
 
+def _is_installed(cls: type) -> bool:
+    return code.has_its_name(cls) and not code.is_users_module(sys.modules[cls.__module__])
+
+
 @functools.cache
 def _has_a_librarys_loss(cls: type) -> bool:
-    own = (name for base in cls.__mro__[:-1] if not updates.is_a_librarys(base) for name in vars(base))
+    """The user's own may write to a log, or keep a count, and so must run once for each batch."""
+    steps = [base for base in cls.__mro__ if "training_step" in vars(base)]
+    if not all(map(updates.is_a_librarys, steps)):  # it may look at the loss or the gradients
+        return False
+    own = (name for base in cls.__mro__ if not _is_installed(base) for name in vars(base))
     return all(map(_BESIDE_THE_LOSS.fullmatch, own))
 
 
@@ -79,6 +90,7 @@ def _is_the_scripts(hook: object) -> bool:
 class _Unchanged(updates.WholeUpdates):
     _chooser: Chooser
     _own_class: type
+    _stays_with_the_script = False  # its loss
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         for given in (*args, *kwargs.values()):
@@ -88,7 +100,11 @@ class _Unchanged(updates.WholeUpdates):
         self._chooser.trained.add(self.model)
 
     def _calls_the_model_itself(self: Any) -> bool:
-        if not _has_a_librarys_loss(self._own_class) or self.compute_loss_func is not None:
+        if (
+            self._stays_with_the_script
+            or not _has_a_librarys_loss(self._own_class)
+            or self.compute_loss_func is not None
+        ):
             return True
         names = _read_by_the_loss(self._own_class)
         read = [(name, value) for name, value in vars(self).items() if name in names and value is not self.model]
@@ -105,15 +121,20 @@ class _Unchanged(updates.WholeUpdates):
 
     def _expect(self, batches: Sequence[object]) -> None:
         self._chooser.trained.add(self.model)
-        if (model := self._chooser.model_with(self.model)) is not None:
+        if (model := self._chooser.model_with(self.model)) is not None and model.pipeline is not None:
             model.expect(batches)
 
     def _run_update(self, batches: list[dict[str, Any]], position: Position) -> Tensor:
         model, scaler = self._chooser.model_with(self.model), self.accelerator.scaler
-        if first := model is None or model.function is not self._stage_function or not model.is_as_split():
+        if (
+            first := model is None
+            or model.pipeline is None
+            or model.function is not self._stage_function
+            or not model.is_as_split()
+        ):
             model = self._split(batches)
         if model is None:
-            return self._run_whole(batches)
+            return self._run_one_by_one(batches)
         on_the_host = padding.on_the_host(Microbatches(batches), model.split.weights.world.device)
         ending = self.accelerator.gradient_state.end_of_dataloader, self.accelerator.gradient_state.remainder
         model.cargo.send_only(self.state, type(self.state), vars(self.state).keys() - {"log_history"}, {})
@@ -122,7 +143,7 @@ class _Unchanged(updates.WholeUpdates):
             advise_on_overlap(model.pipeline, len(batches), "gradient_accumulation_steps")
         return loss
 
-    def _run_whole(self, batches: list[dict[str, Any]]) -> Tensor:
+    def _run_one_by_one(self, batches: list[dict[str, Any]]) -> Tensor:
         total: Any = 0
         for batch in batches:
             loss, scaler = self._stage_function(self.model, batch), self.accelerator.scaler
@@ -131,7 +152,7 @@ class _Unchanged(updates.WholeUpdates):
         return total
 
     def _split(self, batches: list[dict[str, Any]]) -> SplitModel | None:
-        chooser, cls = self._chooser, next(filter(updates.is_a_librarys, self._own_class.__mro__))
+        chooser, cls = self._chooser, next(filter(_is_installed, self._own_class.__mro__))
         chooser.trained.add(self.model)
         options = {
             "padding": padding.Tentative("attention_mask"),
@@ -146,7 +167,14 @@ class _Unchanged(updates.WholeUpdates):
             model.cargo.send_only(self.state, type(self.state), vars(self.state).keys() - {"log_history"}, {})
 
         example = Microbatches(self._with_the_longest(batches))
-        return chooser.split(self.model, self._stage_function, example, options, prepare)
+        try:
+            return chooser.split(self.model, self._stage_function, example, options, prepare)
+        except Exception as error:  # the loss may need what only the script has. A model at fault raises again.
+            if isinstance(error, LinkError | OverBudgetError) or is_out_of_memory(error):
+                raise
+            say(f"this trainer's batches run one by one, which is slower. {type(error).__name__}: {error}")
+            self._stays_with_the_script = True
+            return None
 
 
 def _step(model: SplitModel, batches: Microbatches, position: Position, scale: float, ending: tuple[bool, int]) -> Any:

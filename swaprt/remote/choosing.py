@@ -22,7 +22,7 @@ from swaprt import build
 from swaprt.devices import host
 from swaprt.errors import TooFewLayersError
 from swaprt.job import init
-from swaprt.model import deferral
+from swaprt.model import absent, deferral
 from swaprt.model.probing import Probe, without_caches
 from swaprt.remote import crew, models, twins
 from swaprt.remote.models import SplitModel
@@ -89,7 +89,7 @@ class Chooser:
         if model is None and self._passes_on(inner):
             return original(module, *args, **kwargs)
         begins_to_train = model is not None and not getattr(model.function, "trains", True) and _trains(inner)
-        if begins_to_train or (model is None and self._wants(inner)):
+        if begins_to_train or (self._wants(inner) if model is None else model.pipeline is None):
             root, arguments = self._root(inner, args, kwargs)
             if model is None or model.module is root:
                 model = self._split_for_call(root, arguments, _compile_option(module)) if _has_layers(root) else None
@@ -129,7 +129,9 @@ class Chooser:
             return build.preview is None or _trains(module)
         if not _trains(module):
             return False
-        under_way = [size_of(model.weights) for model in models.living if model.split.calls.open_calls.open]
+        under_way = [
+            size_of(model.weights) for model in models.living if model.pipeline and model.split.calls.open_calls.open
+        ]
         is_a_head = size_of(weights) < WORTH_SPLITTING * max(under_way, default=0)
         return module in self.trained or not is_a_head
 
@@ -162,9 +164,9 @@ class Chooser:
         function: BatchFunction,
         example: object,
         more: Kwargs,
-        prepare: Callable[[SplitModel], object] = id,
+        prepare: Callable[[SplitModel], object] | None = None,
     ) -> SplitModel | None:
-        """None if it stays whole. `prepare` comes before the `function` is sent."""
+        """None if it stays whole. A trainer may `prepare` the sending of its `function`."""
         if not self._join():
             self._whole.add(module)
             return None
@@ -187,15 +189,24 @@ class Chooser:
             with crew.passing_through():
                 with_state = {id(key) for optimizer in every for key, entry in optimizer.state.items() if entry}
             model = SplitModel.send(module, with_state)
-        prepare(model)
+        if prepare is not None:
+            prepare(model)
         try:
             model.plan(function, example, optimizers, options)
-        except TooFewLayersError:
-            if build.preview is not None or self.is_large(module):
+        except Exception as error:
+            if any(map(absent.is_away, model.weights)):
+                model.wait_for_a_plan()
                 raise
-            say(f"{type(module).__name__} has fewer layers than there are ranks, so it stays whole.")
+            model.forget()
+            if (
+                not isinstance(error, TooFewLayersError)
+                or prepare is not None
+                or build.preview
+                or self.is_large(module)
+            ):
+                raise
+            say(f"{type(module).__name__} stays whole. {error}")
             self._whole.add(module)
-            model.cargo.withdraw()
             return None
         self.has_split = True
         return model
@@ -217,7 +228,7 @@ class Chooser:
         given = self.options.get("memory_budget") or (build.preview and build.preview.memory)
         own, taken = set(map(id, module.parameters())), 0
         for model in list(models.living):
-            if model.module is not module:
+            if model.module is not module and model.pipeline is not None:
                 own.update(map(id, model.weights))
                 taken += size_of(state.tensor for state in model.split.weights.local()) * bool(given)
         for other in self.loaded:

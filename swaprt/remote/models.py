@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import sys
 import weakref
@@ -33,9 +34,20 @@ from swaprt.weights import sharding
 from swaprt.weights.optimizers import parameters_of
 
 T = TypeVar("T")
+_KEEPER = "_swaprt_model"
 Hooks = tuple[list[Function], list[Function]]
 
 living: weakref.WeakSet[SplitModel] = weakref.WeakSet()  # in the script's process. Each is kept by its module.
+
+
+class _Keeper(list[object]):
+    """Keeps something alive for as long as a module is. A copy of the module has none."""
+
+    def __init__(self, thing: object) -> None:
+        super().__init__([thing])
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 class SplitModel:
@@ -147,13 +159,23 @@ class SplitModel:
         link.note(SplitModel._take_function, self, self.cargo.pack(function) if link.has_workers else b"")
         self.function, self._example, self.optimizers, self.options = function, example, list(optimizers), options
         try:
-            self.everywhere(SplitModel._build, example, self.optimizers, options)
+            self.everywhere(SplitModel._build, next(link.world.pipeline_numbers), example, self.optimizers, options)
         finally:
             if self.pipeline is not None:
                 living.add(self)
                 self.split.relay, self.split.calls.open_calls.relay = self._call, self._backward
         for optimizer in optimizers:
             States.put_in(optimizer)
+
+    def wait_for_a_plan(self) -> None:
+        """Planning has failed, with the weights on their ranks. A script may try again, as with a smaller batch."""
+        living.add(self)
+        vars(self.module)[_KEEPER] = _Keeper(self)
+
+    def forget(self) -> None:
+        living.discard(self)
+        vars(self.module).pop(_KEEPER, None)
+        self.cargo.withdraw()
 
     def plan_again(self, optimizers: Sequence[Optimizer]) -> None:
         assert self.function is not None
@@ -162,8 +184,9 @@ class SplitModel:
     def _take_function(self, data: bytes) -> None:
         self.function = self.cargo.unpack(data)
 
-    def _build(self, example: object, optimizers: list[Optimizer], options: Kwargs) -> None:
+    def _build(self, number: int, example: object, optimizers: list[Optimizer], options: Kwargs) -> None:
         self.close()
+        crew.get().world.pipeline_numbers = itertools.count(number)  # a worker may have missed one that failed
         with torch.inference_mode(False):
             self.pipeline = Pipeline(self.module, self.function, example=example, optimizer=optimizers, **options)
 
@@ -179,6 +202,8 @@ class SplitModel:
 
     def is_as_split(self) -> bool:
         """Whether it still has the same weights."""
+        if self.pipeline is None:
+            return True
         try:
             self.split.weights.anatomy.check_unchanged()
         except UsageError:
@@ -196,8 +221,7 @@ class SplitModel:
         finally:
             for table, key, now in slots:
                 table.pop(key) if now is None else table.update({key: now})
-        living.discard(self)
-        self.cargo.withdraw()
+        self.forget()
         for weight in self.weights if on_the_host and device.type != "cpu" else ():
             if weight.grad is None and not companions.scales(weight):
                 deferral.give(weight, deferral.waiting_on_the_host(weight.detach(), device))
@@ -355,7 +379,7 @@ def free_the_unused() -> None:
 
 def having(tensors: Collection[Tensor]) -> list[SplitModel]:
     given = set(map(id, tensors)) if living else set()
-    return [model for model in list(living) if not given.isdisjoint(map(id, model.weights))]
+    return [model for model in list(living) if model.pipeline and not given.isdisjoint(map(id, model.weights))]
 
 
 def optimizers_among(candidates: Collection[Optimizer], module: nn.Module) -> list[Optimizer]:

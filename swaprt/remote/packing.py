@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import operator
 import pickle
 import sys
@@ -101,6 +102,8 @@ class Packer(cloudpickle.Pickler):
             return self._function(thing)
         if issubclass(cls, type):
             return self._class(thing)
+        if cls is types.CodeType:  # with the name of its file, which tells a library's from the user's
+            return marshal.loads, (marshal.dumps(thing),)
         if cls is types.CellType:
             return code.new_cell, (), code.contents_of(thing), None, None, code.fill_cell
         if issubclass(cls, types.ModuleType):

@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping
 
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from swaprt.control.channel import Channel
 from swaprt.errors import ControlError, LinkError, PeerError
@@ -59,6 +60,7 @@ def _release(own: Crew, numbers: list[int]) -> None:
 
 
 def _serve(own: Crew, line: Line) -> None:
+    RemovableHandle.next_id = 1 << 40  # the script's hooks come with their numbers
     crew.current, crew.thread.in_request, echoes.to_the_script = own, True, line
     while True:
         if (message := line.receive()) != crew.LEAVING:

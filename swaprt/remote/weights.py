@@ -106,7 +106,9 @@ class Source:
         if self.values is not None:
             return self.values
         if absent.is_away(self.owner):
-            raise UsageError("This tensor was part of a split model, which has been freed since. Keep a clone().")
+            raise UsageError(
+                "This tensor was part of a split model, which has been freed, or has failed to be planned."
+            )
         owner, part = self.owner, self.part
         own = owner if part is None else owner.grad if part == GRADIENT else part[0].state[owner][part[1]]
         return own.detach().contiguous()  # type: ignore[union-attr]

@@ -458,7 +458,10 @@ class Run(TorchFunctionMode):
         if kind == REPEAT:
             return leaves[entry[1]]
         if kind == OPERAND:
-            return tree.tensors((args, kwargs))[entry[1]]
+            operand = tree.tensors((args, kwargs))[entry[1]]
+            if key == "requires_grad_" and type(operand) is Ghost:  # a reentrant checkpoint will ask
+                operand.requires_grad_(*args[1:], **kwargs)
+            return operand
         if kind == ARGUMENT:
             return tree.flatten((args, kwargs))[0][entry[1]]
         if kind == HANDLE:

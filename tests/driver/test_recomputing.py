@@ -60,6 +60,26 @@ def test_a_tight_budget_recomputes_only_some_layers(job, schedule):
         assert job.device.type != "cpu" or 1 < block_runs(twins, batch) <= 2 - (schedule == "auto") / 6
 
 
+class Flagged(Checkpointed):
+    """As front ends do for adapters on a frozen base, so that a reentrant checkpoint gives them gradients."""
+
+    def __init__(self):
+        super().__init__(reentrant=True)
+        self.embed.requires_grad_(False)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for first in range(len(self.blocks)):
+            x = checkpoint(self.run, x.requires_grad_(True), first, use_reentrant=True)
+        return self.head(x)
+
+
+@on_ranks(2, rig="cpu")
+def test_an_input_that_is_flagged_for_its_checkpoint(job):
+    with Twins(Flagged, next_token, tokens(), placement={"blocks.2": 0, "blocks.3": 1}) as twins:
+        twins.train(tokens(), tokens())
+
+
 @on_ranks(2, rig="cpu")
 def test_a_checkpointed_region_can_be_cut(job):
     with Twins(
