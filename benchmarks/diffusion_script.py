@@ -1,8 +1,7 @@
-"""LoRA on a denoiser, one row a batch and eight batches an update, with nothing of swaprt's. See diffusion.py."""
+"""LoRA on a denoiser, one row a batch and eight batches an update, with nothing of swaprt's. See unchanged.py."""
 
 import socket
 import sys
-import time
 
 import diffusers
 import peft
@@ -50,12 +49,10 @@ with socket.socket(socket.AF_UNIX) as link:
     link.connect(address)
     turns = link.makefile("rw")
     while turns.readline():
-        total, frozen, start = 0.0, 0.0, time.perf_counter()
+        total = 0.0
         for pixels, ids in loader:
             with accelerator.accumulate(denoiser):
-                began = time.perf_counter()
                 latents, states = vae.encode(pixels).latent_dist.sample(), encoder(ids, return_dict=False)[0]
-                frozen += time.perf_counter() - began
                 noise, times = torch.randn_like(latents), torch.randint(1000, (1,))
                 noisy = noiser.add_noise(latents, noise, times)
                 predicted = denoiser(noisy, timestep=times, encoder_hidden_states=states, return_dict=False)[0]
@@ -65,4 +62,4 @@ with socket.socket(socket.AF_UNIX) as link:
                 optimizer.step()
                 optimizer.zero_grad()
             total += loss.detach().item()
-        print(total, frozen / (time.perf_counter() - start), file=turns, flush=True)
+        print(total, file=turns, flush=True)
