@@ -1,4 +1,7 @@
-"""`swaprt plan`: run a script up to its first Pipeline, and plan that for devices described by flags."""
+"""`swaprt plan`: run a script up to its first Pipeline, and plan that for devices described by flags.
+
+A child that is a script of the same Python is run in this way too, and leaves its plan in a file for its parent.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,21 @@ import importlib.util
 import json as json_module
 import math
 import os
+import re
+import shutil
+import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from swaprt.errors import OverBudgetError, UsageError
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Link, Rates
 from swaprt.plan.swapping import Swapping
+from swaprt.support import patches
+from swaprt.support.signatures import Function
 from swaprt.support.sizes import parse_bytes
 from swaprt_launcher.options import check_script, command_of
 from swaprt_launcher.worker import run_script
@@ -25,7 +33,7 @@ NEAR_LATENCY, FAR_LATENCY, OPERATOR_SECONDS = 2e-5, 5e-5, 1e-5
 
 
 class _Planned(BaseException):
-    """Carries the plan out of the script."""
+    """Carries the plan's text out of the script."""
 
 
 class _Trains(BaseException):
@@ -61,7 +69,8 @@ def _as_python(command: Sequence[str]) -> tuple[str, bool, Sequence[str]]:
 def _names_swaprt(script: str, module: bool) -> bool:
     """If not, it is planned as `swaprt run` would run it."""
     spec = importlib.util.find_spec(script) if module else None
-    return b"swaprt" in Path(spec.origin if spec and spec.origin else script).read_bytes()
+    text = Path(spec.origin if spec and spec.origin else script).read_bytes()
+    return re.search(rb"(import|from) swaprt|, swaprt", text) is not None and b"swaprt.start(" not in text
 
 
 def _as_json(plan: Plan) -> dict[str, object]:
@@ -72,10 +81,61 @@ def _as_json(plan: Plan) -> dict[str, object]:
     return fields
 
 
-def run(
+def _following(flags: Mapping[str, object], answer: Path) -> Callable[[Sequence[str]], list[str] | None]:
+    """Patches the wait for a child, and returns what turns its command into one that plans."""
+
+    def wait(original: Function, *args: object, **options: object) -> object:
+        status = original(*args, **options)
+        if answer.exists():
+            text = answer.read_text()
+            answer.unlink()
+            raise _Planned(text) if text.lstrip().startswith(("Plan:", "{")) else OverBudgetError(text)
+        return status
+
+    def planning(command: Sequence[str]) -> list[str] | None:
+        program = Path(shutil.which(command[0]) or command[0])
+        if program.parent != Path(sys.executable).parent or (
+            command[1:2] != ["-m"] and "".join(command[1:2])[:1] == "-"
+        ):
+            return None
+        with contextlib.suppress(UsageError, OSError):
+            script = _as_python([str(program), *command[1:]])
+            return [sys.executable, "-m", __spec__.name, json_module.dumps([flags, str(answer), *script])]
+        return None
+
+    patches.method("the end of a child process", subprocess.Popen, wait, "wait")
+    return planning
+
+
+def run(script: str, module: bool, args: Sequence[str], **flags: Any) -> None:
+    try:
+        text = _plan(*_as_python(command_of(script, module, args)), flags, **flags)
+    except OverBudgetError:
+        if not flags["json"]:
+            print("Plan: It does not fit.", flush=True)
+        raise
+    if text is None:
+        raise UsageError(
+            f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."
+        )
+    print(text)
+
+
+def _run_as_a_child(flags: dict[str, Any], answer: str, script: str, module: bool, args: Sequence[str]) -> None:
+    descriptor = os.open(Path(answer).parent, os.O_RDONLY)  # by which it gets past the guard on files
+    try:
+        text = _plan(script, module, args, flags, **flags)
+    except OverBudgetError as error:
+        text = str(error)
+    if text is not None:
+        os.write(os.open(Path(answer).name, os.O_WRONLY | os.O_CREAT, dir_fd=descriptor), text.encode())
+
+
+def _plan(
     script: str,
     module: bool,
     args: Sequence[str],
+    flags: Mapping[str, object],
     nproc: int,
     nnodes: int,
     memory: str,
@@ -89,8 +149,7 @@ def run(
     disk_bandwidth: str,
     json: bool,
     pipeline: Mapping[str, object] | None = None,
-) -> None:
-    script, module, args = _as_python(command_of(script, module, args))
+) -> str | None:
     size, capacity = nproc * nnodes, parse_bytes(memory, "--memory")
     rates = Rates(_parse_flops(flops), _parse_rate(memory_bandwidth, "--memory-bandwidth"), OPERATOR_SECONDS, True)
     near = Link(NEAR_LATENCY, _parse_rate(bandwidth, "--bandwidth"))
@@ -114,7 +173,7 @@ def run(
     from swaprt_launcher import sparing
 
     def show(plan: Plan) -> NoReturn:
-        raise _Planned(plan)
+        raise _Planned(json_module.dumps(_as_json(plan)) if json else plan.explain())
 
     hosts = [str(rank // nproc) for rank in range(size)]
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
@@ -132,24 +191,21 @@ def run(
         with (
             contextlib.redirect_stdout(sys.stderr if json else sys.stdout),
             pretending.a_gpu(capacity),
-            sparing.what_exists(lambda: deferring.has_made_up),
+            sparing.what_exists(lambda: deferring.has_made_up) as files,
         ):
+            files.as_guarded = _following(flags, Path(files.scratch, "plan"))
             if pipeline or not _names_swaprt(script, module):
                 running.install(dict(pipeline or {}), lambda: crew.Crew(world, []))
             run_script(script, module, args)
     except _Planned as planned:
-        plan = planned.args[0]
-        print(json_module.dumps(_as_json(plan)) if json else plan.explain())
+        return str(planned.args[0])
     except _Trains:
         raise UsageError(
             f"{script} steps an optimizer before it has built its swaprt.Pipeline or called a model of several layers, "
             "so there is nothing to plan, and it was stopped."
         ) from None
-    except OverBudgetError:
-        if not json:
-            print("Plan: It does not fit.", flush=True)
-        raise
-    else:
-        raise UsageError(
-            f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."
-        )
+    return None
+
+
+if __name__ == "__main__":
+    _run_as_a_child(*json_module.loads(sys.argv[1]))

@@ -2,7 +2,7 @@
 
 A write to one goes to a scratch copy, which later reads see. A removal does nothing. The script may make new files.
 Those that it makes once it has a model whose weights are made up are taken away at the end, or a real run might
-use them. Programs that it starts can write to no file.
+use them. Programs that it starts can write to no file, unless they guard them in this way too.
 """
 
 from __future__ import annotations
@@ -39,12 +39,13 @@ def caches() -> set[str]:
 
 class _Files:
     def __init__(self, scratch: str, made_up: Callable[[], bool]) -> None:
-        self._scratch, self._made_up = scratch, made_up
+        self.scratch, self._made_up = scratch, made_up
         self._unwatched = {scratch, "/dev", "/proc", *caches()}
         self._free = set(self._unwatched)  # with what the script has made
         self._passing: list[str] = []  # what it has made that must not stay
         self._copies: dict[str, str] = {}
         self._removed: set[str] = set()
+        self.as_guarded: Callable[[list[str]], list[str] | None] = lambda _: None  # a command that spares files itself
 
     def _existed(self, given: Any, follow: bool = True) -> str | None:
         """Its full name, if it is one of the user's."""
@@ -75,7 +76,7 @@ class _Files:
 
     def _copy_of(self, path: str, filled: bool) -> str:
         if path not in self._copies:
-            copy = os.path.join(tempfile.mkdtemp(dir=self._scratch), os.path.basename(path))
+            copy = os.path.join(tempfile.mkdtemp(dir=self.scratch), os.path.basename(path))
             if filled and os.path.isfile(path):
                 shutil.copyfile(path, copy)
             self._copies[path] = copy
@@ -112,7 +113,7 @@ class _Files:
 
     def into_a_folder(self, original: Function, owner: object, save_directory: Any, *args: Any, **options: Any) -> Any:
         """For a method that writes from native code."""
-        folder = tempfile.mkdtemp(dir=self._scratch) if self._existed(save_directory) else save_directory
+        folder = tempfile.mkdtemp(dir=self.scratch) if self._existed(save_directory) else save_directory
         return original(owner, folder, *args, **options)
 
     def skip(self, original: Function, path: Any, *args: object, **options: object) -> object:
@@ -161,12 +162,15 @@ def _forbid_writes() -> None:
     system.syscall(_RESTRICT_SELF, rules, 0)
 
 
-def _start(original: Function, *args: object, **options: object) -> object:
-    return original(*args, **options | {"preexec_fn": _forbid_writes})
+def _start(files: _Files, original: Function, process: object, args: Any, *more: object, **options: object) -> object:
+    is_a_list = isinstance(args, list | tuple) and args and not more and not options.get("shell")
+    if is_a_list and (guarded := files.as_guarded(list(map(os.fsdecode, args)))) is not None:
+        return original(process, guarded, **options)
+    return original(process, args, *more, **options | {"preexec_fn": _forbid_writes})
 
 
 @contextlib.contextmanager
-def what_exists(made_up: Callable[[], bool]) -> Iterator[None]:
+def what_exists(made_up: Callable[[], bool]) -> Iterator[_Files]:
     """The patches stay, for what the script does as the process ends."""
     with tempfile.TemporaryDirectory(prefix="swaprt-plan-") as scratch:
         files, patch = _Files(os.path.realpath(scratch), made_up), functools.partial(patches.method, _PATCH)
@@ -182,7 +186,7 @@ def what_exists(made_up: Callable[[], bool]) -> Iterator[None]:
             patch(os, files.link, name)
         for name in ("rename", "replace"):
             patch(os, files.rename, name)
-        patch(subprocess.Popen, _start, "__init__")
+        patch(subprocess.Popen, functools.partial(_start, files), "__init__")
         patch(os, lambda _, command: subprocess.call(command, shell=True) << 8, "system")
         when_imported("sqlite3", lambda module: patch(module, files.connect, "connect"))
         when_imported(
@@ -193,6 +197,6 @@ def what_exists(made_up: Callable[[], bool]) -> Iterator[None]:
         whole_files.install()
         whole_files.publish = files.publish
         try:
-            yield
+            yield files
         finally:
             clear_away()

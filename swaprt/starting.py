@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # In place of a command. It hands its environment over, and keeps the job alive until its input ends.
 _USHER = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
-_NEEDED = "safetensors.torch"  # by swaprt, and it may be what imports torch
+_NEEDED = "safetensors.torch", "swaprt."
 _FROM_THE_LAUNCHER = "CUDA_VISIBLE_DEVICES", "CUDA_MODULE_LOADING", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 _chooser: Chooser | None = None
@@ -33,13 +33,12 @@ _size = 0
 def follow() -> None:
     """Python calls this as it starts any process of the command. One that never imports torch pays nothing."""
 
-    def install(module: ModuleType) -> None:
-        uses_swaprt = any(
-            is_being_imported(own) for name, own in list(sys.modules.items()) if name.startswith("swaprt")
-        )
-        if is_being_imported(sys.modules.get(_NEEDED)) and module.__name__ != _NEEDED:
-            when_imported(_NEEDED, install)
-        elif not uses_swaprt and RUN_VARIABLE in os.environ:
+    def install(finished: ModuleType) -> None:
+        """What has imported torch may be a module that swaprt needs whole."""
+        needed = [name for name in list(sys.modules) if name.startswith(_NEEDED) and name != finished.__name__]
+        if unfinished := [name for name in needed if is_being_imported(sys.modules[name])]:
+            when_imported(unfinished[0], install)
+        elif RUN_VARIABLE in os.environ and _chooser is None:
             _install(os.environ[RUN_VARIABLE])
 
     if RUN_VARIABLE in os.environ and os.environ.get("WORLD_SIZE", "1") == "1":
@@ -64,9 +63,9 @@ def start(nproc: int | None = None, **options: Any) -> None:
         options["memory_budget"] = parse_bytes(options["memory_budget"])
     if nproc is not None:
         arguments.count("nproc", nproc, 4096)
-    if _chooser is None and RUN_VARIABLE in os.environ:
-        _install(os.environ[RUN_VARIABLE])
-    elif _chooser is None:
+    if importlib.import_module("swaprt.build").preview is not None:  # swaprt plan has done it
+        return
+    if _chooser is None:
         _watch_optimizers(_install(_launch(nproc)))
     if _launcher is not None and _launcher.poll() is not None:
         raise SwaprtError("This process has lost its workers. Start it again: in a notebook, restart the kernel.")

@@ -77,6 +77,7 @@ TABLE = {
     # Under `swaprt plan`
     "torch.cuda": "the script must take the branches that it would take on a GPU",
     "functions that would change files": "no file that exists is changed or removed",
+    "the end of a child process": "the child may have made the plan",
 }
 
 for_good = contextlib.ExitStack()  # holds those that stay for the rest of the process

@@ -202,16 +202,14 @@ def _list_safetensors(home: Path, files: TensorFiles) -> dict[str, Stored]:
     with safe_open(home, "pt") as file:
         parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 - it is no dict
         return {
-            key: Stored(tuple(part.get_shape()), _dtype(part.get_dtype()), functools.partial(files.read, home, key))
+            key: Stored(tuple(part.get_shape()), _dtype(part), functools.partial(files.read, home, key))
             for key, part in parts.items()
         }
 
 
-def _dtype(name: str) -> torch.dtype:
-    """Any that torch lacks counts as an integer."""
-    spelt = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16", "BOOL": "bool"}.get(name)
-    kind = {"F": "float", "I": "int", "U": "uint", "C": "complex"}.get(name[0], "")
-    return getattr(torch, spelt or kind + name[1:], torch.float8_e4m3fn if name.startswith("F8") else torch.int8)
+def _dtype(part: Any) -> torch.dtype:
+    """safetensors says it in its own words, so it is asked for an empty part."""
+    return (part[:0] if part.get_shape() else part[...]).dtype
 
 
 def _list_pickled(home: Path) -> dict[str, Stored]:

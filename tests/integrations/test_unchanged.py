@@ -339,11 +339,11 @@ def test_a_trainer_shows_its_progress_and_saves_when_it_is_stopped(tmp_path, sou
 
 
 @slow
-def test_a_plan_for_trls_script_needs_only_the_configuration(tmp_path, sources):
+def test_a_plan_for_trls_command_needs_only_the_configuration(tmp_path, sources):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
     hub().LlamaConfig(**sizes, vocab_size=128256, architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "8b")
     tokenizer().save_pretrained(tmp_path / "8b")
-    command = ["-m", "trl.scripts.sft", "--model_name_or_path", tmp_path / "8b", "--dataset_name", sources / "text"]
+    command = ["trl", "sft", "--model_name_or_path", tmp_path / "8b", "--dataset_name", sources / "text"]
     command += ["--output_dir", tmp_path / "output", *TRAINING, "--dtype", "bfloat16", *WAYS["lora"]]
     plan = json.loads(ended(swaprt(tmp_path, "plan", "--nproc", 2, "--memory", "24GiB", "--json", *command)).stdout)
     assert 15e9 < sum(rank["resident_bytes"] for rank in plan["ranks"]) < 18e9
