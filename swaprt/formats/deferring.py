@@ -70,8 +70,8 @@ def _on_one_device(device_map: object) -> object:
     """One that spreads the model would add hooks that move tensors. Any GPU that it names stands for this rank's."""
     if without_files:
         return "cpu"
-    if device_map is None or device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        return None
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        device_map = "cuda" if torch.cuda.is_available() else None
     places = device_map.values() if isinstance(device_map, dict) else [device_map]
     if any(isinstance(place, int) or str(place).startswith("cuda") for place in places) and torch.cuda.is_available():
         return {"": torch.cuda.current_device()}

@@ -117,7 +117,7 @@ class Chooser:
 
     def _wants(self, module: nn.Module) -> bool:
         weights = list(module.parameters())
-        if not weights or module in self._whole or private.transforming() or torch.jit.is_tracing():
+        if not weights or not self.may_split(module) or private.transforming() or torch.jit.is_tracing():
             return False
         if private.in_backward() or not all(isinstance(weight, nn.Parameter) for weight in weights):
             return False
@@ -156,7 +156,9 @@ class Chooser:
     # Splitting
 
     def may_split(self, module: nn.Module) -> bool:
-        return module not in self._whole
+        """One that the script keeps on the CPU, beside a GPU, stays there."""
+        is_on_the_host = torch.cuda.is_available() and all(weight.is_cpu for weight in module.parameters())
+        return module not in self._whole and not is_on_the_host
 
     def split(
         self,

@@ -20,8 +20,9 @@ from swaprt.comm import survival
 from swaprt.compat import splits
 from swaprt.devices import host
 from swaprt.driver.open_calls import OpenCall, Seeds
-from swaprt.errors import UsageError
+from swaprt.errors import SplitError, UsageError
 from swaprt.model import companions, deferral
+from swaprt.model.variables import UsersCode, names_in
 from swaprt.pipeline import Pipeline
 from swaprt.remote import caches, cargo, crew, echoes, handles, patched, tensors, twins, weights
 from swaprt.remote.cargo import Cargo
@@ -77,6 +78,7 @@ class SplitModel:
     @classmethod
     def send(cls, module: nn.Module, with_state: Collection[int]) -> SplitModel:
         """Weights that have optimizer state move with it, so they start in this process."""
+        _refuse_counters(module)
         link, load = crew.get(), Cargo()
         paths = link.everywhere(_compare_code, list(sys.path), os.getcwd(), patched.survey(module))
         load.number, hollow = handles.give(load, handles.reserve()), _hollow(module, with_state)
@@ -233,6 +235,7 @@ class SplitModel:
         with survival.uncovered(name), own.world.call(name, None, lambda: None), own.spilling_to(own.memory.folder()):
             sharding.make_whole(own, own.shares.optimizers)
             everything = own.everything()
+            own.let_go(() if own.world.is_main else own.anatomy.states)
             self.close()
             while everything:
                 state, values = everything.popitem()
@@ -334,6 +337,16 @@ def _compare_code(path: list[str], folder: str, survey: patched.Survey) -> set[p
     return set[patched.Path]().union(*shares)
 
 
+def _refuse_counters(module: nn.Module) -> None:
+    for function in UsersCode(list(module.modules())).functions:
+        for name in names_in(function.__code__, "STORE_GLOBAL"):
+            if type(function.__globals__.get(name)) in (int, float):
+                raise SplitError(
+                    f"{function.__qualname__} assigns the global variable {name}, of which each worker would have its "
+                    "own. Keep that number in an attribute of the module."
+                )
+
+
 def _hollow(module: nn.Module, with_state: Collection[int]) -> dict[int, Memory]:
     """The tensors that travel without their values. A deferred one that no worker could compute is read here."""
     weights = [
@@ -372,8 +385,8 @@ def _receive(load: Cargo, number: int, data: bytes) -> None:
 
 def free_the_unused() -> None:
     """A model that the script has dropped lives on in cycles, and in a step that is still open."""
-    if living:
-        crew.get().world.settle()
+    if crew.current is not None:
+        crew.current.world.settle()
         gc.collect()
 
 

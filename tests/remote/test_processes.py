@@ -82,6 +82,7 @@ if __name__ == "__main__":
 """
 
 
+@slow
 def test_a_command_is_followed_into_its_children_which_train_in_turn(tmp_path):
     (tmp_path / "front-end").write_text(FRONT_END)
     (tmp_path / "front-end").chmod(0o755)
@@ -117,7 +118,9 @@ UNSENDABLE = """
 import socket, torch
 class Layer(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x) * (self.line.fileno() > 0)
+        {line}
+        return super().forward(x)
+calls = 0
 model = torch.nn.Sequential(Layer(2, 2), Layer(2, 2))
 model[0].line = model[1].line = socket.socket()
 model(torch.ones(1, 2))
@@ -126,9 +129,16 @@ print("the first step")
 
 
 @slow
-def test_what_cannot_be_sent_is_refused_by_name(tmp_path):
-    done = run(tmp_path, UNSENDABLE)
-    assert done.returncode == 1 and not done.stdout and "uses Layer.line, a socket, which cannot be sent" in done.stderr
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("self.line.fileno()", "uses Layer.line, a socket, which cannot be sent"),
+        ("global calls; calls += 1", "Layer.forward assigns the global variable calls"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused_by_name(tmp_path, line, complaint):
+    done = run(tmp_path, UNSENDABLE.format(line=line))
+    assert done.returncode == 1 and not done.stdout and complaint in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -282,6 +292,7 @@ def test_a_signed_message_cannot_be_repeated():
 # Notebooks
 
 
+@slow
 def test_a_notebooks_cells_can_be_repeated_and_interrupted(tmp_path):
     from jupyter_client.manager import KernelManager
 
