@@ -149,7 +149,7 @@ def with_a_loop(folder: Path) -> None:
     for own in (model, optimizer):
         own.zero_grad()
         own.load_state_dict(own.state_dict())
-    torch.save([weights[-1].data, weights[-1].grad], folder / "weights.pt")
+    torch.save([nn.Parameter(weights[0]), weights[-1].data, weights[-1].grad], folder / "weights.pt")
     torch.load(folder / "weights.pt", weights_only=True)
     safetensors.torch.save_file(model.state_dict(), folder / "x")
     safetensors.torch.load_file(folder / "x")

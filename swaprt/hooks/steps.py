@@ -31,10 +31,13 @@ def _step(hooked: Function, bare: Function, optimizer: Optimizer, *args: Step | 
     links = vars(optimizer).get(_LINKS)
     if not links or hooked is not private.hooked_step(optimizer):  # or a subclass is calling its base's step
         return bare(optimizer, *args, **options)
-    closure = args[0] if args else options.pop("closure", None)
+    is_first = bool(args) and (args[0] is None or callable(args[0]))
+    closure = args[0] if is_first else options.pop("closure", None)
     with torch.enable_grad():
         loss = None if closure is None else closure()
-    step: Step = functools.partial(bare, optimizer, **options)
+    step: Step = functools.partial(
+        bare, optimizer, *((None, *args[1:]) if is_first and args[1:] else args[is_first:]), **options
+    )
     for _, around in sorted(links, key=lambda link: link[0]):
         step = functools.partial(around, step)
     step()

@@ -35,6 +35,7 @@ class State:
     is_parameter: bool
     names: list[str] = field(default_factory=list)  # more than one if it is tied
     slots: list[tuple[dict[str, Tensor], str]] = field(default_factory=list)
+    weight: Tensor | None = None  # a parameter keeps its identity
 
     @property
     def name(self) -> str:
@@ -43,7 +44,9 @@ class State:
     @property
     def tensor(self) -> Tensor:
         table, key = self.slots[0]
-        return table[key]
+        if key in table:
+            return table[key]
+        return torch.empty(0) if self.weight is None else self.weight  # the script has deleted it
 
     def rebind(self, tensor: Tensor) -> None:
         for table, key in self.slots:
@@ -70,7 +73,9 @@ class Anatomy:
             for is_parameter, table in ((True, private.parameter_slots(module)), (False, private.buffer_slots(module))):
                 for key, tensor in table.items():
                     if tensor is not None:
-                        state = found.setdefault(id(tensor), State(len(found), is_parameter))
+                        state = found.setdefault(
+                            id(tensor), State(len(found), is_parameter, weight=tensor if is_parameter else None)
+                        )
                         state.names.append(join(prefix, key))
                         state.slots.append((table, key))
                         own.append(state.index)
@@ -126,11 +131,18 @@ class Anatomy:
     def forward_hooks(self) -> list[Function]:
         return self.fact("forward hooks", lambda: private.forward_hooks(self.modules))
 
+    def weight_of(self, state: State) -> Tensor:
+        return state.tensor if state.weight is None else state.weight
+
     def own_states(self, module: nn.Module) -> list[int]:
         return self._own.get(id(module), [])
 
     def states_among(self, identities: Collection[int]) -> list[State]:
-        tensors = [table[key] for state in self.states for table, key in state.slots[:1]]
+        tensors = [
+            table[key] if state.weight is None else state.weight
+            for state in self.states
+            for table, key in state.slots[:1]
+        ]
         return list(itertools.compress(self.states, map(identities.__contains__, map(id, tensors))))
 
     def states_in(self, module: nn.Module) -> set[int]:

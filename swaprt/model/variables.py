@@ -99,6 +99,13 @@ class Variables:
                 or self._contents.changed()
             )
 
+    def changed_numbers(self) -> list[str]:
+        """The names of the globals, and of the attributes of classes and modules, that have been counted up or so."""
+        members = self._code.members()
+        pairs = [(name, value, table.get(name)) for table, name, value in self._globals]
+        pairs += [(key[1], value, members.get(key)) for key, value in self._members.items()]
+        return [name for name, old, new in pairs if type(old) in (int, float) and not same(old, new)]
+
     def restore(self) -> None:
         for table, name, value in self._globals:
             table[name] = value

@@ -161,9 +161,6 @@ class Cargo:
         for function, thing, contents in self.unpack(data):
             function(thing, contents)
 
-    def place_of(self, thing: object) -> int | None:
-        return next((place for place, own in self.things.items() if own is thing), None)
-
 
 def patches_in(changes: Iterable[Change]) -> list[Function]:
     """What these changes put into classes and modules."""

@@ -23,15 +23,19 @@ from swaprt.support import patches, private
 
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
+_COLUMNS = 1021
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _checksum(tensor: Tensor | None) -> list[float]:
+def _checksum(tensor: Tensor | None) -> bytes:
+    """The sums of the rows and of the columns of its bits, so that it also changes when values only move."""
     if tensor is None:
-        return []
+        return b""
     flat = tensor.detach().to_dense().reshape(-1)
     bits = flat.view(_BITS.get(flat.itemsize, torch.int64))
-    return torch.stack([part.sum() for part in (bits, bits[::2], bits[::3])]).tolist()
+    table, rest = bits[: (end := len(bits) - len(bits) % _COLUMNS)].view(-1, _COLUMNS), bits[end:]
+    sums = [table.sum(axis, dtype=bits.dtype) for axis in (0, 1)]
+    return torch.cat([*sums, rest]).cpu().numpy().tobytes()
 
 
 class _Shared:
@@ -42,11 +46,11 @@ class _Shared:
         self.holders = weights.holders
         self.states = [s for s in weights.local() if len(weights.holders[s.index]) > 1]
         self.places = [Place(split.number, state.index) for state in self.states]
-        self.exposed: dict[Place, list[float]] = {}
+        self.exposed: dict[Place, bytes] = {}
         self.renew()
 
     def _now(self) -> tuple[list[Any], list[int]]:
-        tensors = [state.tensor for state in self.states]
+        tensors = [place.tensor for place in self.places]
         with private.no_torch_function():
             tensors += map(_GRAD.__get__, list(tensors))
             return tensors, [0 if own is None else private.version(own) for own in tensors]
@@ -70,7 +74,7 @@ class _Shared:
 
 def _has_aliases(place: Place) -> bool:
     with private.no_torch_function():
-        return place.part == 0 and private.storage_users(place.owner.tensor) > 1
+        return place.part == 0 and private.storage_users(place.tensor) > 1
 
 
 _shared: weakref.WeakKeyDictionary[Split, _Shared] = weakref.WeakKeyDictionary()

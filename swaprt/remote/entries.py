@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from swaprt.remote import crew, places, weights
 from swaprt.remote.places import Place
 from swaprt.support import tree
+from swaprt.support.signatures import Function
 from swaprt.weights.optimizers import parameters_of
 
 Outline = dict[str, tuple[str, list[int], bool] | bytes]  # a tensor's dtype, shape and place, or a packed value
@@ -30,9 +32,7 @@ class _Entry(dict[str, Any]):
                 dict.__setitem__(self, key, tree.unpack(own))
             else:
                 like = torch.empty(own[1], dtype=tree.DTYPES[own[0]], device="meta")
-                view = weights.view_of(
-                    place.owner.tensor, (optimizer, key), like, torch.device("cpu") if own[2] else None
-                )
+                view = weights.view_of(place.tensor, (optimizer, key), like, torch.device("cpu") if own[2] else None)
                 dict.__setitem__(self, key, view)
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -41,6 +41,28 @@ class _Entry(dict[str, Any]):
                 self._place._replace(part=(self._optimizer, key)), tree.map_tensors(weights.real, value)
             )
             super().__setitem__(key, value)
+
+    def _after(self, change: Function, *args: Any, **kwargs: Any) -> Any:
+        own = tree.map_tensors(weights.real, dict(self))
+        result = change(own, *args, **kwargs)
+        self.replace(own)
+        return result
+
+    def replace(self, entry: dict[str, Any] | None) -> None:
+        own = tree.map_tensors(weights.real, entry and dict(entry))
+        weights.fetched.put(self._place._replace(part=(self._optimizer, None)), own)
+        crew.get().epoch += 1
+        super().clear()
+        super().update(own or {})
+
+    update = functools.partialmethod(_after, dict.update)
+    pop = functools.partialmethod(_after, dict.pop)
+    clear = functools.partialmethod(_after, dict.clear)
+    setdefault = functools.partialmethod(_after, dict.setdefault)
+    __delitem__ = functools.partialmethod(_after, dict.__delitem__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class States(defaultdict[Any, Any]):
@@ -59,7 +81,7 @@ class States(defaultdict[Any, Any]):
         if self._seen[0] != crew.get().epoch:
             crew.get().world.settle()
             found = crew.get().everywhere(_outlines, optimizer, reads=True)
-            self._seen = crew.get().epoch, {place.owner.tensor: _Entry(optimizer, place, own) for place, own in found}
+            self._seen = crew.get().epoch, {place.tensor: _Entry(optimizer, place, own) for place, own in found}
         return self._seen[1]
 
     def _whole(self) -> dict[Any, Any]:
@@ -68,6 +90,22 @@ class States(defaultdict[Any, Any]):
 
     def __missing__(self, key: Any) -> Any:
         return elsewhere[key] if key in (elsewhere := self._elsewhere()) else super().__missing__(key)
+
+    def __setitem__(self, key: Any, entry: Any) -> None:
+        if key not in (elsewhere := self._elsewhere()):
+            super().__setitem__(key, entry)
+        elif entry is not elsewhere[key]:
+            elsewhere[key].replace(entry)
+
+    def __delitem__(self, key: Any) -> None:
+        self.pop(key)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if not (entry := self._elsewhere().get(key)):
+            return super().pop(key, *default)
+        old = tree.map_tensors(weights.real, dict(entry))
+        entry.replace(None)
+        return old
 
     def get(self, key: Any, default: Any = None) -> Any:
         return dict.get(self, key) if dict.__contains__(self, key) else self._elsewhere().get(key) or default

@@ -23,12 +23,12 @@ from swaprt.comm.world import World
 from swaprt.control import departures, registry
 from swaprt.devices import gpus
 from swaprt.errors import LinkError, LostWorkerError
+from swaprt.remote import surroundings
 from swaprt.remote.crew import Crew
 from swaprt.remote.line import Line
 from swaprt.support.environment import COMMAND_ENDED, SCRIPTS, Ticket
 
 POLL_SECONDS = 0.02
-_OWN_VARIABLES = "CUDA_VISIBLE_DEVICES", "GLOO_", "NCCL_", "SWAPRT_", "OMP_", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_"
 
 
 def _key(name: str) -> bytes:
@@ -66,7 +66,7 @@ def lead(ticket: Ticket) -> Crew | None:
             with contextlib.suppress(OSError, EOFError, LinkError):  # whoever that was, it does not have the key
                 line = Line(listener.accept()[0], _key(ticket.name), leads=True)
                 lines[int(bytes(line.receive()))] = line
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_VARIABLES)}
+    variables = surroundings.shared_variables()
     for line in lines.values():
         line.send(pickle.dumps(variables))
         os.register_at_fork(after_in_child=line.close)

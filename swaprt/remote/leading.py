@@ -34,6 +34,7 @@ def install(options: Kwargs, find_workers: Callable[[], Crew | None]) -> Chooser
         found.before, found.after = copies.send_changes, _after_a_request
         absent.courier = weights.Courier(chooser.make_whole_with)
         copies.watch(chooser.make_whole_with)
+        patches.method("Parameter.__new__", nn.Parameter, weights.new_parameter, takes="cls data")
         return True
 
     chooser, plain = Chooser(options, lambda: join(os.getpid())), patches.found(nn.Module, "__call__", "self")

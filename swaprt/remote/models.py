@@ -22,16 +22,16 @@ from swaprt.devices import host
 from swaprt.driver.open_calls import OpenCall, Seeds
 from swaprt.errors import SplitError, UsageError
 from swaprt.model import companions, deferral
-from swaprt.model.variables import UsersCode, names_in
+from swaprt.model.variables import UsersCode, Variables
 from swaprt.pipeline import Pipeline
-from swaprt.remote import caches, cargo, crew, echoes, handles, patched, tensors, twins, weights
+from swaprt.remote import caches, cargo, crew, echoes, handles, patched, surroundings, tensors, twins, weights
 from swaprt.remote.cargo import Cargo
 from swaprt.remote.entries import States
 from swaprt.remote.replays import Replay
 from swaprt.remote.tensors import Memory
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
-from swaprt.weights import sharding
+from swaprt.weights import attributes, sharding
 from swaprt.weights.optimizers import parameters_of
 
 T = TypeVar("T")
@@ -65,6 +65,8 @@ class SplitModel:
         self._hooks: dict[int, Hooks] = {}
         self._foreseen: dict[int, tuple[int, Tensor]] = {}  # by id: a place, and a tensor of the coming batches
         self._expected: list[Tensor] = []
+        self._tables = private.member_tables(module.modules())
+        self._last_structure = self._structure()
         self._has_renewed = False
         self._replays: weakref.WeakKeyDictionary[OpenCall, Replay] = weakref.WeakKeyDictionary()
 
@@ -78,7 +80,6 @@ class SplitModel:
     @classmethod
     def send(cls, module: nn.Module, with_state: Collection[int]) -> SplitModel:
         """Weights that have optimizer state move with it, so they start in this process."""
-        _refuse_counters(module)
         link, load = crew.get(), Cargo()
         paths = link.everywhere(_compare_code, list(sys.path), os.getcwd(), patched.survey(module))
         load.number, hollow = handles.give(load, handles.reserve()), _hollow(module, with_state)
@@ -96,7 +97,7 @@ class SplitModel:
         link, weights = crew.get(), self.weights
         if not link.has_workers:
             return
-        changes = self.cargo.changes()
+        changes = self.cargo.changes() + surroundings.current.changes()
         with private.no_torch_function():
             trainable = [weight.requires_grad for weight in weights]
         if trainable != self._trainable:
@@ -131,6 +132,7 @@ class SplitModel:
     @contextlib.contextmanager
     def request(self, function: Function, *args: object) -> Iterator[None]:
         """For one that runs the model's code, which must find all as the script has left it."""
+        was_as_split = self._structure() == self._last_structure
         self._send_changes()
         packer = self.cargo.packer()
         packer.special = {key: functools.partial(self._as_foreseen, key) for key in self._foreseen}
@@ -141,6 +143,7 @@ class SplitModel:
             with private.no_torch_function():
                 self._trainable = [weight.requires_grad for weight in self.weights]
             self._hooks = self._gradient_hooks() if self._hooks or private.any_gradient_hooks(self.weights) else {}
+            self._last_structure = self._structure() if was_as_split else ([], [])
             if not self._has_renewed:
                 self.cargo.renew()
             self._has_renewed = False
@@ -177,6 +180,7 @@ class SplitModel:
     def forget(self) -> None:
         living.discard(self)
         vars(self.module).pop(_KEEPER, None)
+        attributes.forget(self.modules)
         self.cargo.withdraw()
 
     def plan_again(self, optimizers: Sequence[Optimizer]) -> None:
@@ -189,8 +193,10 @@ class SplitModel:
     def _build(self, number: int, example: object, optimizers: list[Optimizer], options: Kwargs) -> None:
         self.close()
         crew.get().world.pipeline_numbers = itertools.count(number)  # a worker may have missed one that failed
+        variables = Variables(UsersCode(list(self.module.modules())))
         with torch.inference_mode(False):
             self.pipeline = Pipeline(self.module, self.function, example=example, optimizer=optimizers, **options)
+        crew.agreeing("looking for counters", lambda: _refuse_counters(variables.changed_numbers()))
 
     def close(self) -> None:
         pipeline, self.pipeline = self.pipeline, None
@@ -202,10 +208,16 @@ class SplitModel:
         if self.pipeline is not None:
             self.pipeline._release()
 
+    def _structure(self) -> tuple[list[str], list[object]]:
+        children = itertools.chain.from_iterable(map(dict.values, self._tables[::3]))
+        return list(itertools.chain.from_iterable(self._tables)), list(children)
+
     def is_as_split(self) -> bool:
-        """Whether it still has the same weights."""
+        """Whether it still has the same modules and weights, under the same names."""
         if self.pipeline is None:
             return True
+        if self._structure() != self._last_structure:
+            return False
         try:
             self.split.weights.anatomy.check_unchanged()
         except UsageError:
@@ -216,13 +228,14 @@ class SplitModel:
         """In the script's process, until it is next used. The workers forget it."""
         anatomy, device = self.split.weights.anatomy, crew.get().world.device.torch
         slots = [(table, key, table.get(key)) for state in anatomy.parameters for table, key in state.slots]
+        slots += [(table, key, None) for state in anatomy.states for table, key in state.slots if key not in table]
         for state, weight in anatomy.weights:
             state.rebind(weight)
         try:
             crew.get().everywhere(SplitModel._gather, self, torch.device("cpu") if on_the_host else device)
         finally:
             for table, key, now in slots:
-                table.pop(key) if now is None else table.update({key: now})
+                table.pop(key, None) if now is None else table.update({key: now})
         self.forget()
         for weight in self.weights if on_the_host and device.type != "cpu" else ():
             if weight.grad is None and not companions.scales(weight):
@@ -337,14 +350,12 @@ def _compare_code(path: list[str], folder: str, survey: patched.Survey) -> set[p
     return set[patched.Path]().union(*shares)
 
 
-def _refuse_counters(module: nn.Module) -> None:
-    for function in UsersCode(list(module.modules())).functions:
-        for name in names_in(function.__code__, "STORE_GLOBAL"):
-            if type(function.__globals__.get(name)) in (int, float):
-                raise SplitError(
-                    f"{function.__qualname__} assigns the global variable {name}, of which each worker would have its "
-                    "own. Keep that number in an attribute of the module."
-                )
+def _refuse_counters(names: Sequence[str]) -> None:
+    if names:
+        raise SplitError(
+            f"The model changes the number {names[0]}, of which each worker has its own, since it is no part of the "
+            "model. Keep it in an attribute of the module."
+        )
 
 
 def _hollow(module: nn.Module, with_state: Collection[int]) -> dict[int, Memory]:

@@ -28,6 +28,7 @@ from swaprt.errors import SplitError
 from swaprt.hooks import calls
 from swaprt.model import deferral
 from swaprt.model.contents import SCALARS
+from swaprt.model.variables import names_in
 from swaprt.remote import code, handles, tensors
 from swaprt.remote.code import Scope
 from swaprt.remote.handles import Reference
@@ -133,6 +134,9 @@ class Packer(cloudpickle.Pickler):
     def _follow(self, function: types.FunctionType) -> Scope:
         table = function.__globals__
         is_a_librarys = not is_users(function.__code__.co_filename) and code.is_importable(table.get("__name__"))
+        for name in () if is_a_librarys else names_in(function.__code__, "IMPORT_NAME"):
+            if code.is_users_module(module := sys.modules.get(name)):
+                self._module(module)  # type: ignore[arg-type]
         return self.scope(table, () if is_a_librarys else code.variables_of(function))
 
     def _function(self, function: types.FunctionType) -> Any:

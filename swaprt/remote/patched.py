@@ -1,7 +1,7 @@
 """What the script has changed in the libraries that a model is made of, as Liger's kernels do.
 
 A worker has just imported them, so its copies are as they were written. Comparing the two finds each function or class
-that has been replaced, each entry in a table of functions, and each constant beside the model's classes.
+that has been replaced, each new entry in a registry, and each constant beside the model's classes.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ import importlib
 import sys
 import types
 import zlib
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from swaprt.model.contents import SCALARS
 from swaprt.remote import code
@@ -22,6 +23,7 @@ from swaprt.support import tracebacks
 
 Path = tuple[str, ...]  # a module, perhaps a class or a table in it, and a name
 _OF_TORCH = "torch.nn.functional", "torch.nn.modules.module"
+_CACHED = types.ModuleType, nn.Module, Tensor
 LONGEST_TABLE = 500
 
 
@@ -89,15 +91,27 @@ def _describe(value: Any, constants: bool) -> str:
         return value.__name__
     if cls is functools.partial:
         return f"{_describe(value.func, False)}, in part"
-    if issubclass(cls, dict) and cls.__module__ in ("builtins", "collections") and len(value) < LONGEST_TABLE:
-        is_table = all(type(own) in (types.FunctionType, functools.partial) for own in value.values())
-        return " ".join(f"{key} {_describe(own, False)}" for key, own in value.items()) if is_table else ""
+    if issubclass(cls, dict):
+        return _describe_table(value)
     if cls not in (types.FunctionType, property, staticmethod, classmethod):
         return ""
     codes = [function.__code__ for function in code.functions_in(value)]
     if any(tracebacks.is_ours(own.co_filename) for own in codes):
         return ""
     return " ".join(f"{own.co_filename.rpartition('/')[2]}:{own.co_firstlineno}:{own.co_qualname}" for own in codes)
+
+
+def _is_of_functions(table: dict[Any, object]) -> bool:
+    return all(type(own) in (types.FunctionType, functools.partial) for own in dict.values(table))
+
+
+def _describe_table(table: dict[Any, object]) -> str:
+    """Of a registry only the keys count, which a constructor may have added. A cache of modules or tensors is none."""
+    entries = list(dict.items(table)) if dict.__len__(table) < LONGEST_TABLE else []
+    if _is_of_functions(table):
+        return " ".join(f"{key} {_describe(own, False)}" for key, own in entries)
+    is_a_registry = all(type(key) is str and not issubclass(type(own), _CACHED) for key, own in entries)
+    return " ".join(sorted(key for key, _ in entries)) if is_a_registry else ""
 
 
 def _owner(path: Path) -> Any:
@@ -107,7 +121,7 @@ def _owner(path: Path) -> Any:
 def read(paths: Collection[Path]) -> list[tuple[Path, object]]:
     """The members of a class that has been replaced come with that."""
     values = [(path, vars(_owner(path))[path[-1]]) for path in sorted(paths) if path[:-1] not in paths]
-    return [(path, dict(value) if isinstance(value, dict) else value) for path, value in values]
+    return [(path, dict(dict.items(value)) if isinstance(value, dict) else value) for path, value in values]
 
 
 def functions_among(values: Sequence[tuple[Path, object]]) -> list[object]:
@@ -118,6 +132,8 @@ def functions_among(values: Sequence[tuple[Path, object]]) -> list[object]:
 def write(values: Sequence[tuple[Path, Any]]) -> None:
     for path, value in values:
         if isinstance(value, dict) and isinstance(table := vars(_owner(path)).get(path[-1]), dict):
-            table.update(value)
+            replaces = _is_of_functions(value)
+            for key in [key for key in value if replaces or not dict.__contains__(table, key)]:
+                (OrderedDict if isinstance(table, OrderedDict) else dict).__setitem__(table, key, value[key])
         else:
             setattr(_owner(path), path[-1], value)

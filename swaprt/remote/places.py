@@ -16,6 +16,7 @@ from swaprt.model import companions
 from swaprt.model.anatomy import State
 from swaprt.remote import crew
 from swaprt.support import private
+from swaprt.weights import train_state
 from swaprt.weights.store import Weights
 
 GRADIENT = "grad"
@@ -24,7 +25,7 @@ GRADIENT = "grad"
 class Place(NamedTuple):
     pipeline: int
     state: int
-    part: int | str | tuple[Optimizer, str] = (
+    part: int | str | tuple[Optimizer, str | None] = (
         0  # the weight or one of its scales, its gradient, or an optimizer's entry
     )
 
@@ -36,15 +37,20 @@ class Place(NamedTuple):
     def owner(self) -> State:
         return self.weights.anatomy.states[self.state]
 
+    @property
+    def tensor(self) -> Tensor:
+        """A parameter that the script has replaced is still the one that was split."""
+        return self.weights.anatomy.weight_of(self.owner)
+
     def holders(self) -> frozenset[int]:
         return self.weights.keepers(self.owner) if isinstance(self.part, tuple) else self.weights.holders[self.state]
 
     def here(self) -> Any:
         """On a rank that holds it."""
-        tensor = self.owner.tensor
+        tensor = self.tensor
         if isinstance(self.part, tuple):
-            return self.part[0].state[tensor].get(self.part[1])
-        return tensor.grad if isinstance(self.part, str) else companions.pieces(self.owner)[self.part]
+            return self.part[0].state.get(tensor, {}).get(self.part[1])
+        return tensor.grad if isinstance(self.part, str) else [tensor, *companions.scales(tensor)][self.part]
 
     def read(self) -> Any:
         own = self.here()
@@ -52,8 +58,10 @@ class Place(NamedTuple):
 
 
 def _index(split: Split) -> dict[int, Place]:
-    states = split.weights.anatomy.states
-    pieces = ((s.index, part, own) for s in states for part, own in enumerate(companions.pieces(s)))
+    tensors = enumerate(map(split.weights.anatomy.weight_of, split.weights.anatomy.states))
+    pieces = (
+        (state, part, own) for state, first in tensors for part, own in enumerate([first, *companions.scales(first)])
+    )
     return {id(tensor): Place(split.number, state, part) for state, part, tensor in pieces}
 
 
@@ -112,8 +120,10 @@ def _take_from_the_script(place: Place, value: Any, add: bool, has_it: bool) -> 
 
 
 def _put(place: Place, value: Any, add: bool) -> None:
-    tensor, own = place.owner.tensor, place.here()
-    if isinstance(value, Tensor) and isinstance(own, Tensor) and own.shape == value.shape and not own.is_sparse:
+    tensor, own = place.tensor, place.here()
+    if isinstance(place.part, tuple) and place.part[1] is None:  # the whole entry
+        train_state.write_entry(place.part[0], tensor, value, crew.get().world.device.torch)
+    elif isinstance(value, Tensor) and isinstance(own, Tensor) and own.shape == value.shape and not own.is_sparse:
         own = own.data if isinstance(place.part, int) else own
         own.add_(value.to(own.device)) if add else own.copy_(value)
     elif isinstance(place.part, tuple):

@@ -20,10 +20,11 @@ from swaprt.compat import splits, state_dicts
 from swaprt.devices.device import open_device
 from swaprt.hooks.steps import Depth, Step, around_step
 from swaprt.profiler.optimizers import needs_closure, study
-from swaprt.remote import crew, handles, places
+from swaprt.remote import code, crew, handles, places
 from swaprt.remote.entries import States
 from swaprt.support import private, tree
-from swaprt.support.signatures import Kwargs
+from swaprt.support.signatures import Args, Function, Kwargs
+from swaprt.support.tracebacks import is_users
 from swaprt.weights.optimizers import parameters_of, wrapped_by
 
 Groups = Sequence[tuple[Mapping[str, Any], Sequence[Tensor | None] | None]]  # settings, and any new list of weights
@@ -32,6 +33,7 @@ _members: weakref.WeakKeyDictionary[Optimizer, list[list[object]]] = (
     weakref.WeakKeyDictionary()
 )  # as the twins have them
 _separable: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+arguments: tuple[Args, Kwargs] = (), {}  # of the step that is under way, without its closure
 
 
 def has_twins(optimizer: Optimizer) -> bool:
@@ -125,14 +127,22 @@ def _step(reference: weakref.ref[Optimizer], step: Step) -> None:
     if type(optimizer.state) is not States or optimizer.state.was_cleared:  # the script has started it afresh
         load(optimizer, _plain_state_dict(optimizer))
     update(optimizer)
-    with crew.get().request(_step_twin, optimizer):
+    with crew.get().request(_step_twin, optimizer, *arguments, _users_methods(type(optimizer))):
         crew.get().world.finish_steps()
         crew.agreeing("optimizer.step()", step)
 
 
-def _step_twin(twin: Optimizer) -> None:
+def _users_methods(cls: type) -> list[Function]:
+    """To send them is to send the variables that they name."""
+    functions = (
+        own for base in cls.__mro__[:-2] for member in vars(base).values() for own in code.functions_in(member)
+    )
+    return [own for own in functions if is_users(own.__code__.co_filename)]
+
+
+def _step_twin(twin: Optimizer, args: Args, kwargs: Kwargs, _: object) -> None:
     crew.get().world.finish_steps()
-    crew.agreeing("optimizer.step()", twin.step)
+    crew.agreeing("optimizer.step()", lambda: twin.step(*args, **kwargs))
 
 
 def state_dict(optimizer: Optimizer) -> Any:

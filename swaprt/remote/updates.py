@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swaprt.compat import gradients, splits
 from swaprt.driver.open_calls import reach_of
+from swaprt.errors import SplitError
 from swaprt.model import deferral
 from swaprt.remote import crew, handles, models, places, twins, weights
 from swaprt.remote.choosing import Chooser
@@ -26,15 +27,15 @@ from swaprt.support import patches, private
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.weights.optimizers import parameters_of, unwrapped
 
-_CLIPPING = nn.utils.clip_grad_norm_, nn.utils.clip_grads_with_norm_, nn.utils.clip_grad_value_
+_CLIPPING = "clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"
 _postponed: weakref.WeakKeyDictionary[Optimizer, Kwargs] = weakref.WeakKeyDictionary()  # states that wait for a split
 
 
 def install(chooser: Chooser) -> None:
     patches.detour("the script's backward", private.intercept_backward, _backward)
-    for function in _CLIPPING:
-        intercept = functools.partial(private.intercept_decorated, function)
-        patches.detour("the script's clipping", intercept, functools.partial(_clip, function), function.__name__)
+    for name in _CLIPPING:
+        intercept = functools.partial(private.intercept_decorated, getattr(nn.utils, name))
+        patches.detour("the script's clipping", intercept, functools.partial(_clip, name), name)
     patches.method("the script's clipping", torch.amp.GradScaler, _unscale, private.UNSCALE, "self optimizer")
     for cls in (nn.Module, Optimizer):
         patches.method("the script's zero_grad", cls, _zero_grad, "zero_grad", "self set_to_none")
@@ -49,6 +50,8 @@ def _is_relayed(tensors: Callable[[], Iterable[Tensor]]) -> bool:
 def _backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequence[object]) -> object:
     if crew.thread.in_request or not splits.living:
         return run()
+    if places.splits_with(own for own in wanted if isinstance(own, Tensor)) and reach_of(roots).call:
+        raise SplitError(weights.ONLY_BACKWARD)
     if any(split.calls.open_step.pending for split in splits.living.values()) and reach_of(roots).guarded:
         crew.get().world.settle()
     result = run()
@@ -71,11 +74,11 @@ def listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
-def _clip(public: Function, original: Function, parameters: Any, *args: object, **options: object) -> object:
+def _clip(name: str, original: Function, parameters: Any, *args: object, **options: object) -> object:
     own = listed(parameters)
     if not _is_relayed(lambda: own):
         return original(own, *args, **options)
-    return on_weights(_clip_together, own, public.__name__, args, options)
+    return on_weights(_clip_together, own, name, args, options)
 
 
 def _clip_together(parameters: list[Tensor], name: str, args: Args, options: Kwargs) -> object:
@@ -100,7 +103,7 @@ def _zero_grad(original: Function, owner: nn.Module | Optimizer, set_to_none: bo
     if not places.splits_with(own):
         return original(owner, set_to_none)
     if set_to_none:
-        weights.keep_gradients(own)
+        weights.set_free(own, places.GRADIENT)
     return on_weights(_clear, own, set_to_none)
 
 
@@ -162,6 +165,7 @@ def _before_step(chooser: Chooser, optimizer: Optimizer, args: Args, kwargs: Kwa
         with torch.enable_grad():
             loss = closure()  # type: ignore[misc]
     _has_twins(chooser, optimizer)
+    twins.arguments = args[2:] if callable(closure) else args[1:], {k: v for k, v in kwargs.items() if k != "closure"}
     return (args[:1], kwargs | {"closure": lambda: loss}) if is_new else None
 
 

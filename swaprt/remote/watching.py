@@ -8,14 +8,25 @@ import operator
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swaprt.model.contents import GENERATORS, SCALARS, Contents, KeptTensor, get_random_state, is_opaque, refill, same
-from swaprt.model.contents import set_random_state as set_state
+from swaprt.model.contents import (
+    GENERATORS,
+    SCALARS,
+    Contents,
+    KeptTensor,
+    get_random_state,
+    is_opaque,
+    refill,
+    same,
+    set_random_state,
+    slot_names,
+)
 from swaprt.model.snapshot import SMALL
 from swaprt.remote import code
 from swaprt.support import private, tracebacks
@@ -120,7 +131,7 @@ def _set_items(thing: Any, items: tuple[Any, ...]) -> None:
 
 
 class Values:
-    """Those of a tensor that is no weight, of an array or of a generator."""
+    """Those of a tensor that is no weight, of an array, of a generator, or of an object's slots."""
 
     table, loose = None, ()
 
@@ -140,8 +151,11 @@ class Values:
         if not self._seen.changed():
             return None
         self._keep()
+        if not isinstance(self.thing, (Tensor, np.ndarray, *GENERATORS)):
+            slots = [(name, getattr(self.thing, name)) for name in slot_names(self.thing) if hasattr(self.thing, name)]
+            return Change(_set_slots, self.thing, slots)
         if isinstance(self.thing, GENERATORS):
-            return Change(set_state, self.thing, get_random_state(self.thing))
+            return Change(set_random_state, self.thing, get_random_state(self.thing))
         return Change(
             _set_values, self.thing, self.thing.detach() if isinstance(self.thing, Tensor) else self.thing.copy()
         )
@@ -149,6 +163,11 @@ class Values:
     def renew(self) -> None:
         if self._seen.changed():
             self._keep()
+
+
+def _set_slots(thing: object, slots: Sequence[tuple[str, object]]) -> None:
+    for name, value in slots:
+        object.__setattr__(thing, name, value)
 
 
 def _set_values(thing: Any, values: Any) -> None:
@@ -176,6 +195,7 @@ def ways_to_watch(thing: Any) -> list[Watched]:
         is_own = not code.has_its_name(thing) and thing.__module__ != "builtins"
         return [Attributes(thing, own_table(thing))] * is_own
     found: list[Watched] = [Items(thing)] if isinstance(thing, dict | list | set | deque | types.CellType) else []
+    found += [Values(thing)] if not is_opaque(thing) and slot_names(thing) and not isinstance(thing, PurePath) else []
     has_attributes = type(getattr(thing, "__dict__", None)) is dict and (vars(thing) or not found)
     if has_attributes and (isinstance(thing, nn.Module) or not is_opaque(thing)):
         found.append(Attributes(thing, vars(thing)))

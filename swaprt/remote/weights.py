@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +33,7 @@ _MEMORY = "untyped_storage storage _typed_storage data_ptr numpy tolist __array_
 _EXPOSING = frozenset(_MEMORY.split())
 _PRINTING = frozenset(["__repr__", "__format__"])
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+ONLY_BACKWARD = "Gradients of chosen weights of a split model cannot be asked for. Call backward(), and read .grad."
 _GRAD: Any = Tensor.grad
 
 
@@ -89,13 +91,12 @@ fetched = _Fetched()
 
 
 class Source:
-    """What some `Remote` tensors are views of. It outlives its pipeline, and a gradient outlives `zero_grad`."""
+    """What some `Remote` tensors are views of. It outlives its pipeline, `zero_grad`, and a new `.data`."""
 
     def __init__(self, owner: Tensor, part: Any = None) -> None:
         self.owner, self.part = owner, part
         self.values: Tensor | None = None  # once it is on its own
-        if part == GRADIENT:
-            _gradients.add(self)
+        _sources.setdefault(id(owner), weakref.WeakSet()).add(self)
 
     def place(self) -> Place | None:
         place = places.place_of(self.owner) if self.values is None else None
@@ -114,20 +115,22 @@ class Source:
         return own.detach().contiguous()  # type: ignore[union-attr]
 
 
-_gradients: weakref.WeakSet[Source] = weakref.WeakSet()
+_sources: dict[int, weakref.WeakSet[Source]] = {}  # by their owners' ids
 
 
-def keep_gradients(weights: Sequence[Tensor]) -> None:
-    """Before these weights lose theirs, which the script may still hold."""
-    identities = set(map(id, weights)) if _gradients else set()
-    for source in [own for own in _gradients if id(own.owner) in identities]:
-        _gradients.discard(source)
-        if (place := source.place()) is not None and fetched.has_gradient(place):
-            source.values = fetched.get(place).to(source.owner.device, copy=True)
+def set_free(weights: Sequence[Tensor], part: Any) -> None:
+    """Before these weights get another tensor for this part. Views that the script holds keep the old one."""
+    for weight in weights if _sources else ():
+        for source in [own for own in _sources.get(id(weight), ()) if own.part == part]:
+            if (place := source.place()) is not None and (part != GRADIENT or fetched.has_gradient(place)):
+                source.values = fetched.get(place).clone()
+        if not _sources.get(id(weight), True):
+            del _sources[id(weight)]
 
 
 class Remote(Tensor):
     source: Source
+    is_the_part = False  # it is a gradient or an optimizer's tensor itself, and no view of that
 
     @staticmethod
     def of(source: Source, like: Tensor, device: torch.device) -> Remote:
@@ -150,8 +153,10 @@ class Remote(Tensor):
 
     def read_for_good(self) -> None:
         """In `other.data = self`, which would take this tensor's empty storage."""
-        values = self.detach().clone()
-        del self.source
+        self._become(self.detach().clone())
+
+    def _become(self, values: Tensor) -> None:
+        vars(self).clear()
         private.renew(self, values)
         self.__class__ = Tensor  # type: ignore[assignment]
 
@@ -162,11 +167,12 @@ class Remote(Tensor):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _EXPOSING or name in _PRINTING:
             values = args[0].with_values()
-            return func(values.to(args[0].device) if name in _PRINTING else values, *args[1:], **kwargs)
-        if func == _SET_DATA:
-            with torch.no_grad():
-                args[0].copy_(args[1])
-            return None
+            result = func(values.to(args[0].device) if name in _PRINTING else values, *args[1:], **kwargs)
+            if isinstance(result, np.ndarray):
+                result.flags.writeable = False  # a write would not reach the holders
+            return result
+        if func == _SET_DATA and type(args[0]) is Remote:
+            return args[0]._set_data(args[1])
         if any(issubclass(own, absent.Away) for own in types):
             return NotImplemented
         with private.no_subclass_function():
@@ -191,6 +197,17 @@ class Remote(Tensor):
         if name.startswith("_foreach_") and len(args[0]) > 1:
             return _one_at_a_time(func, args, kwargs)
         return _on_values(func, args, kwargs, overwrites=name in ("copy_", "zero_", "fill_"))
+
+    def _set_data(self, data: Tensor) -> None:
+        if type(data) is Remote and data.source is self.source and data.shape == self.shape and data.is_contiguous():
+            return  # as after `gradient.data *= 2`
+        values, owner, part = real(data).detach(), self.source.owner, self.source.part
+        if not self.is_the_part or (place := self.source.place()) is None:
+            self._become(values)
+            return
+        set_free([owner], part)
+        fetched.put(place, values)
+        self.source = Source(owner, part)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return _copy_of(self)
@@ -219,7 +236,7 @@ def _on_values(func: private.Operator, args: Args, kwargs: Kwargs, overwrites: b
         if (source := tensor.source) not in wholes:
             changes = any(own.source is source for own in written)
             if (place := source.place()) is None:
-                wholes[source] = source.here()
+                wholes[source] = source.here().to(tensor.device)
             elif overwrites and changes and source.part is None and _is_all_of(tensor, source.owner, args[1:]):
                 wholes[source] = torch.empty(source.owner.shape, dtype=tensor.dtype, device=tensor.device)
             else:
@@ -232,6 +249,8 @@ def _on_values(func: private.Operator, args: Args, kwargs: Kwargs, overwrites: b
     for source in {tensor.source for tensor in written}:
         if (place := source.place()) is not None:
             fetched.put(place, wholes[source])
+        elif wholes[source].device != source.here().device:
+            source.here().copy_(wholes[source])
     return tree.map_tensors(lambda tensor: views.get(id(tensor), tensor), result)
 
 
@@ -251,7 +270,9 @@ def view_of(owner: Tensor, part: Any = None, like: Tensor | None = None, device:
     with private.no_torch_function():
         dtype = private.gradient_dtype(owner) if part == GRADIENT else owner.dtype
         like = torch.empty(owner.shape, dtype=dtype, device="meta") if like is None else like
-        return Remote.of(Source(owner, part), like, device or owner.device)
+        made = Remote.of(Source(owner, part), like, device or owner.device)
+    made.is_the_part = part is not None
+    return made
 
 
 class _Reach(torch.autograd.Function):
@@ -295,9 +316,7 @@ class Courier:
         if func is absent.Away.__reduce_ex__:
             return self._like(args[0], view_of(args[0]).with_values(), vars(args[0])).__reduce_ex__(args[1])
         if func is torch.autograd.grad or func is torch.autograd.backward:
-            raise RemoteValueError(
-                "autograd.grad cannot reach a weight on another rank. Call backward(), and read .grad."
-            )
+            raise RemoteValueError(ONLY_BACKWARD)
         if func == _SET_DATA and isinstance(args[0], absent.Away):
             self._set_data(*args)
             return None
@@ -331,11 +350,11 @@ class Courier:
             data = data.clone() if isinstance(data, Remote | absent.Away) else data
             self._make_whole(weight)
             weight.data = data
-        elif not (
-            type(data) is Remote and data.source.owner is weight and data.source.part is None and data.is_contiguous()
-        ):
+        elif not (_is_the_weight(data, weight)):
             with torch.no_grad():
-                view_of(weight).copy_(data)
+                values = real(data)
+                set_free([weight], None)
+                view_of(weight).copy_(values)
 
     def gradient(self, weight: Tensor) -> Tensor | None:
         place = places.place_of(weight) if isinstance(weight, nn.Parameter) else None
@@ -348,11 +367,22 @@ class Courier:
             if gradient.source.values is None:  # as after `weight.grad *= 2`
                 return
         values = gradient.clone() if isinstance(gradient, Remote | absent.Away) else gradient
-        keep_gradients([weight])
+        set_free([weight], GRADIENT)
         if gradient is not None or fetched.has_gradient(place):
             fetched.put(place._replace(part=GRADIENT), None if values is None else values.detach())
 
 
+def _is_the_weight(data: Tensor, weight: Tensor) -> bool:
+    """As after `weight.data += 1`."""
+    source = data.source if type(data) is Remote and data.is_contiguous() else None
+    return source is not None and source.owner is weight and source.part is None and source.values is None
+
+
+def new_parameter(original: Function, cls: type, data: Any = None, *args: object, **options: object) -> Tensor:
+    """One that is made of a weight elsewhere gets a copy."""
+    return original(cls, real(data.detach()) if isinstance(data, Remote | absent.Away) else data, *args, **options)
+
+
 def real(tensor: Tensor) -> Tensor:
-    """For an argument of a split model."""
+    """With values of its own, if it has none here."""
     return tensor.clone() if isinstance(tensor, Remote | absent.Away) else tensor

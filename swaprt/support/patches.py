@@ -27,6 +27,7 @@ UNDER_RUN = {
     "Module.to and the like": "a large model waits on the host, and a split one becomes whole to be converted",
     "torch.load and load_file": "a large file's tensors stay in it until their ranks are known",
     "Parameter.data and grad": "a write to a weight that other ranks hold too must reach them",
+    "Parameter.__new__": "one that is made of a weight on another rank needs its values",
     "the script's backward": "it may reach weights on other ranks, as a penalty on them does",
     "the script's clipping": "each rank clips and unscales its own gradients",
     "the script's zero_grad": "each rank clears its own gradients",

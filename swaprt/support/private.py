@@ -737,6 +737,11 @@ def sharing_members(module: nn.Module) -> nn.Module:
     return shell
 
 
+def member_tables(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """Of each one's children, parameters and buffers."""
+    return [table for module in modules for table in (module._modules, module._parameters, module._buffers)]
+
+
 def member_views(modules: Iterable[nn.Module]) -> list[Iterable[object]]:
     """Live views of their children and parameters."""
     tables = [table for module in modules for table in (module._modules, module._parameters)]
@@ -752,6 +757,16 @@ def initializers(module: nn.Module, ancestors: list[nn.Module]) -> list[Callable
     own = [getattr(module, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(module, name)]
     model: Any = next((m for m in (module, *ancestors) if hasattr(type(m), "_init_weights")), None)
     return own if model is None else [*own, lambda: model._init_weights(module)]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """Of the hooks on the forward and backward passes of all modules."""
+    tables = vars(torch.nn.modules.module).items()
+    return [
+        own
+        for name, own in tables
+        if name.startswith(("_global_forward", "_global_backward")) and isinstance(own, dict)
+    ]
 
 
 def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:

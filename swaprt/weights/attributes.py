@@ -101,6 +101,12 @@ class Attributes:
             _left.setdefault(self._anatomy.distinct[module], {})[name] = ranks
 
 
+def forget(modules: Iterable[nn.Module]) -> None:
+    """This rank has their true attributes, and the others will get new copies."""
+    for module in modules:
+        _left.pop(module, None)
+
+
 def pick_up(world: World, model: object) -> dict[Key, frozenset[int]]:
     """The holders of what an earlier pipeline has changed in this model. Every rank calls this.
 

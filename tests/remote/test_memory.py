@@ -8,7 +8,7 @@ from jobs import environment
 from ranks import GPU, SWAPRT
 from safetensors.torch import save_file
 
-LAYERS, WIDTH = 20, 2048
+LAYERS, WIDTH = 40, 2048
 BYTES = 4 * LAYERS * WIDTH**2
 SCRIPT = f"""
 import sys, threading, time, safetensors.torch, torch
@@ -39,7 +39,7 @@ print(peak[0] - before if device == "cpu" else torch.cuda.max_memory_allocated()
 def peak_of_the_scripts_process(folder, source, variables):
     (folder / "script.py").write_text(SCRIPT)
     save_file({f"{n}.weight": torch.randn(WIDTH, WIDTH) / 50 for n in range(LAYERS)}, folder / "model.safetensors")
-    command = [*SWAPRT, "run", "--nproc", "4", "--share-gpus", "--memory-budget", "1GiB", "script.py", source]
+    command = [*SWAPRT, "run", "--nproc", "4", "--share-gpus", "--memory-budget", "210MiB", "script.py", source]
     done = subprocess.run(command, env=variables, cwd=folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0 and done.stderr.count("Plan:") == 2, done.stderr[-5000:]
     return int(done.stdout)

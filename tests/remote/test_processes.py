@@ -120,7 +120,7 @@ class Layer(torch.nn.Linear):
     def forward(self, x):
         {line}
         return super().forward(x)
-calls = 0
+calls = Layer.count = 0
 model = torch.nn.Sequential(Layer(2, 2), Layer(2, 2))
 model[0].line = model[1].line = socket.socket()
 model(torch.ones(1, 2))
@@ -133,7 +133,8 @@ print("the first step")
     ("line", "complaint"),
     [
         ("self.line.fileno()", "uses Layer.line, a socket, which cannot be sent"),
-        ("global calls; calls += 1", "Layer.forward assigns the global variable calls"),
+        ("global calls; calls += 1", "changes the number calls"),
+        ("Layer.count += 1", "changes the number count"),
     ],
 )
 def test_what_cannot_be_sent_is_refused_by_name(tmp_path, line, complaint):

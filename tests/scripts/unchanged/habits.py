@@ -1,5 +1,6 @@
 """What scripts do with their models, with no word of swaprt. `habits.py FILE [CASE ...]` saves each case's result."""
 
+import collections
 import copy
 import gc
 import os
@@ -13,7 +14,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parametrizations
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parametrizations, prune
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SCALE, SEEN, CASES = 1.0, [], {}
@@ -164,6 +165,36 @@ def it_is_converted_and_gets_another_head():
     return first, second, train(model.double(), steps=1), model.cpu().state_dict()
 
 
+@case
+def weights_are_swapped_out_and_back():
+    model = Net(tied=True, width=12).to(DEVICE)
+    start = [weight.data.clone() for weight in model.parameters()]
+    train(model, steps=1)
+    backup = [weight.data for weight in model.parameters()]
+    for values in (start, backup):
+        for weight, own in zip(model.parameters(), values, strict=True):
+            weight.data = own
+        (loss := loss_of(model)).backward()
+    model.table.weight.data[[0, 1]] = model.table.weight.data[[1, 0]]
+    bias = model.blocks[0].inner.bias
+    kept = bias.grad.data
+    bias.grad.data = torch.ones_like(bias)
+    return loss, kept, train(model, steps=1)
+
+
+@case
+def it_is_pruned_and_parametrized():
+    model = Net().to(DEVICE)
+    train(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), steps=1)
+    prune.global_unstructured([(block.inner, "weight") for block in model.blocks], prune.L1Unstructured, amount=0.3)
+    losses = train(model, optimizer, steps=1)[0]
+    for block in model.blocks:
+        prune.remove(block.inner, "weight")
+    train(model, optimizer, steps=1)
+    parametrizations.weight_norm(model.blocks[0].inner)
+    return losses, train(model, steps=1)
+
+
 # Optimizers
 
 
@@ -201,7 +232,18 @@ def an_optimizers_state_is_read_and_reset():
         optimizer.state[model.table.weight]["sum"] = torch.ones_like(model.table.weight)
 
     first, momentum = copy.deepcopy(train(model, optimizer, after=after)), torch.optim.SGD(model.parameters(), 0.1, 0.9)
-    return first, seen, train(model, momentum, after=lambda step: step == 1 and momentum.state.clear())
+    a, b, c, d = model.blocks[0].parameters()
+
+    def reset(step):
+        if step == 0:
+            momentum.state.pop(a), momentum.state[b].clear()
+            momentum.state[c] = {}
+            momentum.state[d].update(momentum_buffer=torch.ones_like(d))
+            seen.append(copy.deepcopy(momentum).state_dict()["state"][0])
+        if step == 1:
+            momentum.state.clear()
+
+    return first, seen, train(model, momentum, after=reset)
 
 
 class Sign(torch.optim.Optimizer):
@@ -209,13 +251,13 @@ class Sign(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": 0.01, "together": together})
 
     @torch.no_grad()
-    def step(self, closure=None):
+    def step(self, closure=None, factor=1.0):
         loss = closure and torch.enable_grad()(closure)()
         for group in self.param_groups:
             weights = [p for p in group["params"] if p.grad is not None]
             total = sum(p.grad.norm() for p in weights) if group["together"] else 1
             for weight in weights:
-                weight.sub_(weight.grad.tanh() / total, alpha=group["lr"])
+                weight.sub_(weight.grad.tanh() / total, alpha=group["lr"] * factor * SCALE)
         return loss
 
 
@@ -232,6 +274,11 @@ def optimizers_of_its_own_and_closures():
             return loss
 
         results.append(([optimizer.step(closure) for _ in range(2)], copy.deepcopy(model.state_dict())))
+        if isinstance(optimizer, Sign):
+            globals()["SCALE"] = 3.0
+            optimizer.step(factor=2.0)
+            globals()["SCALE"] = 1.0
+            results.append(model.state_dict())
     return results
 
 
@@ -313,6 +360,48 @@ def hooks_see_and_change():
     return train(model, steps=4, after=after), outputs, norms
 
 
+@case
+def gradient_hooks_add_up():
+    model, total, norms = Net().to(DEVICE), {"all": 0.0}, collections.defaultdict(list)
+    squares = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
+    for name, weight in model.named_parameters():
+
+        def hook(gradient, name=name):
+            total["all"] += gradient.norm().item()
+            norms[name].append(gradient.norm().item())
+            squares[name].add_(gradient * gradient)
+
+        weight.register_hook(hook)
+    return train(model, steps=2)[0], total, dict(norms), squares
+
+
+class Slotted:
+    __slots__ = ("factor",)
+
+
+class Dependent(Block):
+    def forward(self, x):
+        return super().forward(x) * float(os.environ.get("FACTOR", 1)) * self.settings.factor
+
+
+@case
+def the_surroundings_change():
+    model, settings, handles = Net(block=Dependent).to(DEVICE), Slotted(), []
+    for block in model.blocks:
+        block.settings, settings.factor = settings, 1.0
+
+    def after(step):
+        os.environ["FACTOR"], settings.factor = ("0.9", 1.0) if step == 0 else ("0.9", 0.8)
+        if step == 2:
+            halve = lambda module, _, output: output * 0.5 if isinstance(module, Block) else None  # noqa: E731
+            handles.append(nn.modules.module.register_module_forward_hook(halve))
+
+    try:
+        return train(model, steps=4, after=after)
+    finally:
+        handles[0].remove()
+
+
 class Noting(Block):
     def __init__(self, width):
         super().__init__(width)
@@ -376,6 +465,17 @@ def generation_and_a_cache_by_hand():
         cache = model(ids).past_key_values
         made += [model(ids[:, :1], None, None, own).logits for own in (copy.deepcopy(cache), cache, cache)]
     return made
+
+
+@case
+def hidden_states_are_asked_for():
+    first, later, results = llama().to(DEVICE), llama().to(DEVICE), []
+    later(batch()).logits.sum().backward()
+    for model in (first, later, first, later):
+        states = model(batch(), output_hidden_states=True).hidden_states
+        sum(state.square().mean() for state in states).backward()
+        results.append((states, model.model.embed_tokens.weight.grad.clone()))
+    return results
 
 
 @case
