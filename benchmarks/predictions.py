@@ -93,7 +93,7 @@ def main():
     job = launch(2, CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    header = ["model", "step, seconds", "error in time", "cleared peak, worst error", "peak, worst error"]
+    header = ["model", "step, seconds", "error in time", "peak after zero_grad, worst error", "peak, worst error"]
     print_table(header, [compare(job, name) for name in MODELS])
 
 

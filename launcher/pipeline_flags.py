@@ -12,7 +12,7 @@ from swaprt.plan.problem import SCHEDULES
 from swaprt.support.sizes import parse_bytes
 
 FLAGS: dict[str, dict[str, Any]] = {
-    "memory-budget": {"help": "What a rank may use, such as 22GiB. Default: what is free."},
+    "memory-budget": {"help": "What a rank may use, such as 22GiB. Default: 90% of what is free."},
     "swap-dir": {"help": "Where to swap what the host's memory cannot hold, or none never to swap."},
     "master-weights": {"is_flag": True, "help": "Keep float32 copies of weights that train in 16 bits."},
     "replicas": {"help": "Copies of the pipeline, or auto."},

@@ -6,6 +6,7 @@ A child that is a script of the same Python is run in this way too, and leaves i
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib.util
 import json as json_module
 import math
@@ -119,6 +120,7 @@ def run(script: str, module: bool, args: Sequence[str], **flags: Any) -> None:
             f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."
         )
     print(text)
+    gc.freeze()  # or leaving would take seconds, to collect the model
 
 
 def _run_as_a_child(flags: dict[str, Any], answer: str, script: str, module: bool, args: Sequence[str]) -> None:

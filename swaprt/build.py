@@ -115,22 +115,15 @@ def build(world: World, model: nn.Module, example: object, settings: Settings, c
         settings = replace(
             settings, compile=settings.compile or {"backend": backend}
         )  # its layers are compiled instead
-    with progress.showing(world.is_main and preview is None) as say:
-        parts = _build(world, model, example, settings, cleanup, say)
+    with progress.doing("splitting the model"), host.no_full_collections():
+        parts = _build(world, model, example, settings, cleanup)
     if world.relay is None:
         cleanup.enter_context(world.interrupts.deferring())
     has_split = True
     return parts
 
 
-def _build(
-    world: World,
-    model: nn.Module,
-    example: object,
-    settings: Settings,
-    cleanup: contextlib.ExitStack,
-    say: Callable[[str], None],
-) -> Parts:
+def _build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
     number, size = next(world.pipeline_numbers), len(preview.hosts) if preview else world.size
     anatomy: Anatomy
     pins: dict[str, int]
@@ -213,11 +206,9 @@ def _build(
         cleanup.enter_context(iterators.guarding(anatomy, lambda: world.in_call))
         weights.attributes.holders |= inherited
         cleanup.callback(weights.attributes.close)
-        say("measuring the devices")
         in_files = frozenset(state.index for state in anatomy.parameters if source.rereader(state))
         costs = replace(_costs(world, anatomy, settings, registry, example), in_files=in_files)
         memory.pinnable = costs.host.pinnable * world.device.asynchronous
-        say("recording the model, and planning")
         planner = Planner(number, weights, costs, function)
         cleanup.callback(planner.stop_tiling)
         with over_budget_as_out_of_memory():
@@ -230,7 +221,6 @@ def _build(
         weights.shares = costs.shares(blueprint.mesh)
         cache_keys = cleanup.enter_context(contextlib.closing(CacheKeys(anatomy, world.device.torch)))
         cleanup.callback(world.agent.tell, "closed", number)
-        say("placing the weights")
         driver = Driver(planner, weights, cache_keys, blueprint)
         if settings.compile is not False:
             options = {} if settings.compile is True else settings.compile
@@ -246,17 +236,15 @@ def _build(
         _split_modules.update(anatomy.modules)
         cleanup.callback(_split_modules.difference_update, anatomy.modules)
         if blueprint.mesh.stages > 1 or driver.plan.swaps:
-            say("timing the layers")
             driver.calibrate()
         source.forget_files()
-        say("checking the loss")
         calls.warned = driver.loss_depends_on_the_cut()
         calls.check_padding(example)
         if has_copies:
             world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
     if settings.redundancy and world.size > 1:
-        say("mirroring the weights")
-        cleanup.enter_context(redundancy(driver, weights, calls, lambda: len(splits.living) == 1))
+        with progress.doing("mirroring the weights"):
+            cleanup.enter_context(redundancy(driver, weights, calls, lambda: len(splits.living) == 1))
     return Parts(driver, weights, calls)
 
 
@@ -279,7 +267,7 @@ def _check_host(plan: Plan, settings: Settings, memory: Memory, world: World) ->
 def _check_redundancy(world: World) -> None:
     if not world.launched:
         raise UsageError(
-            "redundancy needs swaprt launch. torchrun's agent, like srun, ends all workers when one of them dies."
+            "redundancy needs swaprt launch or swaprt run. torchrun's agent, like srun, ends all workers when one dies."
         )
     if survival.active() is not None:
         raise UsageError("Only one Pipeline at a time can have redundancy. Close the other one first.")
@@ -308,6 +296,7 @@ def _refuse_shared_memory(anatomy: Anatomy) -> None:
             )
 
 
+@progress.doing("measuring the devices")
 def _costs(world: World, anatomy: Anatomy, settings: Settings, registry: Optimizers, example: object) -> Costs:
     device = world.device
     world.transport.open_usual_links()

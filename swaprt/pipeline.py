@@ -39,7 +39,7 @@ from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Change
 from swaprt.runtime.microbatches import Microbatches
 from swaprt.runtime.trace import Trace
-from swaprt.support import arguments, tree
+from swaprt.support import arguments, progress, tree
 from swaprt.support.signatures import BatchFunction
 from swaprt.support.sizes import parse_bytes
 from swaprt.support.tracebacks import UsersFramesOnly
@@ -167,6 +167,7 @@ class Pipeline:
         factor = functools.partial(arguments.number, "scale", scale, -LARGEST_SCALE, LARGEST_SCALE, remedy)
         return self._parts.calls.loss("pipe.step()", None, batch, True, factor)
 
+    @progress.doing("comparing with the unsplit model")
     def check(self, batch: Any) -> float:
         """Raise unless the loss and every gradient equal the unsplit model's. Returns the largest relative error."""
         return self._parts.calls.check(batch)
@@ -292,6 +293,7 @@ class Pipeline:
             self._driver.trace = Trace(self._world, steps, lambda events: write_trace(path, events))
 
     @survives("pipe.state_dict()", Changes.NOTHING)
+    @progress.doing("collecting the weights")
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on rank 0's CPU, under its own keys. Other ranks get an empty dict."""
         with self._call("state_dict"):
@@ -306,6 +308,7 @@ class Pipeline:
             )
 
     @survives("pipe.save()", Changes.NOTHING)
+    @progress.doing("saving a checkpoint")
     def save(
         self, folder: str | os.PathLike[str], extra: Any = None, *, background: bool = False, frozen: bool = True
     ) -> None:
@@ -328,6 +331,7 @@ class Pipeline:
         if self._saving is not None:
             surviving("pipe.save()", Changes.NOTHING, self._finish_save)
 
+    @progress.doing("saving a checkpoint")
     def _finish_save(self) -> None:
         with self._world.call("pipe.save()", None, lambda: None, self._driver.number):
             saving, self._saving = self._saving, None
@@ -340,6 +344,7 @@ class Pipeline:
             saving.abandon()
 
     @survives("pipe.load()", Changes.ANYTHING)
+    @progress.doing("loading a checkpoint")
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False, optimizer: bool = True) -> Any:
         """Resume from a checkpoint, and return its `extra`. With `missing_ok`, return None if there is none.
 
@@ -367,6 +372,7 @@ class Pipeline:
             return checkpoint.value(manifest.extra)
 
     @survives("pipe.export()", Changes.NOTHING)
+    @progress.doing("exporting the weights")
     def export(self, folder: str | os.PathLike[str], *, module: nn.Module | None = None, merge: bool = False) -> None:
         """Write the weights as safetensors, for `from_pretrained` or `load_state_dict`.
 

@@ -32,7 +32,7 @@ from swaprt.control.messages import Heartbeat
 from swaprt.devices import gpus
 from swaprt.devices.device import open_device
 from swaprt.errors import LinkError, OutOfStepError, SwaprtError
-from swaprt.support import private, tree
+from swaprt.support import private, progress, tree
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -112,6 +112,7 @@ class World:
         joined()
         self.agent = Agent(address, self.state, self._observe)
         self._pid = os.getpid()
+        progress.is_wanted = lambda: self.is_main
         atexit.register(self._close)
 
     def connect(self, workers: Sequence[int], groups: Groups) -> None:

@@ -71,6 +71,17 @@ def return_freed_memory() -> None:
 
 
 @contextlib.contextmanager
+def no_full_collections() -> Iterator[None]:
+    """With the training libraries loaded, each takes a quarter of a second. Young garbage is still collected."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@contextlib.contextmanager
 def no_collections() -> Iterator[None]:
     """For work that makes many small objects, and would have Python's collector walk the whole heap time and again."""
     enabled = gc.isenabled()

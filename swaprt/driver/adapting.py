@@ -126,7 +126,7 @@ class Adapter:
                 counters = frozenset(key for program in call.programs for key in program.record.carrying.counters)
                 learnt |= Findings(changed=learnt.watched, uneven=counters, exact=True)  # the recording missed it
                 if record.findings | learnt == record.findings and not self._owner.give_up_replicas(str(error)):
-                    error.args = (f"{error} Recording it again has not helped. Have every call take that path.",)
+                    error.args = (f"{error} Another dry run has not helped. Have every call take that path.",)
                     raise error
             tried.add(case)
             try:

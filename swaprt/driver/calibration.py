@@ -12,6 +12,8 @@ from swaprt.split.record import Record
 
 ROUNDS, SECONDS = 3, 3.0  # at most this many timed rounds, and none starts once they have taken this long
 SLOW = 1.5  # seconds. The layers of a round that takes longer are slow enough to be timed at the first go.
+BRIEF = 0.2  # seconds. A shorter round is worth repeating, whatever it shows.
+EVEN = 1.1  # ranks that miss their counted times by factors within this of each other need no other cuts
 STEADY = 0.02  # rounds that differ by less need no other
 SLOWEST_ALLOCATION = 2e-9  # seconds a byte. More than this is noise, as it will be in a model with few weights.
 
@@ -29,6 +31,14 @@ def enough(seconds: Sequence[float]) -> bool:
     if len(seconds) == 1:
         return seconds[0] > SLOW
     return len(timed) >= ROUNDS or sum(timed) > SECONDS or (len(timed) > 1 and max(timed) < (1 + STEADY) * min(timed))
+
+
+def confirms(plan: Plan, first: Round, seconds: float) -> bool:
+    """Whether the first round has loaded the ranks as their counts say. Only a move would need better timings."""
+    counted = [sum(stage.seconds for stage in plan.stages if stage.rank == rank) for rank in range(len(first))]
+    timed = [sum(f + b for sample in own[1:] for f, b, _ in sample.values()) for own in first]
+    factors = [own / expected for own, expected in zip(timed, counted, strict=True) if expected]
+    return seconds > BRIEF and max(factors) < EVEN * min(factors)
 
 
 def allocation_seconds(record: Record, weights: Sequence[Weight], rounds: Sequence[Round]) -> float:

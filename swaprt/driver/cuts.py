@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ from swaprt.runtime.losses import Losses
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner
 from swaprt.split.discovery import Discovery
-from swaprt.support import tracebacks
+from swaprt.support import progress, tracebacks
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.store import Weights
 
@@ -74,6 +75,7 @@ def blaming_the_cut(
         raise
 
 
+@progress.doing("checking the loss")
 def loss_depends_on_the_cut(
     runner: Runner, weights: Weights, deployment: Deployment, settings: Settings, call: Call
 ) -> bool:
@@ -83,7 +85,7 @@ def loss_depends_on_the_cut(
     modules are put in it, since another may then take a path that was never recorded, and change its weights for good.
     """
     pair, world = [call.microbatches[0], call.microbatches[-1]], weights.world
-    modules, found = [m for m in weights.anatomy.modules if type(m).__module__.startswith("torch.nn.")], []
+    modules, found = [module for module in weights.anatomy.modules if _has_an_eval_mode(type(module))], []
     for parts in (pair, [microbatches.united(*pair)]):
         own = replace(call, training=False, microbatches=parts, programs=call.programs[:1] * len(parts))
         modes = [module.training for module in modules]
@@ -116,6 +118,13 @@ def loss_depends_on_the_cut(
         stacklevel=6,
     )
     return True
+
+
+@functools.cache
+def _has_an_eval_mode(cls: type) -> bool:
+    """As one of torch's own modules. To switch any other would only make the checks on every run start afresh."""
+    methods = (own for base in cls.__mro__[:-2] for own in vars(base).values() if inspect.isfunction(own))
+    return cls.__module__.startswith("torch.nn.") and any("training" in own.__code__.co_names for own in methods)
 
 
 def is_halved(call: Call, weights: Weights) -> bool:

@@ -38,6 +38,9 @@ class Cutter:
         """Whether microbatches of so few rows have yet to be tried, or have failed."""
         return not self._works.get(rows, any(works and size < rows for size, works in self._works.items()))
 
+    def is_untried(self, rows: int) -> bool:
+        return rows not in self._works and self.is_doubtful(rows)
+
     def finest(self, batch: object, count: int, failed: bool = False) -> int:
         """The most microbatches, up to `count`, on which the function does not raise, as BatchNorm does on one row.
 

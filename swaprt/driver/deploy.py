@@ -13,6 +13,7 @@ from swaprt.plan.pricing import holders
 from swaprt.plan.problem import Problem
 from swaprt.runtime.deployment import Blueprint, Deployment
 from swaprt.runtime.program import Binder, Program
+from swaprt.support import progress
 from swaprt.support.sizes import format_bytes
 from swaprt.swap.memory import SwapPlan
 from swaprt.weights.attributes import Wanted
@@ -21,6 +22,7 @@ from swaprt.weights.store import Holders, Weights
 from swaprt.weights.sums import form_teams
 
 
+@progress.doing("placing the weights")
 def deploy(blueprint: Blueprint, old: Blueprint | None, costs: Costs, weights: Weights) -> tuple[Deployment, int]:
     """Every rank calls this. It also returns the bytes moved. If it raises, it does on all, and `old` still works."""
     world, plan, settings = weights.world, blueprint.plan, costs.settings

@@ -39,7 +39,7 @@ from swaprt.runtime.deployment import Blueprint
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.trace import Trace
-from swaprt.support import tree
+from swaprt.support import progress, tree
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights import sharding
 from swaprt.weights.average import MovingAverage
@@ -109,6 +109,7 @@ class Driver:
             return False
         return cuts.loss_depends_on_the_cut(self.runner, self._weights, self.deployment, settings, call)
 
+    @progress.doing("timing the layers")
     def calibrate(self) -> None:
         """Plan again with measured times, and move if that gains."""
         planner, costs = self.planner, self.planner.costs
@@ -249,7 +250,9 @@ class Driver:
             if largest.elements() < self._too_large or not self._may_cut(batch, parts):
                 if self._could_outgrow(largest):
                     whole = not isinstance(batch, Microbatches) or len(batch) == self.blueprint.microbatches
-                    self.resize(batch if whole else Microbatches([largest.build()]), self.blueprint.microbatches)
+                    example = batch if whole else Microbatches([largest.build()])
+                    with over_budget_as_out_of_memory():
+                        self.swap_in(self.planner.grown(self.blueprint, example))
                 return parts
         except OverBudgetError:
             if not self._may_cut(batch, parts):
@@ -262,7 +265,7 @@ class Driver:
 
     def _could_outgrow(self, microbatch: Microbatch) -> bool:
         """Attention grows with the square of a length."""
-        growth = microbatch.elements() / self.blueprint.elements
+        growth = microbatch.elements() / self.blueprint.elements / self.blueprint.headroom.elements
         return growth > 1.02 and any(
             rank.swapping or (rank.peak_bytes - rank.resident_bytes) * growth**2 > rank.budget - rank.resident_bytes
             for rank in self.plan.ranks

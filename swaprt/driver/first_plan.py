@@ -24,6 +24,7 @@ from swaprt.split.record import Record
 # Opening a layer must gain this much, since it makes replay slower and the plan harder to read.
 OPENING_GAIN, OPENING_SECONDS = 0.025, 0.002
 OPENING_ROUNDS = 4
+SCALING_ERROR = 0.01  # of a step's time
 PARTS_ROUNDS = 2  # that are tried anyway for a batch in parts, whose ranks wait even if they are equally busy
 
 
@@ -70,18 +71,21 @@ def _first_workload(
         return [part.elements() / workload.elements for part in cutter.split(example, count)]
 
     count = choose_microbatches(workload.record, sizes, mesh, settings, planner.costs.hardware.nominal)
-    chosen = replace(workload, microbatches=cutter.finest(example, count))
-    return chosen if max(sizes(chosen.microbatches)) == 1 else planner.recorded_again(chosen)
+    return planner.divided(workload, count)
 
 
 def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:
     """While activations lack room, cut finer, and then run long rows in tiles. Then open layers for balance."""
     draft, cutter = _with_enough_layers(planner, workload, pins), planner.cutter
     while cutter.may_choose(draft.example) and _short_of_activations(draft.plan):
-        factor = 2 if draft.plan.fits and not draft.plan.swaps else 4
-        if (count := cutter.finest(draft.example, factor * draft.microbatches)) <= draft.microbatches:
+        count = min(
+            draft.microbatches * (2 if draft.plan.fits and not draft.plan.swaps else 4), batch_size(draft.example)
+        )
+        if count <= draft.microbatches or (draft.plan.fits and not _may_gain(planner, draft, count, pins)):
             break
-        finer = _with_enough_layers(planner, planner.recorded_again(replace(draft, microbatches=count)), pins)
+        if (divided := planner.divided(draft, count)).microbatches <= draft.microbatches:
+            break
+        finer = _with_enough_layers(planner, divided, pins)
         if draft.plan.fits and finer.plan.seconds > draft.plan.seconds:
             break
         draft = finer
@@ -89,6 +93,14 @@ def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> B
         draft = _with_enough_layers(planner, planner.recorded_again(draft), pins)
     balances = draft.mesh.stages > 1 and not draft.plan.policy.group  # loops of short stages are even already
     return _opened_for_balance(planner, draft, pins) if balances else draft
+
+
+def _may_gain(planner: Planner, draft: Blueprint, count: int, pins: Mapping[str, int]) -> bool:
+    """Whether so many microbatches are worth a recording, by one that is only scaled to their rows."""
+    elements = planner.cutter.largest(draft.example, count).elements()
+    record = draft.record.resized(elements / draft.elements)
+    estimate = _planned(planner, replace(draft, microbatches=count, elements=elements, record=record), pins)
+    return estimate.plan.seconds < (1 + SCALING_ERROR) * draft.plan.seconds
 
 
 def _planned(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:

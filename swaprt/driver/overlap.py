@@ -32,7 +32,7 @@ from swaprt.runtime.program import Program
 from swaprt.runtime.results import Collector, Roots
 from swaprt.runtime.runner import Outcome, Retry, Shortage
 from swaprt.split.rows import Rows, telling_count
-from swaprt.support import tree
+from swaprt.support import progress, tree
 from swaprt.weights import clipping
 from swaprt.weights.store import Weights
 
@@ -182,9 +182,11 @@ class Overlap:
             return trial.rows_apart(count)
 
         if program.number not in self._rows:
-            self._rows[program.number] = self._world.from_main("following the rows", Rows, probe)
+            with progress.doing("following the batch's rows through the model"):
+                self._rows[program.number] = self._world.from_main("following the rows", Rows, probe)
         return self._rows[program.number]
 
+    @progress.doing("checking that the batch can run in parts")
     def _first_exact(self, call: Call, candidates: Iterator[Call]) -> Meeting | None:
         self._driver.finish_steps()
         tolerance = 5 * rounding_of(call, self._weights)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +14,7 @@ from swaprt.driver import cuts, recording
 from swaprt.driver.costs import Costs, choose_parts
 from swaprt.driver.cutting import Cutter
 from swaprt.driver.settings import aliases, all_names
-from swaprt.errors import PlacementError, UnreplicableError
+from swaprt.errors import LinkError, PlacementError, UnreplicableError
 from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import why_sealed
 from swaprt.model.findings import Findings
@@ -25,17 +27,22 @@ from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
 from swaprt.plan.timings import Sample, calibrated, is_convincing
 from swaprt.runtime import padding
-from swaprt.runtime.deployment import Blueprint, Workload
+from swaprt.runtime.deployment import Blueprint, Headroom, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size
 from swaprt.runtime.replicas import unreplicable
 from swaprt.split import tiles
 from swaprt.split.record import Record
-from swaprt.support import tree
+from swaprt.support import progress, tree
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
 
 W = TypeVar("W", bound=Workload)
+HEADROOMS, HEADROOM_COST = (1.5, 1.25, 1.1), 0.03  # as factors of a microbatch's size, and as a share of a step
+
+
+def _activations(record: Record) -> int:
+    return max(1, sum(visit.work.saved + visit.work.forward_temp for visit in record.visits))
 
 
 class Planner:
@@ -67,6 +74,7 @@ class Planner:
         pinned: frozenset[str],
         mesh: Mesh,
         seed: int = 0,
+        tentative: bool = False,
     ) -> Record:
         replicated = mesh.replicas > 1
         made = recording.record(
@@ -80,6 +88,7 @@ class Planner:
             replicated,
             self.side_state(function, replicated),
             seed,
+            tentative,
         )
         if replicated and made.carrying.unreplicable:
             raise UnreplicableError(unreplicable(made.carrying.unreplicable))
@@ -93,14 +102,16 @@ class Planner:
         opened: Collection[str],
         pinned: frozenset[str],
         findings: Findings,
+        tentative: bool = False,
     ) -> Workload:
         largest = max(parts := self.cutter.split(example, microbatches), key=Microbatch.elements)
         with cuts.blaming_the_cut(self._weights, self.function, self.side_state(self.function), example, parts):
-            record = self.record(self.function, largest, self.training, opened, findings, pinned, mesh)
+            record = self.record(self.function, largest, self.training, opened, findings, pinned, mesh, 0, tentative)
         self.cutter.note_working(largest)
         shapes = ", ".join(dict.fromkeys(str(tuple(t.shape)) for t in tree.tensors(largest.leaves) if t.dim()))
         return Workload(example, microbatches, mesh, largest.elements(), shapes, record, record.findings, pinned)
 
+    @progress.doing("looking for modules that can take a long row in tiles")
     def start_tiling(self, workload: Workload) -> bool:
         """Run token-wise modules in tiles from now on. False if there are none, or if they are run so already."""
         if self.tiled is not None:
@@ -120,12 +131,36 @@ class Planner:
         if self.tiled is not None:
             self.tiled.remove()
 
-    def recorded_again(self, workload: W, opening: Collection[str] = ()) -> W:
+    def recorded_again(self, workload: W, opening: Collection[str] = (), tentative: bool = False) -> W:
         opened = {*workload.record.opened, *opening}
         fresh = self.workload(
-            workload.example, workload.microbatches, workload.mesh, opened, workload.pinned, workload.findings
+            workload.example,
+            workload.microbatches,
+            workload.mesh,
+            opened,
+            workload.pinned,
+            workload.findings,
+            tentative,
         )
-        return replace(workload, **vars(replace(fresh, limits=workload.limits)))
+        return replace(workload, **vars(replace(fresh, limits=workload.limits, headroom=workload.headroom)))
+
+    def divided(self, workload: W, count: int) -> W:
+        """Into at most `count` microbatches. A recording also shows whether the function takes so few rows."""
+        example, cutter, tried = workload.example, self.cutter, None
+        largest = cutter.largest(example, count)
+        if cutter.is_untried(largest.size) and not workload.record.real_bytes:
+            try:
+                tried = self.recorded_again(replace(workload, microbatches=min(count, batch_size(example))), (), True)
+            except LinkError:
+                raise
+            except Exception:  # the cutter finds out why
+                tried = None
+        count = cutter.finest(example, count)
+        size = cutter.largest(example, count).elements()
+        known = next((own for own in (tried, workload) if own is not None and own.elements == size), None)
+        return (
+            replace(known, microbatches=count) if known else self.recorded_again(replace(workload, microbatches=count))
+        )
 
     def opened_for(self, workload: W, pins: Mapping[str, int]) -> W:
         """So that each pin names whole units."""
@@ -138,9 +173,8 @@ class Planner:
 
     def problem(self, workload: Workload, pins: Mapping[str, int], times: Times) -> Problem:
         example, count, settings = workload.example, workload.microbatches, self.settings
-        problem = self.costs.problem(workload.record, count, self.training, workload.written, workload.mesh).timed(
-            times
-        )
+        problem = self.costs.problem(workload.record, count, self.training, workload.written, workload.mesh)
+        problem = problem.with_activations(workload.headroom.memory).timed(times)
         limits = [workload.limits.get(place, rank.budget) for place, rank in enumerate(problem.ranks)]
         parts = self.cutter.split(example, count)
         suggests = settings.padding is None and settings.loss_fn is not None
@@ -192,6 +226,7 @@ class Planner:
     def solve(self, problem: Problem) -> Decision:
         return self._ask(PlanRequest(self.number, problem))
 
+    @progress.doing("planning")
     def _ask(self, request: PlanRequest) -> Decision:
         return self._world.from_main("planning", Decision, lambda: self._world.agent.plan(request))
 
@@ -223,8 +258,20 @@ class Planner:
 
     def resized(self, old: Blueprint, example: object, microbatches: int) -> Blueprint:
         """For other sizes, with the layers where they are."""
-        draft = self.recorded_again(replace(old, example=example, microbatches=microbatches, recordings=()))
-        return self._revised(draft, Change(), Times())
+        draft = replace(old, example=example, microbatches=microbatches, recordings=(), headroom=Headroom())
+        return self._revised(self.recorded_again(draft), Change(), Times())
+
+    def grown(self, old: Blueprint, example: object) -> Blueprint:
+        """For a batch that has outgrown the plan. The next may be larger still, so it gets what room comes cheap."""
+        new = self.resized(old, example, old.microbatches)
+        power = math.log(_activations(new.record) / _activations(old.record), max(new.elements / old.elements, 1.01))
+        for factor in HEADROOMS:
+            with contextlib.suppress(PlacementError):
+                headroom = Headroom(factor, factor ** min(max(power, 1), 2))  # attention may grow with the square
+                roomy = self._revised(replace(new, headroom=headroom), Change(), Times())
+                if roomy.plan.seconds <= (1 + HEADROOM_COST) * new.plan.seconds:
+                    return roomy
+        return new
 
     def changed(self, old: Blueprint, change: Change) -> Blueprint:
         draft = self.opened_for(replace(old, pinned=old.pinned.union(change.pins)), change.pins)

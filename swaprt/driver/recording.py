@@ -16,11 +16,13 @@ from swaprt.profiler.standins import contents
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.split.discovery import Discovery
 from swaprt.split.record import Record
+from swaprt.support import progress
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.lending import Loans
 from swaprt.weights.store import Weights
 
 
+@progress.doing("making a dry run of the model")
 def record(
     weights: Weights,
     function: BatchFunction,
@@ -32,6 +34,7 @@ def record(
     replicated: bool,
     side: SideState,
     seed: int = 0,
+    tentative: bool = False,
 ) -> Record:
     """Every rank calls this."""
     world, anatomy = weights.world, weights.anatomy
@@ -65,13 +68,15 @@ def record(
                     replicated,
                     side,
                     seed,
+                    tentative,
                 ).record()
         finally:
             loans.end()
 
-    made = world.gather("recording the model", Record | None, loans.serve if world.rank else discover)[0]
+    made = world.gather("making a dry run", Record | None, loans.serve if world.rank else discover)[0]
     if world.rank == 0 and any(map(companions.of_module, anatomy.modules)):
-        gc.collect()  # the recording's snapshots have views of those, which would keep the weights in memory
+        # The snapshots' views of those would keep the weights in memory. On fake tensors, no collection has aged them.
+        gc.collect(2 if made is None or made.real_bytes else 1)
     if made is None or not made.visits:
         raise UsageError("The model has no layers or parameters, so there is nothing to place.")
     if training:  # each change of which weights train comes through here

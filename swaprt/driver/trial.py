@@ -44,6 +44,8 @@ def time_layers(
         timings = world.exchange("timing the layers", Timing, own)
         lengths.append(timings[0].seconds)
         rounds.append([timing.samples for timing in timings[: deployment.mesh.stages]])
+        if len(rounds) == 1 and calibration.confirms(deployment.plan, rounds[0], lengths[0]):
+            break
     return rounds[1:] or rounds
 
 

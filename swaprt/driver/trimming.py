@@ -22,6 +22,7 @@ from swaprt.runtime.microbatches import Microbatch, Microbatches, split, weigh
 from swaprt.runtime.padding import UNPADDED, UNTRIMMED, Padding, Traits, Trim
 from swaprt.split.branches import Step, unproved
 from swaprt.split.sketches import Sketch, agree
+from swaprt.support import progress
 from swaprt.weights.store import Weights
 
 LENGTHS = 7, 3, 6, 4  # of a probe's rows. Sorting by length gives each another neighbour.
@@ -54,11 +55,16 @@ class Trimming:
             self._proofs[kind] += 1
             proof, attempt = _Proof(UNTRIMMED), self._proofs[kind]
             find = functools.partial(self._find, call, traits, regroups, attempt, proof.steps)
-            proof.trim = Trim(*world.from_main("looking at what padding changes", Trim, find))
+            with progress.doing("checking that the padding can be dropped"):
+                proof.trim = Trim(*world.from_main("looking at what padding changes", Trim, find))
             self._known[key] = proof
         proof, (width, part) = self._known[key], self._padding.widest(call.microbatches)
         if proof.trim != UNTRIMMED and proof.widest < width < proof.too_wide:
-            if world.from_main("following a wider batch", bool, lambda: self._covers(call, part, proof.steps)):
+            with progress.doing("checking that a wider batch can lose its padding"):
+                covered = world.from_main(
+                    "following a wider batch", bool, lambda: self._covers(call, part, proof.steps)
+                )
+            if covered:
                 proof.widest = width
             else:
                 proof.too_wide = width

@@ -1,4 +1,4 @@
-"""Hooks on modules, parameters and optimizers. They need no distributed job. See docs/hooks.md."""
+"""Hooks on modules, parameters and optimizers. They need no distributed job. See docs/api.md."""
 
 from swaprt.hooks.gradients import on_gradients
 from swaprt.hooks.optimizer import on_optimizer_step

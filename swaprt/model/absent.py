@@ -22,7 +22,7 @@ from swaprt.support.tracebacks import is_users
 def missing_value(site: str) -> RemoteValueError:
     return RemoteValueError(
         f"The result of {site} was computed on another rank and is not here. Either it is used after its "
-        "microbatch has ended, or on a path that the recorded run gave no sign of. Return it from the loss "
+        "microbatch has ended, or on a path that the dry run gave no sign of. Return it from the loss "
         f"function, or use `placement` to keep {site} on the rank that uses it."
     )
 

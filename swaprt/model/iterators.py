@@ -17,7 +17,7 @@ class _Guarded(Iterator[object]):
     def __next__(self) -> object:
         if self._in_a_call():
             raise UsageError(
-                f"The model draws from the iterator {self._name}, which a recording would use up, and which cannot "
+                f"The model draws from the iterator {self._name}, which a dry run would use up, and which cannot "
                 "move to another rank. Keep a counter in an attribute, and compute or look up the value from that."
             )
         return next(self._iterator)

@@ -29,6 +29,8 @@ Key = tuple[str, str]  # a module's name, and one of: "calls", "_buffers.mean", 
 BUFFER, PARAMETER = "_buffers.", "_parameters."
 SMALL = 1 << 20  # bytes: a smaller tensor is worth a copy for every call
 _DICT_VIEW: type = type(dict.values({}))
+_PLAIN_CONTAINERS = frozenset([dict, OrderedDict, set, list])
+_NEVER_OURS = private.MODULE_BOOKKEEPING - {private.CALL_SLOT}
 ABSENT: Any = type("Absent", (), {})  # the value of an attribute that does not exist
 
 
@@ -69,6 +71,7 @@ class _Table:
     def __init__(self, module: str, prefix: str, table: dict[str, Any], copied: float) -> None:
         self.module, self.prefix, self.table, self.copied = module, prefix, table, copied
         self.values: dict[str, Any] = {}
+        self.found: dict[str, Any] | None = None  # all of the table, with swaprt's own entries
         self.contents: dict[str, Contents] = {}
         self.empty: dict[str, Any] = {}  # containers. Most of a module's attributes are such.
 
@@ -78,15 +81,33 @@ class _Table:
             name.startswith("_swaprt") or name == private.CALL_SLOT or (of_tensor and private.is_fake_attribute(name))
         )
 
-    def keep(self, name: str) -> None:
-        value = self.values[name] = self.table[name] if name in self.table else ABSENT  # noqa: SIM401
-        if type(value) in SCALARS or name in private.MODULE_TABLES or value is ABSENT:
-            return
-        if type(value) in (dict, OrderedDict, set, list) and not value:
-            self.empty[name] = value
-        else:
-            self.contents[name] = Contents(self.copied)
-            self.contents[name].keep(value)
+    def keep(self, values: dict[str, Any]) -> None:
+        """A large model has a quarter of a million of these."""
+        self.values = values
+        for name in itertools.compress(
+            values, map(operator.not_, map(SCALARS.__contains__, map(type, values.values())))
+        ):
+            if name in private.MODULE_TABLES or (value := values[name]) is ABSENT:
+                continue
+            if type(value) in _PLAIN_CONTAINERS and not value:
+                self.empty[name] = value
+            else:
+                self.contents[name] = Contents(self.copied)
+                self.contents[name].keep(value)
+
+    def keep_all(self) -> None:
+        self.found = dict(self.table.items())  # TorchScript's tables are no dicts
+        values = dict(self.found)
+        for name in filter(self.is_ours, values.keys() - _NEVER_OURS):
+            del values[name]
+        self.keep(values)
+
+    def stands(self) -> bool:
+        """True if nothing has been rebound, and sometimes False although nothing has."""
+        now, then = self.table, self.found
+        if then is None or type(now) is not dict or len(now) != len(then):
+            return False
+        return all(map(operator.is_, now.values(), then.values())) and all(map(operator.is_, now, then))
 
 
 class Snapshot:
@@ -103,15 +124,15 @@ class Snapshot:
             for path, attribute in only or ():
                 table, name = locate(modules[path], attribute)
                 self._tables.append(_Table(path, attribute.removesuffix(name), table, copied))
-                self._tables[-1].keep(name)
+                self._tables[-1].keep({name: table[name] if name in table else ABSENT})  # noqa: SIM401
             for path, module in modules.items() if only is None else ():
                 for prefix, table in tables(module).items():
                     self._tables.append(_Table(path, prefix, table, copied))
-                    for name in table.keys():  # noqa: SIM118 - TorchScript's tables are no dicts
-                        if not self._tables[-1].is_ours(name):
-                            self._tables[-1].keep(name)
+                    self._tables[-1].keep_all()
 
     def _rebound(self, own: _Table) -> Iterator[str]:
+        if own.stands():
+            return
         now = own.table if type(own.table) is dict else dict(own.table.items())
         for name in {**now, **own.values} if self._whole else own.values:
             if not same(now.get(name, ABSENT), own.values.get(name, ABSENT)) and not own.is_ours(name):
@@ -198,6 +219,7 @@ class Tripwire(Snapshot):
                 own.empty.pop(name, None)
             for name in names:
                 own.values.pop(name, None)  # it may be an activation
+                own.found = None
             hollow += own.empty.values()
             for name, contents in own.contents.items():
                 if id(own.values[name]) in seen:
@@ -272,9 +294,11 @@ class _Except:
 
 
 @contextlib.contextmanager
-def untouched(anatomy: Anatomy, device: torch.device, backward_hooks: bool = False) -> Iterator[None]:
+def untouched(
+    anatomy: Anatomy, device: torch.device, backward_hooks: bool = False, snapshot: Snapshot | None = None
+) -> Iterator[None]:
     """On leaving, attributes, hooks, slots and random state are as they were. Backward hooks may be off."""
-    snapshot = Snapshot(anatomy.distinct)
+    snapshot = snapshot or Snapshot(anatomy.distinct)
     python, numpy = random.getstate(), np.random.get_state()
     hooks = [table for module in anatomy.modules for table in private.backward_hook_tables(module)]
     with private.no_torch_function():

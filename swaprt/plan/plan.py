@@ -16,7 +16,7 @@ from swaprt.support.sizes import format_bytes, format_seconds
 from swaprt.support.tables import printable, table
 
 PICTURE_WIDTH = 100
-COLUMNS = ["rank", "layers", "count", "busy", "resident", "cleared peak", "peak", "budget"]
+COLUMNS = ["rank", "layers", "count", "busy", "resident", "peak after zero_grad", "peak", "budget"]
 
 
 @dataclass

@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from swaprt.plan import recomputing, turns
-from swaprt.plan.problem import Problem, VisitCost
+from swaprt.plan.problem import NO_CUT, Problem, VisitCost
 from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, for_parts, make_schedule
 from swaprt.plan.simulate import Timeline, peak_bytes, simulate
 
 Placement = Mapping[str, int]
 
-_NO_CUT = VisitCost("")
 RECOMPUTING_ROUNDS = 3
 
 
@@ -33,14 +32,18 @@ def holders(problem: Problem, placement: Placement) -> dict[int, set[int]]:
     return found
 
 
-def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
+def make_stages(problem: Problem, placement: Placement, only: int | None = None) -> list[Stage]:
+    """With `only`, the stages of other ranks are left blank."""
     stages: list[Stage] = []
     replay = 0.0
     first_writer: dict[int | str, int] = {}
     parts = runs(problem, placement)
     for index, (rank, calls) in enumerate(parts):
+        if only not in (None, rank):
+            stages.append(Stage(rank))
+            continue
         speed = problem.ranks[rank].speed
-        entry = calls[0] if index else _NO_CUT
+        entry = calls[0] if index else NO_CUT
         stage = Stage(
             rank,
             forward=(sum(call.forward for call in calls) + replay + problem.overhead) / speed,
@@ -52,10 +55,10 @@ def make_stages(problem: Problem, placement: Placement) -> list[Stage]:
             revived=sum(call.revived for call in calls),
             alone=any(call.alone for call in calls),
         )
-        _add_memory(stage, problem, calls, entry, parts[index + 1][1][0] if index + 1 < len(parts) else _NO_CUT)
+        _add_memory(stage, problem, calls, entry, parts[index + 1][1][0] if index + 1 < len(parts) else NO_CUT)
         stages.append(stage)
         replay += sum(call.replay for call in calls)
-        written = {i for call in calls for i in problem.uses.get(call.unit, ()) if problem.weights[i].written}
+        written = {index for call in calls for index in problem.usage.written.get(call.unit, ())}
         for state in written | {call.unit for call in calls if call.stateful}:
             if (first := first_writer.setdefault(state, index)) != index:
                 stages[first].after = index
@@ -85,8 +88,7 @@ def _add_memory(
     saved, forward, backward = entry.incoming_saved * problem.training, 0, 0
     for call, after in zip(calls, [*calls[1:], following], strict=True):
         saved += call.saved
-        weights = [problem.weights[index] for index in problem.uses.get(call.unit, ())]
-        gradient = max([call.gradient_temp, *(weight.gradient for weight in weights if not weight.direct)])
+        gradient = max(call.gradient_temp, problem.usage.gradient_temp.get(call.unit, 0))
         forward = max(forward, saved + call.forward_temp + after.incoming - after.incoming_saved * problem.training)
         backward = max(backward, saved + call.backward_temp + after.incoming + gradient)
     if problem.training:
@@ -103,9 +105,9 @@ def time_in_parts(problem: Problem, placement: Placement, whole: bool) -> Timeli
 
     def resized(call: VisitCost) -> VisitCost:
         times = {name: getattr(call, name) * size for name in ("forward", "backward", "deferrable")}
-        return replace(call, **times, incoming=int(call.incoming * size))
+        return call.but(**times, incoming=int(call.incoming * size))
 
-    stages = make_stages(replace(problem, calls=list(map(resized, problem.calls))), placement)
+    stages = make_stages(problem.but(calls=list(map(resized, problem.calls))), placement)
     policy, both = for_parts(len(stages), whole), Timeline(0.0, {}, {}, {})
     for backward in (False, True)[: 1 + problem.training]:
         both.extend(simulate(stages, make_schedule(stages, problem.parts, policy, backward, backward), policy.split))
@@ -127,21 +129,22 @@ class WeightLoad:
 def weight_loads(problem: Problem, placement: Placement) -> list[WeightLoad]:
     loads, replicas = [WeightLoad() for _ in problem.ranks], problem.replicas
     kept, stepped = ([[0] * replicas for _ in loads] for _ in range(2))
-    for index, owners in holders(problem, placement).items():
-        weight, copies = problem.weights[index], len(owners) * replicas
-        link = problem.far if replicas > 1 else problem.link(min(owners), max(owners))
+    for bundle in problem.usage.bundles:
+        owners = set(map(placement.__getitem__, bundle.units))
+        copies, link = len(owners) * replicas, problem.far if replicas > 1 else problem.link(min(owners), max(owners))
         for rank in owners:
             load = loads[rank]
-            load.resident += weight.resident - weight.sharded // replicas
-            load.gradients += weight.gradient
-            load.largest = max(load.largest, weight.gradient)
-            load.summing += 4 * weight.gradient * (copies - 1) / copies / link.bandwidth
-            if weight.sharded:
-                kept[rank][weight.keeper] += weight.sharded
-                stepped[rank][weight.keeper] += weight.gradient
-                load.spreading += weight.size / link.bandwidth
+            load.resident += bundle.resident
+            load.gradients += bundle.gradient
+            load.largest = max(load.largest, bundle.largest)
+            load.summing += 4 * bundle.gradient * (copies - 1) / copies / link.bandwidth
+            if bundle.keeper is None:
+                load.stepped += bundle.gradient
             else:
-                load.stepped += weight.gradient
+                load.resident -= sum(size // replicas for size in bundle.sharded)
+                kept[rank][bundle.keeper] += sum(bundle.sharded)
+                stepped[rank][bundle.keeper] += bundle.gradient
+                load.spreading += bundle.size / link.bandwidth
     for load, states, gradients in zip(loads, kept, stepped, strict=True):
         load.resident += max(states)
         load.stepped += max(gradients)
@@ -165,6 +168,12 @@ class Price:
     @property
     def cost(self) -> tuple[int, float]:
         return self.lacking, self.step + self.update
+
+    def repeated(self, times: float) -> Price:
+        """For a step that runs these microbatches so many `times` in a row."""
+        self.step += (times - 1) * self.timeline.seconds
+        self.timeline.stretch(times)
+        return self
 
 
 class _Pricer:
@@ -191,6 +200,10 @@ class _Pricer:
     def is_hopeless(self) -> bool:
         """Whether the weights alone are too much for some rank."""
         return min(self._rooms) < 0
+
+    def leeway(self) -> float:
+        """A placement that lacks more than this with all recomputed, and one microbatch in flight, cannot fit."""
+        return 2 * max(call.saved + call.held + call.incoming for call in self._problem.calls)
 
     def _stages(self, recompute: tuple[str, ...]) -> list[Stage]:
         if recompute not in self._made:
@@ -274,14 +287,23 @@ def _first(choices: Mapping[int, Sequence[str]], counts: Mapping[int, int]) -> t
     return tuple(unit for rank, own in choices.items() for unit in own[: counts[rank]])
 
 
+def _leanest(problem: Problem, placement: Placement, policy: Policy) -> Price:
+    """For a placement that cannot fit, so only what it lacks matters. Its microbatches would run one after another."""
+    everything = tuple(unit for units in recomputing.candidates(problem, placement).values() for unit in units)
+    few = problem.but(microbatches=min(problem.microbatches, 2), scales=[])
+    priced = _Pricer(few, placement).run(replace(policy, window=1, backlog=1, recompute=everything))
+    return priced.repeated(problem.microbatches / few.microbatches)
+
+
 def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
     """Price `policy`, with less in flight or with layers recomputed if that is what it takes to fit."""
     pricer, choices = _Pricer(problem, placement), functools.partial(recomputing.candidates, problem, placement)
-    if pricer.is_hopeless() and problem.training:  # only what it lacks matters
-        everything = tuple(unit for units in choices().values() for unit in units)
-        return pricer.run(replace(policy, window=1, backlog=1, recompute=everything))
+    if pricer.is_hopeless() and problem.training:
+        return _leanest(problem, placement, policy)
     best = pricer.run(policy := replace(policy, recompute=()))
-    if best.lacking and problem.training:
+    if best.lacking and problem.training and (lean := _leanest(problem, placement, policy)).lacking > pricer.leeway():
+        best = min(best, lean, key=lambda option: option.cost)
+    elif best.lacking and problem.training:
         if policy.split:  # a pending weight gradient may hold far more than a forward pass saves
             best = pricer.loosest("backlog", policy, min(len(best.stages), policy.backlog))
         options = [pricer.narrowed(best)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import copy
+import functools
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero-bubble")
@@ -44,6 +46,19 @@ class Work:
     gradient_temp: int = 0  # a weight's gradient in two precisions at once, as under autocast
     # The products that make weight gradients: the weight's elements, the FLOPs, and the bytes of the factors.
     products: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def resized(self, factor: float) -> Work:
+        """On `factor` times as many samples. Temporaries that hold weights are taken to follow too."""
+        return replace(
+            self,
+            forward=self.forward.resized(factor),
+            backward=self.backward.resized(factor),
+            tail=self.tail.resized(factor),
+            saved=int(self.saved * factor),
+            forward_temp=int(self.forward_temp * factor),
+            backward_temp=int(self.backward_temp * factor),
+            products=[(elements, int(flops * factor), int(size * factor)) for elements, flops, size in self.products],
+        )
 
     def assume_backward(self) -> None:
         self.backward = replace(self.forward.resized(2), operators=2 * self.forward.operators)
@@ -143,6 +158,47 @@ class VisitCost:
         """The seconds of a recomputation."""
         return self.forward * self.repeated
 
+    def but(self, **changes: float) -> VisitCost:
+        """As `dataclasses.replace`, in a tenth of the time. A search makes a million of these."""
+        made = object.__new__(VisitCost)
+        made.__dict__ = vars(self) | changes
+        return made
+
+
+NO_CUT = VisitCost("")  # what stands before the first call, and after the last
+
+
+@dataclass
+class Bundle:
+    """All the weights that the same units use, and whose optimizer state the same replica keeps."""
+
+    units: tuple[str, ...]
+    keeper: int | None  # None if each replica has its own
+    weights: list[Weight]
+
+    def __post_init__(self) -> None:
+        self.resident, self.size = sum(w.resident for w in self.weights), sum(w.size for w in self.weights)
+        self.gradient, self.largest = sum(w.gradient for w in self.weights), max(w.gradient for w in self.weights)
+        self.sharded = [w.sharded for w in self.weights if w.sharded]
+
+
+class Usage:
+    """What each pricing needs of a problem's weights, which outnumber its units by far."""
+
+    def __init__(self, weights: list[Weight], uses: dict[str, list[int]]) -> None:
+        users, bundled = defaultdict(list), defaultdict(list)
+        for unit, indices in uses.items():
+            for index in indices:
+                users[index].append(unit)
+        for index, units in users.items():
+            bundled[tuple(units), weights[index].keeper if weights[index].sharded else None].append(weights[index])
+        self.bundles = [Bundle(*key, own) for key, own in bundled.items()]
+        self.written = {unit: {index for index in own if weights[index].written} for unit, own in uses.items()}
+        self.gradient_temp = {  # the largest gradient that is not added in place
+            unit: max((weights[i].gradient for i in own if not weights[i].direct), default=0)
+            for unit, own in uses.items()
+        }
+
 
 Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward
 
@@ -199,6 +255,16 @@ class Problem:
     def most_in_flight(self) -> int:
         return len(self.ranks) + 1 if self.accumulating else self.microbatches
 
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return Usage(self.weights, self.uses)
+
+    def but(self, **changes: object) -> Problem:
+        """With the same weights, so their `usage` carries over."""
+        made = copy.copy(self)
+        vars(made).update(changes, usage=self.usage)
+        return made
+
     def link(self, one: int, other: int) -> Link:
         return self.near if self.ranks[one].host == self.ranks[other].host else self.far
 
@@ -211,6 +277,12 @@ class Problem:
             forward, backward, deferrable = units[call.unit]
             units[call.unit] = forward + call.forward, backward + call.backward, deferrable + call.deferrable
         return Times(units, [rank.speed for rank in self.ranks])
+
+    def with_activations(self, factor: float) -> Problem:
+        """So many times as large."""
+        sizes = "saved", "held", "forward_temp", "backward_temp", "incoming", "incoming_saved"
+        calls = [call.but(**{name: int(factor * getattr(call, name)) for name in sizes}) for call in self.calls]
+        return replace(self, calls=calls)
 
     def timed(self, times: Times) -> Problem:
         """This problem with measured costs. A unit that was opened since shares its time among its parts."""

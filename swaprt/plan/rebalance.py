@@ -188,4 +188,4 @@ def second_opinion(problem: Problem, plan: Plan, samples: list[list[Sample]]) ->
     verdict = judge(problem, plan, times, may_move=True)
     if verdict.reason and least_gain(problem, samples, plan, verdict.decision.plan) < GAIN:
         return judge(problem, plan, times, may_move=False)
-    return replace(verdict, reason=verdict.reason.replace(_CHANGED, "real steps differ from the trial"))
+    return replace(verdict, reason=verdict.reason.replace(_CHANGED, "real steps differ from the test steps"))

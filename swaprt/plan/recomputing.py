@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
-from swaprt.plan.problem import Problem, VisitCost
+from swaprt.plan.problem import NO_CUT, Problem, VisitCost
 
 WORTHWHILE = 0.8  # a unit whose inputs are more than this share of what it saves is never recomputed
 
@@ -17,12 +16,11 @@ def recomputed(problem: Problem, units: Collection[str]) -> Problem:
     def change(before: VisitCost, call: VisitCost) -> VisitCost:
         if before.unit in chosen and call.incoming_saved:  # the unit before no longer pays for its result
             saved = call.saved + call.incoming_saved * bool(call.saved)
-            call = replace(call, saved=saved, incoming_saved=0)
+            call = call.but(saved=saved, incoming_saved=0)
         if call.unit not in chosen:
             return call
         inputs = min(call.incoming, call.saved)
-        return replace(
-            call,
+        return call.but(
             backward=call.backward + call.again,
             saved=inputs,
             revived=max(1, call.saved - inputs),
@@ -31,9 +29,7 @@ def recomputed(problem: Problem, units: Collection[str]) -> Problem:
         )
 
     chosen = set(units)
-    return (
-        replace(problem, calls=list(map(change, [VisitCost(""), *problem.calls], problem.calls))) if units else problem
-    )
+    return problem.but(calls=list(map(change, [NO_CUT, *problem.calls], problem.calls))) if units else problem
 
 
 def candidates(problem: Problem, placement: Mapping[str, int]) -> dict[int, list[str]]:

@@ -17,9 +17,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 FORWARD, BACKWARD, RECOMPUTE, WEIGHT, SEND_VALUES, RECEIVE_VALUES, SEND_GRADIENTS, RECEIVE_GRADIENTS = range(8)
 Action = tuple[int, int, int]  # kind, stage, microbatch. A transfer names the stage on its own side.
 Span = tuple[float, float, Action]  # a compute action, with its start and end
+Array = np.ndarray
 
 INSTANT = 1e-9  # no action takes less, so that causes sort before their effects
 
@@ -131,9 +134,20 @@ def _breadth_first(
     return sorted(ordered)
 
 
-def group_seconds(stages: Sequence[Stage], group: int, training: bool) -> float:
-    lengths = [(stage.forward, stage.backward) for stage in stages]
-    return max(end for _, end, _ in _breadth_first(stages, [1.0] * group, lengths, group, training, False))
+def group_seconds(ranks: Sequence[int], forward: Array, backward: Array, group: int, training: bool) -> Array:
+    """What `_breadth_first` takes for one group, with no time for transfers, for many choices of the stages at once.
+
+    `ranks` is by stage, and the seconds are by stage and choice.
+    """
+    passes = list(zip(ranks, forward, strict=True))
+    if training:
+        passes[-1:] = [(ranks[-1], forward[-1] + backward[-1]), *zip(ranks[-2::-1], backward[-2::-1], strict=True)]
+    places, ends = np.arange(group)[:, None], np.zeros((group, forward.shape[1]))
+    free = dict.fromkeys(ranks, ends[-1])
+    for rank, seconds in passes:
+        ends = np.maximum.accumulate(np.maximum(ends - places * seconds, free[rank])) + (places + 1) * seconds
+        free[rank] = ends[-1]
+    return ends[-1]
 
 
 def _order_compute(

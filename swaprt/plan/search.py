@@ -14,13 +14,15 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from swaprt.errors import OverBudgetError, TooFewLayersError
 from swaprt.plan.groups import Group, bonds, check_placement, make_groups
 from swaprt.plan.partition import Segment, even_out, partition
 from swaprt.plan.plan import Plan, describe, span
 from swaprt.plan.pricing import Placement, Price, price, runs
 from swaprt.plan.problem import Problem, VisitCost
-from swaprt.plan.schedule import Policy, Stage, group_seconds, preset
+from swaprt.plan.schedule import Policy, group_seconds, preset
 from swaprt.plan.swapping import Swapping, price_with_swapping, unlimited, with_state_swapped, without_state
 from swaprt.plan.turns import CALLS
 from swaprt.support.sizes import format_bytes, format_seconds
@@ -230,7 +232,7 @@ def _beats(new: Price, old: Price) -> bool:
     return (new.lacking, new.cost[1] * (1 + MARGIN)) < old.cost
 
 
-def _candidates(problem: Problem) -> list[Candidate]:
+def _candidates(problem: Problem, first_only: bool = False) -> list[Candidate]:
     groups = make_groups(problem)
     ranks = [rank for rank in range(len(problem.ranks)) if rank not in problem.drained]
     if all(group.pin is not None for group in groups):
@@ -248,7 +250,9 @@ def _candidates(problem: Problem) -> list[Candidate]:
     effort = 4 * EFFORT
     for label, parts, layout, policy in _layouts(problem, groups, ranks):
         effort -= 3 * len(layout) * problem.microbatches
-        if (effort > 0 or not found) and (candidate := _Search(problem, parts, layout, policy).run(label)):
+        if ((effort > 0 and not first_only) or not found) and (
+            candidate := _Search(problem, parts, layout, policy).run(label)
+        ):
             found.append(candidate)
     return found
 
@@ -263,7 +267,7 @@ def _best(candidates: list[Candidate]) -> Candidate:
 
 def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
     """The placement that needs least memory and the one that is fastest, each with the swapping that makes it fit."""
-    fastest = _candidates(unlimited(problem))[0]
+    fastest = _candidates(unlimited(problem), first_only=True)[0]
     found: list[Candidate] = []
     for start in [tightest] if fastest.placement == tightest.placement else [tightest, fastest]:
         for window in (2 if problem.accumulating else Policy.window, 1):
@@ -279,7 +283,7 @@ def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
             swapping
         )
     if any(own.paged for candidate in found for own in candidate.swapping.values()):
-        found += _streaming(problem)
+        found += sorted(_streaming(problem), key=lambda own: own.price.cost)  # none is simpler than another
     return found
 
 
@@ -294,6 +298,8 @@ def _streaming(problem: Problem) -> Iterator[Candidate]:
         for size in sorted({min(count, size) for size in GROUPS}):
             priced, swapping = price_with_swapping(problem, placement, Policy("interleaved", group=size))
             yield Candidate(f"{label} in groups of {size}, swapping", placement, priced, swapping)
+            if priced.lacking:  # a larger group holds more
+                break
 
 
 def _loops(problem: Problem, groups: list[Group], ranks: list[int]) -> Iterator[tuple[str, dict[str, int]]]:
@@ -318,26 +324,20 @@ def _smoothed(problem: Problem, groups: list[Group], segments: list[Segment], ed
     """Blocks rarely divide evenly. Move the odd ones to the stages where they hold up the other ranks least."""
     times = problem.times().units
     forward, backward = (
-        [0.0, *itertools.accumulate(sum(times[unit][part] for unit in group.units) for group in groups)]
-        for part in (0, 1)
+        np.cumsum([0.0, *(sum(times[unit][part] for unit in group.units) for group in groups)]) for part in (0, 1)
     )
-
-    def stages(edges: list[int]) -> list[Stage]:
-        spans = zip(segments, itertools.pairwise(edges), strict=True)
-        return [
-            Stage(own.rank, (forward[b] - forward[a]) / own.speed, (backward[b] - backward[a]) / own.speed)
-            for own, (a, b) in spans
-        ]
-
-    def seconds(edges: list[int]) -> float:
-        return group_seconds(stages(edges), min(problem.microbatches, 2 * len(problem.ranks)), problem.training)
-
+    ranks, speeds = [own.rank for own in segments], np.array([own.speed for own in segments])
+    group = min(problem.microbatches, 2 * len(problem.ranks))
     for _ in range(SMOOTHING_ROUNDS):
-        lengths, options = [stage.forward + stage.backward for stage in stages(edges)], [edges]
+        lengths, options = np.diff((forward + backward)[edges]) / speeds, [edges]
         giving = [s for s, (a, b) in enumerate(itertools.pairwise(edges)) if b - a > 1]
-        for giver, taker in itertools.product(sorted(giving, key=lambda s: -lengths[s])[:2], range(len(segments))):
+        for giver, taker in itertools.product(
+            sorted(giving, key=lambda s: -round(lengths[s], 9))[:2], range(len(segments))
+        ):
             options.append([edge + (taker < i <= giver) - (giver < i <= taker) for i, edge in enumerate(edges)])
-        if (best := min(options, key=seconds)) is edges:
+        passes = [(np.diff(elapsed[options]) / speeds).T for elapsed in (forward, backward)]
+        seconds = group_seconds(ranks, passes[0], passes[1], group, problem.training)
+        if (best := options[seconds.round(9).argmin()]) is edges:
             break
         edges = best
     return edges
@@ -350,7 +350,7 @@ def make_plan(problem: Problem) -> Plan:
     best = candidates[candidates.index(fastest)] = _batched(problem, fastest)
     tight = best.price.lacking or best.price.policy.recompute or best.price.policy.window < len(best.price.stages)
     if problem.swap_bandwidth and tight:
-        candidates += _swapping(replace(problem, parts=0), best)  # a plan that swaps runs each batch whole
+        candidates += _swapping(problem.but(parts=0), best)  # a plan that swaps runs each batch whole
         best = _best(candidates)
     reasons = [
         f"{c.price.policy.name}, {c.label}: "

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import bisect
 import enum
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from swaprt.plan import tiers
 from swaprt.plan.pricing import Placement, Price, holders, make_stages, price, runs
-from swaprt.plan.problem import Problem, VisitCost
+from swaprt.plan.problem import NO_CUT, Problem, VisitCost
 from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Policy
 from swaprt.plan.simulate import peak_bytes
@@ -48,25 +49,26 @@ class Relief(enum.Flag):
 
 def _lightened(problem: Problem, placement: Placement, modes: Mapping[str, Relief], window: int) -> Problem:
     """The problem as it looks with this relief for these units of one rank."""
+    shrunk = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode])
+    return _with_swapped(shrunk, placement, {unit for unit, mode in modes.items() if Relief.SWAP in mode}, window)
 
+
+def _with_swapped(problem: Problem, placement: Placement, swapped: Collection[str], window: int) -> Problem:
     def change(before: VisitCost, call: VisitCost) -> VisitCost:
         if before.unit in swapped and call.incoming_saved:  # a stage's results stay, whatever else of it is swapped
-            call = replace(call, incoming_saved=0)
+            call = call.but(incoming_saved=0)
         if call.unit not in swapped:  # the others' activations come in meanwhile
-            return replace(call, backward_temp=call.backward_temp + window) if placement[call.unit] in ranks else call
+            return call.but(backward_temp=call.backward_temp + window) if placement[call.unit] in ranks else call
         extra = call.saved + window
-        return replace(
-            call,
+        return call.but(
             backward=call.backward + _swap_seconds(problem, call),
             saved=0,
             forward_temp=call.forward_temp + extra,
             backward_temp=call.backward_temp + extra,
         )
 
-    swapped = {unit for unit, mode in modes.items() if Relief.SWAP in mode}
-    ranks = {placement[unit] for unit in swapped}
-    calls = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode]).calls
-    return replace(problem, calls=list(map(change, [VisitCost(""), *calls], calls)))
+    calls, ranks = problem.calls, {placement[unit] for unit in swapped}
+    return problem.but(calls=list(map(change, [NO_CUT, *calls], calls)))
 
 
 def _exposed(problem: Problem, size: float, compute: float) -> float:
@@ -147,14 +149,16 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
     fixed = base.resident[rank] + problem.everywhere
     flying = max(1, min(problem.most_in_flight, base.policy.group or len(base.stages), base.policy.window))
 
-    def option(count: int, choose: Callable[[str], Relief]) -> _Option:
-        modes = {unit: choose(unit) for unit in units[:count]}
-        shrunk = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode]).calls
-        leaving = [call.saved for call in shrunk if Relief.SWAP in modes.get(call.unit, Relief(0))]
+    @functools.cache
+    def option(reliefs: tuple[Relief, ...]) -> _Option:
+        modes = dict(zip(units, reliefs, strict=False))
+        swapped = {unit for unit, mode in modes.items() if Relief.SWAP in mode}
+        shrunk = recomputed(problem, [unit for unit, mode in modes.items() if Relief.RECOMPUTE in mode])
+        leaving = [call.saved for call in shrunk.calls if call.unit in swapped]
         window = max(leaving, default=0) // 2
-        changed = _lightened(problem, placement, modes, window)
+        changed = _with_swapped(shrunk, placement, swapped, window)
         own = [call for call in changed.calls if placement[call.unit] == rank]
-        activations = peak_bytes(make_stages(changed, placement), compute, False)
+        activations = peak_bytes(make_stages(changed, placement, rank), compute, False)
         swapping, peak = Swapping(), fixed + max(activations, base.update_temp[rank])
         if peak > budget and weights.own:
             rest = fixed - weights.movable + max(weights.largest, window)  # one may be on its way out
@@ -177,14 +181,14 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
         lambda unit: Relief.SWAP | (Relief.RECOMPUTE if unit in recomputable else Relief(0)),
     ]
     options = []
-    for choose in ways:
+    for reliefs in (tuple(map(choose, units)) for choose in ways):
 
-        def enough(count: int, choose: Callable[[str], Relief] = choose) -> bool:
-            tried = option(count, choose)
+        def enough(count: int, reliefs: tuple[Relief, ...] = reliefs) -> bool:
+            tried = option(reliefs[:count])
             return not tried.lacking and not tried.swapping.paged
 
-        counts = {bisect.bisect_left(range(len(units)), True, key=enough), *(len(units) * n // 4 for n in range(5))}
-        options += [option(count, choose) for count in sorted(counts)]
+        fewest = len(units) if fixed > budget else bisect.bisect_left(range(len(units)), True, key=enough)
+        options += [option(reliefs[:count]) for count in sorted({fewest, *(len(units) * n // 4 for n in range(5))})]
     return min(options, key=lambda o: (o.lacking, o.seconds))
 
 
@@ -221,7 +225,7 @@ def _at_true_rates(
     """`choose` says what is swapped at a problem's rate. That rate in turn falls as more is swapped."""
     to_memory = rate = tiers.rate_to_memory(problem, placement, swappers, step)
     for _ in range(RATE_ROUNDS):
-        swapping = choose(rated := replace(problem, swap_bandwidth=rate))
+        swapping = choose(rated := problem.but(swap_bandwidth=rate))
         if (rate := tiers.rate_with_the_disk(problem, swapping, to_memory)) >= 0.99 * rated.swap_bandwidth:
             break
     for rank, own in swapping.items():
@@ -234,13 +238,8 @@ def _price_by_groups(problem: Problem, placement: Placement, policy: Policy) -> 
     """Groups of microbatches follow one another, so one of them is enough to simulate."""
     if not 0 < policy.group < problem.microbatches or problem.scales or not problem.training:
         return price(problem, placement, policy)
-    one, groups = (
-        price(replace(problem, microbatches=policy.group), placement, policy),
-        problem.microbatches / policy.group,
-    )
-    one.step += (groups - 1) * one.timeline.seconds
-    one.timeline.stretch(groups)
-    return one
+    one = price(problem.but(microbatches=policy.group), placement, policy)
+    return one.repeated(problem.microbatches / policy.group)
 
 
 def _with_paging(problem: Problem, priced: Price, swapping: Mapping[int, Swapping]) -> Price:
@@ -281,8 +280,8 @@ def with_state_swapped(problem: Problem, placement: Placement, priced: Price) ->
 
 def _without_spare_room(problem: Problem) -> Problem:
     """Everything fits, but nothing is recomputed early."""
-    return replace(unlimited(problem), calls=[replace(call, revived=0) for call in problem.calls])
+    return unlimited(problem).but(calls=[call.but(revived=0) for call in problem.calls])
 
 
 def unlimited(problem: Problem) -> Problem:
-    return replace(problem, ranks=[replace(rank, budget=1 << 62) for rank in problem.ranks])
+    return problem.but(ranks=[replace(rank, budget=1 << 62) for rank in problem.ranks])

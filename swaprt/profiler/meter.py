@@ -54,7 +54,7 @@ class Meter(private.TorchDispatchMode):
         self.standins = standins
         self.parts: list[Work] = []
         self.uncounted: Counter[str] = Counter()
-        self.random_operators = 0
+        self.random_operators = self.real_draws = 0
         self.overwrites = False  # backward writes to what forward has saved, or to memory that outlives it
         self.real_bytes = 0  # the most that weights and activations have really taken at once
         self.on_operator: Callable[[], None] = lambda: None
@@ -142,8 +142,10 @@ class Meter(private.TorchDispatchMode):
                 is_gradient = tuple(tensor.shape) in self._matrices[self._part] and not block.factor
                 self.overwrites |= not block.fresh or (block.saved_by < len(self.parts) and not is_gradient)
         result = self.standins.run(operator, args, kwargs, self._forward)
-        self.random_operators += torch.Tag.nondeterministic_seeded in operator.tags
         outputs = tree.tensors(result)
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            self.random_operators += 1
+            self.real_draws += not all(map(private.is_fake, outputs))
         # A product or lookup that has a weight's shape, and does not read that weight, is its gradient.
         for_weight = (
             not self._forward
@@ -226,16 +228,26 @@ class Meter(private.TorchDispatchMode):
         if not (private.is_fake(tensor) or self.block(tensor).fresh or key in self._backups):
             self._backups[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
 
+    def allocate(self, like: Tensor) -> Tensor:
+        """A fake that takes memory as an operator's result does, and costs no time."""
+        with private.no_torch_function(), private.no_dispatch_modes():
+            block = self.block(made := self.standins.fake(like), fresh=True)
+        block.counted = True
+        self._live += block.size
+        return made
+
+    def note_saved(self, tensor: Tensor) -> None:
+        if not (block := self.block(tensor)).saved:
+            block.saved_by = self._part if self._forward else len(self.parts)
+            if self._forward and not self._is_weight(tensor):
+                self.parts[self._part].saved += block.size
+
     def _pack(self, tensor: Tensor) -> Tensor:
         with private.no_torch_function(), private.no_dispatch_modes():
-            block = self.block(tensor)
             if self._forward:
                 self.parts[self._part].tail = Load()
-            if not block.saved:
-                block.saved_by = self._part if self._forward else len(self.parts)
-                if self._forward and not self._is_weight(tensor):
-                    self.parts[self._part].saved += block.size
-            if not self.standins.real or private.is_fake(tensor) or block.size < 1 << 16:
+            self.note_saved(tensor)
+            if not self.standins.real or private.is_fake(tensor) or self.block(tensor).size < 1 << 16:
                 return tensor.detach()
             return self.standins.fake(tensor)
 

@@ -87,9 +87,9 @@ class StandIns(TorchFunctionMode):
         self._installed = 0
 
     def fake(self, like: Tensor) -> Tensor:
-        with private.no_torch_function(), private.no_dispatch_modes(), self._mode:
-            device = self.device if like.is_meta or not private.is_fake(like) else like.device
-            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        with private.no_torch_function(), private.no_dispatch_modes():
+            device = private.fake_device(like) if private.is_fake(like) and not like.is_meta else self.device
+            return private.fake_like(self._mode, like.shape, like.stride(), like.dtype, device)
 
     def twin(self, tensor: Tensor, absent: bool = False) -> Tensor:
         """The stand-in for a parameter or buffer. A small buffer that is here is simply copied."""
@@ -97,14 +97,12 @@ class StandIns(TorchFunctionMode):
             with private.no_torch_function(), private.no_dispatch_modes():
                 parameter = isinstance(tensor, nn.Parameter)
                 if parameter or absent or tensor.is_meta or tensor.numel() * tensor.itemsize > COPIED:
-                    with self._mode:
-                        twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+                    twin = self.fake(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+                    twin.requires_grad_(tensor.requires_grad)
                     self._originals[private.storage_id(twin)] = tensor
                     if parameter:
-                        twin = nn.Parameter(twin, tensor.requires_grad)
+                        private.mark_as_parameter(twin)
                         vars(twin).update({k: v for k, v in vars(tensor).items() if k not in vars(twin)})
-                    elif tensor.requires_grad:
-                        twin.requires_grad_()
                 else:
                     twin = tensor.detach().to(self.device, copy=True)
                     self._buffers.add(private.storage_id(twin))
@@ -126,8 +124,9 @@ class StandIns(TorchFunctionMode):
 
     def install(self, modules: list[nn.Module], absent: Callable[[Tensor], bool] = lambda _: False) -> None:
         """Put stand-ins into the modules. The caller's snapshot of them takes the stand-ins out again."""
-        for module in modules:
-            for slots in (private.parameter_slots(module), private.buffer_slots(module)):
+        tables = ((m, slots) for m in modules for slots in (private.parameter_slots(m), private.buffer_slots(m)))
+        with private.no_torch_function(), private.no_dispatch_modes():
+            for module, slots in tables:
                 for name, tensor in slots.items():
                     if tensor is not None:
                         slots[name] = self.twin(tensor, absent(tensor))
@@ -139,10 +138,7 @@ class StandIns(TorchFunctionMode):
         scales = set(map(id, companions.scales(weight)))
         for table, name in companions.places(module, weight):
             if not private.is_fake(other := table[name]):
-                with private.no_torch_function(), private.no_dispatch_modes():
-                    made = (
-                        twin.detach() if companions.is_alias(other, weight) else self.twin(other, id(other) in scales)
-                    )
+                made = twin.detach() if companions.is_alias(other, weight) else self.twin(other, id(other) in scales)
                 (vars(twin) if table is vars(weight) else table)[name] = made
 
     def outside_bytes(self) -> int:

@@ -29,7 +29,7 @@ from swaprt.remote.cargo import Cargo
 from swaprt.remote.entries import States
 from swaprt.remote.replays import Replay
 from swaprt.remote.tensors import Memory
-from swaprt.support import private, tree
+from swaprt.support import private, progress, tree
 from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.weights import attributes, sharding
 from swaprt.weights.optimizers import parameters_of
@@ -78,6 +78,7 @@ class SplitModel:
     # Sending
 
     @classmethod
+    @progress.doing("sending the model to the workers")
     def send(cls, module: nn.Module, with_state: Collection[int]) -> SplitModel:
         """Weights that have optimizer state move with it, so they start in this process."""
         link, load = crew.get(), Cargo()
@@ -224,6 +225,7 @@ class SplitModel:
             return False
         return True
 
+    @progress.doing("collecting the weights")
     def make_whole(self, on_the_host: bool) -> None:
         """In the script's process, until it is next used. The workers forget it."""
         anatomy, device = self.split.weights.anatomy, crew.get().world.device.torch

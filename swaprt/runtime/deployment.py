@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from swaprt.errors import PlacementError
 from swaprt.model.findings import Findings
@@ -27,6 +28,13 @@ from swaprt.split.record import Record
 KEPT = 32  # recordings, and timetables
 
 
+class Headroom(NamedTuple):
+    """By what factors a microbatch may be larger than the recorded one, and its activations would then be."""
+
+    elements: float = 1.0
+    memory: float = 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
     example: object  # a batch
@@ -38,6 +46,7 @@ class Workload:
     findings: Findings
     pinned: frozenset[str]  # modules that stay layers even if they have no weights
     limits: Mapping[int, int] = field(default_factory=dict, kw_only=True)  # lower budgets of ranks that have run short
+    headroom: Headroom = field(default=Headroom(), kw_only=True)
 
     @property
     def written(self) -> frozenset[int]:

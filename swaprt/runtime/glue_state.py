@@ -75,7 +75,7 @@ class GlueState:
             count = getattr(self._anatomy.named[module], name)
             if type(count) not in (int, float) or not math.isclose(count, counts[microbatch + 1]):
                 raise SplitError(
-                    f"{spell((module, name))} did not grow by the same amount as in the recorded run, so the ranks "
+                    f"{spell((module, name))} did not grow by the same amount as in the dry run, so the ranks "
                     "cannot keep it in step. Keep it in a registered buffer that is updated in place."
                 )
 

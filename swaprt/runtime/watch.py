@@ -39,7 +39,7 @@ _QUIET_THREADS = "MainThread", "swaprt", "QueueFeederThread", "tqdm"  # these dr
 
 class GuardFailure(SplitError):
     def __init__(self, what: str, findings: Findings) -> None:
-        super().__init__(f"{what}, unlike in the recorded run.")
+        super().__init__(f"{what}, unlike in the dry run that the plan rests on.")
         self.findings = findings
 
 

@@ -49,7 +49,7 @@ class Changes(Accesses):
         """The `owned` keys are known to be changed by their layers."""
         super().__init__()
         self._owned = owned
-        self._modules, self._start = anatomy.distinct, Snapshot(anatomy.distinct)
+        self._modules, self.start = anatomy.distinct, Snapshot(anatomy.distinct)
         self.homes = {key: home_of(key, layers) for key in watched}
         self._own = defaultdict(list)
         for key, home in self.homes.items():
@@ -58,6 +58,7 @@ class Changes(Accesses):
         self.last_write: dict[Key, int] = {}  # by glue
         self.changed: set[Key] = set()  # by the run as a whole
         self.rebound: set[Key] = set()
+        self.touched: set[Key] = set()  # with the states that are written
         self.storages: set[int] = set()  # older than the run, and written in it
         self._in_layer: dict[Key, Snapshot] | None = None
         self._in_glue: dict[Key, Snapshot] = {}
@@ -104,5 +105,6 @@ class Changes(Accesses):
     def finish(self, site: int, states: Collection[Key]) -> None:
         """A write to one of the `states` changes no attribute. Rebinding one does."""
         self.reach(site)
-        self.rebound = self._start.rebound()
-        self.changed = self.rebound | (self._start.changes() | self._start.holding(self.storages)).difference(states)
+        self.rebound = self.start.rebound()
+        self.touched = self.start.changes() | self.start.holding(self.storages)
+        self.changed = self.rebound | self.touched.difference(states)

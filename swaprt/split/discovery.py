@@ -7,6 +7,7 @@ what counts as a site, so the layer is opened, or the buffer noted, and the func
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Callable, Collection, Iterator
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swaprt.devices import host
 from swaprt.hooks import kernels
 from swaprt.hooks.calls import intercept
 from swaprt.model import captures, logits
@@ -27,6 +29,7 @@ from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import python_random
 from swaprt.model.side_state import SideState
 from swaprt.model.snapshot import Snapshot, state_keys, untouched
+from swaprt.plan.problem import ancestors
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns, no_tensor_swaps
@@ -37,10 +40,15 @@ from swaprt.split.branches import Branches, Step
 from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import Record
 from swaprt.split.recorder import LATER, Recorder
+from swaprt.split.repeats import Imitator
 from swaprt.split.route import RANDOM, Route
 from swaprt.split.rules import conclude
 from swaprt.support import objects, private, tracebacks, tree
 from swaprt.support.signatures import BatchFunction
+
+
+class _Opened(BaseException):
+    """Ends a run early. It is no `Exception`, so the user's handlers let it pass."""
 
 
 @dataclass
@@ -57,10 +65,14 @@ class Discovery:
     replicated: bool
     side: SideState
     seed: int = 0
+    tentative: bool = False  # an error on fake tensors is final, unless it is for want of their values
     random: frozenset[str] = RANDOM
     real: bool = False
     _heads: set[int] = field(default_factory=set)  # weights whose products the function may not need in full
     _sealed: dict[str, str] = field(default_factory=dict)
+    _in_full: frozenset[str] | None = frozenset()  # layers that are not imitated, or None for all
+    _is_first_run: bool = True
+    _recorder: Imitator | None = None  # the latest
 
     def record(self) -> Record:
         reasons = {name: why_sealed(module) for name, module in self.anatomy.named.items()}
@@ -69,18 +81,32 @@ class Discovery:
         self._heads = set(logits.possible_heads(self.anatomy)) - self.anatomy.compiled_states()
         self.opened |= self.findings.opened
         while True:
-            knew_triton = kernels.in_use()
+            knew_triton, self._recorder = kernels.in_use(), None
             try:
-                record = self._attempt()
+                with contextlib.nullcontext() if self.real else host.no_collections():
+                    record = self._attempt()
+            except _Opened:
+                continue
             except Exception as error:
                 if kernels.in_use() and not knew_triton:  # the function has imported it, too late for this attempt
                     continue
+                if self._stop_imitating():
+                    continue
                 if self.real:
-                    tracebacks.annotate(error, "this was in the recording of one microbatch, on rank 0.")
+                    tracebacks.annotate(error, "this was in the dry run of one microbatch, on rank 0.")
+                    raise
+                if self.tentative and not _wants_values(error):
                     raise
                 self.real, record = True, None  # if the fault is the user's, the real run shows it plainly
             if record is not None:
                 return record
+
+    def _stop_imitating(self) -> bool:
+        """False if the latest run has imitated no layer."""
+        if self._recorder is None or not self._recorder.imitations:
+            return False
+        self._in_full = self._recorder = None
+        return True
 
     def fails(self) -> bool:
         """Whether the function raises on fake tensors, other than for want of their values."""
@@ -89,7 +115,7 @@ class Discovery:
                 with standins.unmetered(), standins:
                     self.function(self.anatomy.model, self._fresh_batch(standins))
             except Exception as error:
-                return not isinstance(error, NeedsValues) and not private.is_data_dependent(error)
+                return not _wants_values(error)
         return False
 
     def token_wise(self) -> dict[str, int]:
@@ -139,6 +165,10 @@ class Discovery:
                     self.function(self.anatomy.model, batch)
         return steps
 
+    @functools.cached_property
+    def _pristine(self) -> Snapshot:
+        return Snapshot(self.anatomy.distinct)
+
     @contextlib.contextmanager
     def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:
         anatomy = self.anatomy
@@ -146,7 +176,7 @@ class Discovery:
             for module in layers.values():
                 stack.enter_context(intercept(module, interception.call_module, runtime=True))
             stack.enter_context(interception.intercepting_functions())
-            stack.enter_context(untouched(anatomy, self.device))
+            stack.enter_context(untouched(anatomy, self.device, snapshot=self._pristine))
             stack.enter_context(self.side.untouched())
             stack.enter_context(captures.put_back(anatomy.modules, self.function))
             stack.enter_context(no_tensor_swaps())
@@ -199,12 +229,15 @@ class Discovery:
         owned = set(self.findings.changed - self.findings.in_glue)
         owned.update(key for key, layers in (earlier.changes.by_layers.items() if earlier else ()) if layers)
         changes = Changes(anatomy, self.findings.watched, set(route.layers.values()), owned)
-        recorder = Recorder(anatomy, route, meter, changes, earlier)
+        recorder = self._recorder = Imitator(anatomy, route, meter, changes, earlier, in_full=self._unimitated())
         batch = self._fresh_batch(standins)
         recorder.batch = set(map(meter.block, batch.tensors() if isinstance(batch, Arguments) else tree.tensors(batch)))
         seeded = python_random()
         if earlier is None:
             stands.append(carrying.take_stand(anatomy, recorder))
+        if self._is_first_run:
+            recorder.on_independent = self._open_at_once
+        self._is_first_run = False
         recorder.side, side = self.side, self.side.ledger()
         recorder.heads = {id(anatomy.states[index].tensor): index for index in self._heads - self.findings.written}
         with self.side.untouched(), meter.running():
@@ -219,14 +252,30 @@ class Discovery:
                 recorder.outside_state = recorder.outside_state or "the loss function updates a metric or a log"
             changes.finish(recorder.count, self._states)
             recorder.python_random = python_random() != seeded
-            if self._learn(recorder):
+            if (recorder.hides_something() and self._stop_imitating()) or self._learn(recorder):
                 return None
             stands.append(carrying.take_stand(anatomy, recorder))
             if standins.guessed and any(type(leaf) is Guess for _, leaf in objects.reachable(stands[-1].values)):
                 raise NeedsValues  # the model keeps it
             if earlier is None:
-                self._backward(meter, result.get("loss", result) if isinstance(result, dict) else result)
+                changed = self._backward(
+                    meter, changes, result.get("loss", result) if isinstance(result, dict) else result
+                )
+                if (changed and self._stop_imitating()) or not self._share_costs(recorder):
+                    return None
         return recorder if self.findings.watched <= changes.homes.keys() else None
+
+    def _unimitated(self) -> set[str] | None:
+        if self._in_full is None:
+            return None
+        written = (name for index in self.findings.written for name in self.anatomy.states[index].names)
+        return {*self._in_full, *(outer for name in written for outer in ancestors(name))}
+
+    def _share_costs(self, recorder: Imitator) -> bool:
+        """False if some imitations will not do. Those run in full next time, and all do if that happens again."""
+        if unlike := recorder.share_costs():
+            self._in_full = None if self._in_full else frozenset(unlike)
+        return not unlike
 
     def _needs_real_logits(self, recorder: Recorder) -> bool:
         """If so, a lazy product would gain nothing, and its cost would be counted for the wrong layer."""
@@ -237,14 +286,17 @@ class Discovery:
         recorder.heads = {id(product.weight): recorder.heads[id(product.weight)] for product in products}
         return bool(needed)
 
-    def _backward(self, meter: Meter, result: object) -> None:
-        if roots := [tensor for tensor in tree.tensors(result) if tensor.requires_grad]:
-            snapshot = Snapshot(self.anatomy.distinct)  # a checkpoint runs its layers again
-            meter.backward(roots)
-            self.findings |= findings_of(snapshot, snapshot.changes(), self._states, in_backward=True)
-            snapshot.restore()
-        else:
+    def _backward(self, meter: Meter, forward: Changes, result: object) -> bool:
+        """True if it changes the model's state, as a checkpoint may that runs its layers again."""
+        if not (roots := [tensor for tensor in tree.tensors(result) if tensor.requires_grad]):
             meter.backward([])
+            return False
+        snapshot = Snapshot(self.anatomy.distinct) if forward.touched else forward.start
+        meter.backward(roots)
+        if changes := snapshot.changes():
+            self.findings |= findings_of(snapshot, changes, self._states, in_backward=True)
+            snapshot.restore()
+        return bool(changes)
 
     def _attempt(self) -> Record | None:
         layers, stands = self.anatomy.layers(self.opened), list[carrying.Stand]()
@@ -272,6 +324,16 @@ class Discovery:
         carried.unreplicable = carried.unreplicable or first.outside_state  # the rehearsal may have found some
         return conclude(first, second, list(layers), self.opened, findings, carried)
 
+    def _may_be_glue(self, recorder: Recorder, name: str) -> bool:
+        weightless = not any(self.anatomy.states[i].is_parameter or i in recorder.written for i in recorder.uses[name])
+        return weightless and name not in self.pinned and name not in self._sealed
+
+    def _open_at_once(self, recorder: Recorder, name: str) -> None:
+        """Most models have one such layer before their blocks, for positions. That spares a run of those."""
+        if self._may_be_glue(recorder, name):
+            self.opened.add(name)
+            raise _Opened
+
     def _learn(self, recorder: Recorder) -> bool:
         """Take in what the recorder found. True if that changes the sites, or what is watched."""
         known, before = self.findings, (len(self.opened), len(self.random))
@@ -288,12 +350,8 @@ class Discovery:
         stateful = {home_of(key, recorder.calls) for key in self.findings.watched}
         for name, calls in recorder.calls.items():
             # Without weights, a layer that is called all over, or that needs only inputs, is best left as glue.
-            weightless = not any(
-                self.anatomy.states[i].is_parameter or i in recorder.written for i in recorder.uses[name]
-            )
-            if weightless and ((calls > 1 and name not in stateful) or name not in recorder.dependent):
-                if name not in self.pinned and name not in self._sealed:
-                    self.opened.add(name)
+            if (calls > 1 and name not in stateful) or name not in recorder.dependent:
+                self.opened.update([name] * self._may_be_glue(recorder, name))
         self.random |= {name for name in recorder.random_names if name not in {e[0] for e in recorder.tape}}
         buffers = {i for i in recorder.written - known.written if not self.anatomy.states[i].is_parameter}
         return before != (len(self.opened), len(self.random)) or bool(buffers & recorder.read_by_glue)
@@ -317,6 +375,8 @@ class Discovery:
         site = first_difference(recorder.prints, rehearsal.prints)
         if site is None or any(first <= site + 1 and last == math.inf for first, last, _ in recorder.no_cuts):
             return True
+        if self._stop_imitating():
+            return False
         suspects = {visit.unit for visit in recorder.visits if visit.site < site} & layers.keys() - self._sealed.keys()
         self.opened |= suspects
         if not suspects:
@@ -327,6 +387,10 @@ class Discovery:
             )
             recorder.carries_over(why)
         return not suspects
+
+
+def _wants_values(error: Exception) -> bool:
+    return isinstance(error, NeedsValues) or private.is_data_dependent(error)
 
 
 def _no_backward(_: None) -> Tensor:

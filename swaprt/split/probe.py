@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ class Probe(Run):
     def __init__(self, route: Route, given: Handover) -> None:
         super().__init__(route, given)
         self.prints: list[Any] = []
+        self._checksums: dict[int, tuple[weakref.ref[Tensor], object]] = {}  # since anything last ran
 
     def describe(self, key: str, arguments: object) -> None:
         with private.no_torch_function():
@@ -37,9 +39,26 @@ class Probe(Run):
             return leaf.number
         if (value := self.value_of(leaf)) is not None:
             return value.numbers[0]
-        return self.route.states.get(id(leaf)) or (tuple(leaf.shape), checksum(leaf))
+        return self.route.states.get(id(leaf)) or (tuple(leaf.shape), self._checksum(leaf))
+
+    def _checksum(self, tensor: Tensor) -> object:
+        """Each of many blocks may be given the same large mask."""
+        if id(tensor) not in self._checksums or self._checksums[id(tensor)][0]() is not tensor:
+            self._checksums[id(tensor)] = weakref.ref(tensor), checksum(tensor)
+        return self._checksums[id(tensor)][1]
+
+    def execute(self, key: str, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor], module: Any) -> Any:
+        self._checksums.clear()
+        return super().execute(key, func, args, kwargs, operands, module)
+
+    def function(self, key: str, apply: Function, args: Args, kwargs: Kwargs, writes: bool = False) -> Any:
+        try:
+            return super().function(key, apply, args, kwargs, writes)
+        finally:
+            self._checksums.clear()
 
     def plain(self, func: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        self._checksums.clear()
         result = func(*args, **kwargs)
         if "empty" in getattr(func, "__name__", "") and isinstance(result, Tensor):
             with private.no_dispatch_modes():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from swaprt.model.findings import Findings
 from swaprt.model.snapshot import Key
@@ -80,6 +80,15 @@ class Record:
         """Whether a run changes nothing that another run or the script could see, but for torch's generators."""
         findings = self.findings
         return not (findings.changed or findings.written or findings.python_random or self.writes_batch)
+
+    def resized(self, factor: float) -> Record:
+        """An estimate for `factor` times as many rows. For fewer rows it errs toward less memory."""
+
+        def visit(own: Visit) -> Visit:
+            crossing, saved = int(own.incoming * factor), int(own.incoming_saved * factor)
+            return replace(own, work=own.work.resized(factor), incoming=crossing, incoming_saved=saved)
+
+        return replace(self, visits=list(map(visit, self.visits)))
 
     def asks_more_than(self, other: Record) -> bool:
         """Whether a plan that suits the `other` may be unsafe for this one, or too tight."""

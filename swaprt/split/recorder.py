@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +86,7 @@ class Recorder(Probe):
         self.replayed_by_visit: Counter[int] = Counter()
         self.calls: Counter[str] = Counter()
         self.dependent: set[str] = set()  # layers whose results depend on values, weights or chance
+        self.on_independent: Callable[[Recorder, str], None] | None = None
         self.impure: set[str] = set()  # layers that could not simply be run again
         self.stateful: set[str | None] = set()  # those that change state, with None for glue
         self.kept: list[set[str | None]] = []  # by checkpointed region that ran as plain code: the layers, or None
@@ -376,7 +377,7 @@ class Recorder(Probe):
         self._call, side = call, self.side.keep()
         try:
             with self.changes.layer(key):
-                result = super().execute(key, func, args, kwargs, operands, module)
+                result = self.run_layer(call, module, func, args, kwargs)
         finally:
             self._call = None
         with private.no_torch_function():
@@ -390,6 +391,8 @@ class Recorder(Probe):
             outputs = tree.tensors(result)
             if not outputs or any(id(t) in call.derived for t in outputs):
                 self.dependent.add(key)
+            elif self.on_independent is not None:
+                self.on_independent(self, key)
             originals = {id(alias): original for original, alias in aliases.values()}
             for tensor in outputs:
                 if id(tensor) not in call.given and (
@@ -398,6 +401,9 @@ class Recorder(Probe):
                     self._seen(tensor, contents=True)
                     self.open(key, "returns a value that is not among its arguments")
             return tree.map_tensors(lambda t: t if id(t) in call.given else originals.get(id(t), _view(t)), result)
+
+    def run_layer(self, call: LayerCall, module: nn.Module, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        return super().execute(call.name, func, args, kwargs, [], module)
 
     def _alias(self, value: object, call: LayerCall, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
         """Lists and dicts are left alone, because the caller must see what the layer does to them."""

@@ -496,7 +496,7 @@ class Run(TorchFunctionMode):
     def _cut(self, key: str, operands: list[Tensor], random: list[Tensor] | None = None) -> None:
         if self.last:
             raise SplitError(
-                f"The model called {key} after the last stage had begun, later than in the recorded run, and it is on "
+                f"The model called {key} after the last stage had begun, later than in the dry run, and it is on "
                 "another rank. Use `placement` to put the layers that repeat or change order on one rank."
             )
         needed = self.needed(self, key) if self.needed is not None else None

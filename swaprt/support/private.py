@@ -530,6 +530,11 @@ def fake_like(
         )
 
 
+def mark_as_parameter(fake: Any) -> None:
+    """As `nn.Parameter` does with a subclass, which then passes for one."""
+    fake._is_param = True
+
+
 def fake_view(operator: Operator, args: Args, kwargs: Kwargs) -> Tensor:
     """The same for an operator that returns one view of its first argument."""
     base = args[0]
@@ -548,6 +553,11 @@ def fake_device(tensor: Any) -> torch.device:
 def is_fake_attribute(name: str) -> bool:
     """Whether fake tensors have it for their own purposes."""
     return name in ("fake_mode", "constant", "real_tensor") or "_memo" in name
+
+
+def apply_unseen(function: type[torch.autograd.Function], *args: object) -> Any:
+    """Past any patch of `Function.apply`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)(*args)
 
 
 def swap_unless_fake(swap: Function, old: Tensor, new: Tensor) -> None:

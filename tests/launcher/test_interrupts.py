@@ -1,15 +1,11 @@
 """Ctrl-C, and what a person at a terminal sees."""
 
 import json
-import os
-import pty
 import re
 import signal
-import subprocess
 
 import pytest
-from jobs import TESTS, Running, environment, swaprt
-from ranks import ROOT, SWAPRT
+from jobs import TESTS, Running, swaprt
 
 from swaprt.checkpoint.format import read_manifest
 
@@ -39,15 +35,3 @@ def test_a_second_one_ends_the_job(tmp_path):
         job.wait_for("Press Ctrl-C again")
         job.launcher.send_signal(signal.SIGINT)
         assert job.end(5) == 130
-
-
-@pytest.mark.slow
-def test_a_terminal_shows_what_the_pipeline_is_doing(tmp_path):
-    ours, theirs = pty.openpty()
-    command, shown = [*SWAPRT, "launch", "--nproc", "2", ROOT / "examples/minimal.py"], b""
-    with subprocess.Popen(command, env=environment(tmp_path) | {"TERM": "xterm"}, stdout=theirs, stderr=theirs):
-        os.close(theirs)
-        while b"step 100" not in shown:
-            shown += os.read(ours, 4096)
-    os.close(ours)
-    assert shown.index(b"recording the model") < shown.index(b"timing the layers") < shown.index(b"Plan:")

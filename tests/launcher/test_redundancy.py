@@ -229,7 +229,7 @@ def test_torchrun_is_refused(tmp_path):
     done = subprocess.run(
         [*torchrun, MORTAL, "{}"], env=environment(tmp_path), capture_output=True, text=True, timeout=200
     )
-    assert done.returncode and "redundancy needs swaprt launch. torchrun's agent" in done.stderr
+    assert done.returncode and "redundancy needs swaprt launch or swaprt run. torchrun's agent" in done.stderr
 
 
 @pytest.mark.slow

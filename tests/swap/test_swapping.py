@@ -172,6 +172,17 @@ def test_growing_shapes_get_a_new_plan(job):
         assert plan.fits and (plan.swaps or recomputes)
 
 
+@on_ranks(2)
+def test_a_plan_that_has_been_outgrown_leaves_room_for_more(job):
+    with Twins(lambda: Lm(6), next_token, tokens(8, 64), adamw, memory_budget="5MiB", microbatches=2) as twins:
+        plans = set()
+        for length in range(68, 96, 4):
+            twins.train(tokens(8, length))
+            plans.add(twins.pipe._driver.blueprint.elements)
+            assert twins.pipe.plan.swaps and twins.pipe.plan.fits
+        assert len(plans) <= 3
+
+
 @on_ranks(1)
 def test_a_run_that_departs_from_its_profile_evicts_on_demand(job):
     class Growing(Block):
