@@ -18,7 +18,7 @@ from alternatives import adapted, loss_fn, trainable
 from common import WORKLOADS, launch, llama, print_table, quiet_pipeline, ratio, summary, take_turns, with_update
 
 import swaprt
-from swaprt.comm import survival
+from swaprt.comm import transactions
 
 
 def mortal(how, folder):
@@ -68,7 +68,7 @@ def overhead(name, build, rows, rounds):
     def without():
         """As in a job that has never asked for redundancy."""
         with (
-            mock.patch.object(survival.active(), "guardian", None),
+            mock.patch.object(transactions.current, "guardian", None),
             mock.patch.object(swaprt.init()._world.transport.groups, "blocking", lambda call: call()),
         ):
             plain()

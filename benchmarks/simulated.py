@@ -20,11 +20,11 @@ from swaprt import build, job
 from swaprt.comm.world import World
 from swaprt.driver.hardware import Hardware
 from swaprt.errors import PlacementError
-from swaprt.model.findings import Findings
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.pricing import least_seconds
 from swaprt.plan.problem import Link, Rank, Rates
 from swaprt.plan.search import make_plan
+from swaprt.state.findings import Findings
 
 LLAMA_3B = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
 ROWS_A_GPU = 8

@@ -169,8 +169,8 @@ def _plan(
     from swaprt.devices import pretending
     from swaprt.devices.device import HEADROOM, LINK_BYTES
     from swaprt.driver.hardware import Hardware
-    from swaprt.formats import deferring
     from swaprt.integrations import running
+    from swaprt.loading import loaders
     from swaprt.remote import crew
     from swaprt_launcher import sparing
 
@@ -181,7 +181,7 @@ def _plan(
     links = min((usual_links(size) + spare_links(size)) * LINK_BYTES, capacity // 4)  # so that toy sizes plan too
     budget = int((capacity - links) * (1 - HEADROOM))
     build.preview = build.Preview(Hardware(rates, rates, [1.0] * size, near, far), budget, hosts, show, host, *copying)
-    deferring.without_files = True
+    loaders.without_files = True
     job.pretend(size, world := World(0, 1, torch.device("cpu")))
 
     def refuse_training(*_: object) -> None:
@@ -193,7 +193,7 @@ def _plan(
         with (
             contextlib.redirect_stdout(sys.stderr if json else sys.stdout),
             pretending.a_gpu(capacity),
-            sparing.what_exists(lambda: deferring.has_made_up) as files,
+            sparing.what_exists(lambda: loaders.has_made_up) as files,
         ):
             files.as_guarded = _following(flags, Path(files.scratch, "plan"))
             if pipeline or not _names_swaprt(script, module):

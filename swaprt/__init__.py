@@ -14,8 +14,8 @@ from swaprt.errors import SwaprtError
 if TYPE_CHECKING:
     from swaprt import hooks
     from swaprt.control.client import connect
-    from swaprt.formats.deferring import deferred
     from swaprt.job import Job, init
+    from swaprt.loading.loaders import deferred
     from swaprt.pipeline import Pipeline
     from swaprt.profiler.profile import Profile, profile
     from swaprt.runtime.microbatches import Microbatches

@@ -15,8 +15,13 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from swaprt.batching.dependence import warn_if_dividing_matters
+from swaprt.batching.ordering import Ordering
+from swaprt.batching.padding import trimming
+from swaprt.batching.parts.choosing import Parts
+from swaprt.batching.tiles import Tiling
 from swaprt.checkpoint.reading import as_weights, is_checkpoint
-from swaprt.comm import survival
+from swaprt.comm import transactions
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.comm.world import World
 from swaprt.compat import splits
@@ -29,30 +34,33 @@ from swaprt.driver.calls import Calls
 from swaprt.driver.costs import Costs, gradient_bytes
 from swaprt.driver.driver import Driver
 from swaprt.driver.planner import Planner
-from swaprt.driver.recovery import redundancy
 from swaprt.driver.replicating import plan_with_replicas
 from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, OverBudgetError, UsageError
-from swaprt.formats.libraries import choose_kernels, conventions_of
-from swaprt.model import iterators
+from swaprt.loading.files import list_tensors, locate
+from swaprt.loading.libraries import choose_kernels, conventions_of
+from swaprt.loading.source import Source
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.findings import Findings
 from swaprt.model.randomness import draw_seed
+from swaprt.own_calls.calls import OwnCalls
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Host, Rank
 from swaprt.profiler import optimizers
+from swaprt.resilience import survival
+from swaprt.resilience.recovery import redundancy
+from swaprt.resilience.repeating import Repeating
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.microbatches import Microbatches, batch_size, is_ambiguous, refuse_graphs
+from swaprt.state import iterators
+from swaprt.state.findings import Findings
 from swaprt.support import private, progress, tree
 from swaprt.support.sizes import format_bytes
 from swaprt.swap.memory import Memory
 from swaprt.weights import sharding
 from swaprt.weights.attributes import pick_up
-from swaprt.weights.files import list_tensors, locate
 from swaprt.weights.masters import keep_masters
 from swaprt.weights.optimizers import Optimizers, inseparable
-from swaprt.weights.source import Source
 from swaprt.weights.store import Weights
 
 # Until the swap tier is measured.
@@ -103,27 +111,41 @@ def as_a_batch(arguments: Any) -> Any:
 
 
 @dataclass
-class Parts:
+class Assembly:
     driver: Driver
     weights: Weights
     calls: Calls
+    own_calls: OwnCalls
+    parts: Parts
 
 
-def build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
+def _assemble(driver: Driver, weights: Weights) -> Assembly:
+    calls, parts = Calls(driver, weights), Parts(driver, weights)
+    own_calls = OwnCalls(calls)
+    calls.features += trimming.features_for(driver, weights)
+    calls.features += [Ordering(driver, weights), parts, own_calls, Repeating(driver, weights.world)]
+    return Assembly(driver, weights, calls, own_calls, parts)
+
+
+def build(
+    world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack
+) -> Assembly:
     global has_split
     if isinstance(model, nn.Module) and (backend := cleanup.enter_context(private.uncompiled(model))) is not None:
         settings = replace(
             settings, compile=settings.compile or {"backend": backend}
         )  # its layers are compiled instead
     with progress.doing("splitting the model"), host.no_full_collections():
-        parts = _build(world, model, example, settings, cleanup)
+        assembly = _build(world, model, example, settings, cleanup)
     if world.relay is None:
-        cleanup.enter_context(world.interrupts.deferring())
+        cleanup.enter_context(world.interrupts.putting_off())
     has_split = True
-    return parts
+    return assembly
 
 
-def _build(world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack) -> Parts:
+def _build(
+    world: World, model: nn.Module, example: object, settings: Settings, cleanup: contextlib.ExitStack
+) -> Assembly:
     number, size = next(world.pipeline_numbers), len(preview.hosts) if preview else world.size
     anatomy: Anatomy
     pins: dict[str, int]
@@ -209,8 +231,9 @@ def _build(world: World, model: nn.Module, example: object, settings: Settings, 
         in_files = frozenset(state.index for state in anatomy.parameters if source.rereader(state))
         costs = replace(_costs(world, anatomy, settings, registry, example), in_files=in_files)
         memory.pinnable = costs.host.pinnable * world.device.asynchronous
-        planner = Planner(number, weights, costs, function)
-        cleanup.callback(planner.stop_tiling)
+        planner = Planner(number, weights, costs, function, trimming.divider_for(settings))
+        planner.remedies.append(tiling := Tiling(world))
+        cleanup.callback(tiling.remove)
         with over_budget_as_out_of_memory():
             known = Findings(watched=frozenset(inherited), scripted=settings.recompute == "script")
             blueprint = plan_with_replicas(planner, example, pins, known)
@@ -227,8 +250,8 @@ def _build(world: World, model: nn.Module, example: object, settings: Settings, 
             driver.runner.compiler = Compiler(anatomy, options, world.device.asynchronous)
         host.return_freed_memory()  # of the copies of weights that this rank does not hold
         world.device.start_counting(sum(state.tensor.numel() * state.tensor.itemsize for state in weights.local()))
-        calls = Calls(driver, weights)
-        cleanup.enter_context(Compatibility(driver, weights, calls))
+        assembly = _assemble(driver, weights)
+        cleanup.enter_context(Compatibility(driver, weights, assembly.own_calls))
         external = driver.runner.external
         has_copies = world.size > 1 and world.relay is None  # of weights outside the model, each with a script
         if has_copies:
@@ -238,14 +261,15 @@ def _build(world: World, model: nn.Module, example: object, settings: Settings, 
         if blueprint.mesh.stages > 1 or driver.plan.swaps:
             driver.calibrate()
         source.forget_files()
-        calls.warned = driver.loss_depends_on_the_cut()
-        calls.check_padding(example)
+        assembly.calls.warned = warn_if_dividing_matters(driver, weights)
+        for feature in assembly.calls.features:
+            feature.start(example)
         if has_copies:
             world.together("looking for weights outside the model", lambda: external.refuse(*settings.optimizers))
     if settings.redundancy and world.size > 1:
         with progress.doing("mirroring the weights"):
-            cleanup.enter_context(redundancy(driver, weights, calls, lambda: len(splits.living) == 1))
-    return Parts(driver, weights, calls)
+            cleanup.enter_context(redundancy(driver, weights, assembly.own_calls, lambda: len(splits.living) == 1))
+    return assembly
 
 
 def _check_host(plan: Plan, settings: Settings, memory: Memory, world: World) -> None:
@@ -269,7 +293,7 @@ def _check_redundancy(world: World) -> None:
         raise UsageError(
             "redundancy needs swaprt launch or swaprt run. torchrun's agent, like srun, ends all workers when one dies."
         )
-    if survival.active() is not None:
+    if transactions.current is not None:
         raise UsageError("Only one Pipeline at a time can have redundancy. Close the other one first.")
 
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from swaprt.comm import sharing
-from swaprt.comm.survival import Changes, survives
+from swaprt.comm.transactions import Changes, survives
 from swaprt.comm.world import World
 from swaprt.control import registry
 from swaprt.control.agent import Agent

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt.build import Parts, as_a_batch, build, call_model
+from swaprt.build import Assembly, as_a_batch, build, call_model
+from swaprt.checking import checker
 from swaprt.checkpoint.export import export
 from swaprt.checkpoint.format import Position
 from swaprt.checkpoint.loading import check, exists, find_optimizer, install, install_weights, missing_averages
 from swaprt.checkpoint.saving import Run, Saving
-from swaprt.checkpoint.shards import on_host
-from swaprt.comm import survival
-from swaprt.comm.survival import Changes, survives, surviving
+from swaprt.comm import transactions
+from swaprt.comm.transactions import Changes, survives, surviving
 from swaprt.compat.torchmetrics import keep_local
 from swaprt.control.client import check_trace, write_trace
 from swaprt.control.messages import Move
@@ -32,8 +32,9 @@ from swaprt.devices import host
 from swaprt.driver.driver import Driver
 from swaprt.driver.settings import Settings, resolve
 from swaprt.errors import OutOfStepError, UsageError
-from swaprt.formats.libraries import conventions_of
 from swaprt.job import init
+from swaprt.loading.files import on_host
+from swaprt.loading.libraries import conventions_of
 from swaprt.plan.groups import check_rank
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Change
@@ -105,29 +106,29 @@ class Pipeline:
             padding=padding,
             compile=compile,
         )
-        with contextlib.ExitStack() as cleanup, survival.uncovered("Pipeline()"):
-            self._open: Parts | None = build(self._world, model, example, settings, cleanup)
+        with contextlib.ExitStack() as cleanup, transactions.uncovered("Pipeline()"):
+            self._open: Assembly | None = build(self._world, model, example, settings, cleanup)
             self._cleanup = cleanup.pop_all()
         self._saving: Saving | None = None
         self._first_stages = len(self.plan.ranks)
-        if redundancy and (transactions := survival.active()) is not None:
-            transactions.on_loss.append(self._abandon_save)
+        if redundancy and transactions.current is not None:
+            transactions.current.on_loss.append(self._abandon_save)
         if self._world.is_main:
             print(self.plan, file=sys.stdout if self._world.relay is None else sys.stderr, flush=True)
 
     @property
-    def _parts(self) -> Parts:
+    def _assembly(self) -> Assembly:
         if self._open is None:
             raise UsageError("This Pipeline is closed. Build a new one.")
         return self._open
 
     @property
     def _driver(self) -> Driver:
-        return self._parts.driver
+        return self._assembly.driver
 
     @property
     def _weights(self) -> Weights:
-        return self._parts.weights
+        return self._assembly.weights
 
     def _call(
         self, name: str, note: Callable[[], bytes | None] = bytes, options: str = ""
@@ -165,17 +166,17 @@ class Pipeline:
         """Run forward and backward, and add `scale` times the gradients to `.grad`. Returns the loss."""
         remedy = "Pass the whole batch as one argument, as in pipe.step((x, y))."
         factor = functools.partial(arguments.number, "scale", scale, -LARGEST_SCALE, LARGEST_SCALE, remedy)
-        return self._parts.calls.loss("pipe.step()", None, batch, True, factor)
+        return self._assembly.calls.loss("pipe.step()", None, batch, True, factor)
 
     @progress.doing("comparing with the unsplit model")
     def check(self, batch: Any) -> float:
         """Raise unless the loss and every gradient equal the unsplit model's. Returns the largest relative error."""
-        return self._parts.calls.check(batch)
+        return checker.check(self._assembly.calls, batch)
 
     def evaluate(self, batch: Any, fn: BatchFunction | None = None) -> Any:
         """The loss, or what `fn` returns in its place, without gradients."""
         arguments.functions(fn=fn)
-        return self._parts.calls.loss("pipe.evaluate()", fn, batch, False)
+        return self._assembly.calls.loss("pipe.evaluate()", fn, batch, False)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """The model's own output for the whole batch, on every rank."""
@@ -185,7 +186,7 @@ class Pipeline:
             )
         else:
             batch = as_a_batch((args, kwargs))
-        return self._parts.calls.outputs("pipe()", call_model, batch, None, gradients=False)
+        return self._assembly.own_calls.outputs("pipe()", call_model, batch, None, gradients=False)
 
     def predict(self, batch: Any, fn: BatchFunction, dst: int | None = None) -> Any:
         """`fn(model, microbatch)`, joined over the microbatches. With `dst`, other ranks get None."""
@@ -193,18 +194,18 @@ class Pipeline:
         if dst is not None:
             check_rank("dst", dst, self._world.size)
         name = f"pipe.predict({'' if dst is None else f'dst={dst}'})"
-        return self._parts.calls.outputs(name, fn, batch, dst, gradients=False)
+        return self._assembly.own_calls.outputs(name, fn, batch, dst, gradients=False)
 
     def forward(self, batch: Any, fn: BatchFunction) -> Any:
         """`predict` with gradients. A backward pass that reaches its result is pipelined too."""
         arguments.functions(fn=False if fn is None else fn)
-        return self._parts.calls.outputs("pipe.forward()", fn, batch, None, torch.is_grad_enabled())
+        return self._assembly.own_calls.outputs("pipe.forward()", fn, batch, None, torch.is_grad_enabled())
 
     def expect(self, batches: Collection[Any]) -> None:
         """Say that the model is about to be called on the tensors of each batch, so that the ranks can start early."""
         if isinstance(batches, str | Mapping | Tensor) or not isinstance(batches, Collection):
             raise arguments.wrong("batches", batches, "Give a list of the batches of one update.")
-        self._parts.calls.open_step.foresight.expect(batches)
+        self._assembly.own_calls.open_step.foresight.expect(batches)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The weights that this rank holds now. A tied weight may be on several ranks."""
@@ -390,11 +391,11 @@ class Pipeline:
         """Remove every hook and free all buffers. The weights stay on their ranks."""
         try:
             self.wait()
-            if self._open is not None and self._open.calls.open_step.pending:
+            if self._open is not None and self._open.own_calls.open_step.pending:
                 self._world.settle()
             if self._open is not None and (sharded := self._weights.shares.optimizers):
                 with (
-                    survival.uncovered("pipe.close()"),
+                    transactions.uncovered("pipe.close()"),
                     self._world.call("pipe.close()", None, lambda: None, self._driver.number),
                 ):
                     sharding.make_whole(self._weights, sharded)

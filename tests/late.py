@@ -232,10 +232,13 @@ def install():
     Tensor.record_stream = lambda t, _: setattr(block_of(t), "recorded", True)
 
     from swaprt import job
+    from swaprt.batching import tiles
+    from swaprt.batching.parts import choosing
     from swaprt.comm import transport, wire, world
     from swaprt.devices import device
     from swaprt.profiler import optimizers
     from swaprt.split.discovery import Discovery
+    from swaprt.split.dry_run import DryRun
     from swaprt.support import private
 
     class LateWire(wire.Wire):
@@ -307,8 +310,8 @@ def install():
     device.CudaDevice.registered_buffer = device.CudaDevice.large_host_buffer  # only its own test has a runtime
     device.CudaDevice.large_host_buffer = device.CudaDevice.host_buffer
     world.open_device, transport.Wire, job._start_group = device.CudaDevice, LateWire, start_group
-    for name in ("record", "fails", "token_wise", "rows_apart"):
-        setattr(Discovery, name, on_fakes(getattr(Discovery, name)))
+    for owner, name in ((Discovery, "record"), (DryRun, "fails"), (tiles, "_token_wise"), (choosing, "follow")):
+        setattr(owner, name, on_fakes(getattr(owner, name)))
     optimizers.study = study
     GPU.on_thread = lambda: Late().__enter__()
     GPU.on_thread()

@@ -16,9 +16,9 @@ def random_stages(rng, size=4):
         ranks.append(rng.choice([rank for rank in range(size) if rank != ranks[-1]]))
     stages = []
     for index, rank in enumerate(ranks):
-        forward, deferrable, rest, latency = (rng.choice([0, 1, 3 * rng.random()]) for _ in range(4))
+        forward, postponable, rest, latency = (rng.choice([0, 1, 3 * rng.random()]) for _ in range(4))
         later = range(index + 1, len(ranks))
         after = rng.choice(later) if later and rng.random() < 0.2 else -1
-        stages.append(Stage(rank, forward, deferrable + rest, deferrable, latency, saved=1, held=1, after=after))
+        stages.append(Stage(rank, forward, postponable + rest, postponable, latency, saved=1, held=1, after=after))
         stages[-1].alone = rng.random() < 0.05
     return stages

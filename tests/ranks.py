@@ -173,11 +173,11 @@ def _work(rig, folder, *flags):
     from checking import CheckingWire
 
     import swaprt
+    from swaprt.autograd import weight_grads
     from swaprt.comm import transport
     from swaprt.driver import calibration, hardware
     from swaprt.driver.hardware import NOMINAL_CPU, Hardware
     from swaprt.errors import OutOfStepError
-    from swaprt.model import weight_grads
     from swaprt.plan.problem import Link
 
     if rig != "cpu":

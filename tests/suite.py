@@ -32,7 +32,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "programs": "test_programs",
     **{f"architectures-{n}": rf"test_architectures.*test_all.*-{n}\]" for n in range(4)},
     "waits-swap": r"test_every_wait.*\[swap",
-    "waits-weights": r"test_every_wait.*\[weights",
+    "waits-weights": r"test_every_wait.*\[(weights|resilience)",
     "waits": "test_every_wait",
     **{f"kills-{n}": rf"two_hundred_kills.*[{digits}]\]" for n, digits in enumerate(["0-2", "3-5", "6-9"])},
     "redundancy": "test_redundancy",
@@ -40,29 +40,29 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "once": "tests/remote",
     "trl": "test_trls_own_scripts",
     "unchanged": "test_unchanged|test_front_ends",
-    "late-overlap": r"overlap.*\[late",
+    "late-parts": r"test_parts.*\[late",
     "late": r"\[late",
     "generation": "test_generation.*test_all_architectures",
     "trainers-3": r"tests/integrations.*\[cpu-3",
     "trainers": "tests/integrations",
-    "examples": "test_examples|test_recipes|tests/formats",
+    "examples": "test_examples|test_recipes|tests/loading",
     "files": "tests/checkpoint",
     "habits": "tests/compat",
     "real-sizes": "test_real_models|test_the_automatic_count",
     "small-cards": "test_large_jobs_fit",
-    "planning": "tests/driver|tests/plan",
+    "planning": "tests/driver|tests/own_calls|tests/plan",
     "splitting": "tests/split",
-    "models-strict": r"(tests/model|test_models).*\[strict",
-    "models": "tests/model|test_models",
-    "overlap": "test_overlap",
-    "runtime": "tests/runtime",
+    "models-strict": r"(tests/autograd|tests/state|test_models).*\[strict",
+    "models": "tests/autograd|tests/state|test_models",
+    "parts": "test_parts",
+    "runtime": "tests/runtime|tests/batching",
 }
 
 
 ON_FAKE_GPUS = [ROOT / "tests/fake_gpus/run", "python"]
 ALL_ON_FAKE_GPUS = ["env", "TEST_ON_GPUS=1", *ON_FAKE_GPUS]
 ON_TWO = "(cpu-2 or cpu-1) and not late"
-OLDEST = "integrations/test_defaults.py integrations/test_commands.py formats driver/test_recomputing.py compat"
+OLDEST = "integrations/test_defaults.py integrations/test_commands.py loading driver/test_recomputing.py compat"
 # There 8-bit optimizers need a GPU, a converted PiSSA model does not train on, and a static cache is refused.
 NOT_ON_THE_OLDEST = "not bnb_8bit and not pissa and not (every_way_between_steps and llama)"
 ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest's options

@@ -8,9 +8,9 @@ from programs import STEPS, Program, loss_fn
 from ranks import on_ranks, worst_of
 from twins import Twins
 
+from swaprt.autograd import weight_grads
 from swaprt.driver import calibration
 from swaprt.errors import PlacementError, SplitError, UsageError
-from swaprt.model import weight_grads
 
 
 def train(program):
@@ -36,7 +36,7 @@ def verdict(job, seed):
         torch.manual_seed(seed)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(calibration, "ROUNDS", 1)
-            patch.setattr("swaprt.model.head_products.CHUNK", 1)
+            patch.setattr("swaprt.autograd.head_products.CHUNK", 1)
             if program.deferring:
                 patch.setattr(weight_grads, "MIN_ELEMENTS", 64)
             try:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import chunks
 
 import swaprt
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.errors import PlacementError
 from swaprt.model.absent import is_away
 

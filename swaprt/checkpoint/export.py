@@ -18,10 +18,10 @@ from swaprt.checkpoint import shards
 from swaprt.checkpoint.format import Export
 from swaprt.checkpoint.reading import Reader
 from swaprt.errors import CheckpointError
+from swaprt.loading.conventions import Conventions
+from swaprt.loading.files import INDEX, SINGLE, on_host
 from swaprt.model import companions
 from swaprt.model.anatomy import State
-from swaprt.weights.conventions import Conventions
-from swaprt.weights.files import INDEX, SINGLE
 from swaprt.weights.store import Weights
 
 _EARLIER = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -89,7 +89,7 @@ def export(weights: Weights, conventions: Conventions, folder: Path) -> None:
 
     def values(tensor: Tensor) -> Tensor:
         world.state.progress += 1
-        return shards.on_host(borrowed.get(id(tensor), tensor))
+        return on_host(borrowed.get(id(tensor), tensor))
 
     def write() -> list[Shard]:
         tensors = (entry for portion in portions for entry in portion.make(values).items())

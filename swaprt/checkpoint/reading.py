@@ -9,12 +9,12 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from swaprt.checkpoint import format, shards
+from swaprt.checkpoint import format
 from swaprt.errors import CheckpointError
+from swaprt.loading.files import INDEX, SINGLE, Stored, TensorFiles, on_host
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
 from swaprt.support import tree
-from swaprt.weights.files import INDEX, SINGLE, Stored, TensorFiles
 
 
 class Reader:
@@ -47,7 +47,7 @@ class Reader:
 
     def check_base(self, name: str, tensor: Tensor) -> None:
         """`tensor` is the model's own value of a weight that the checkpoint has left out."""
-        if format.describe("", shards.on_host(tensor)) != self.manifest.left_out[name]:
+        if format.describe("", on_host(tensor)) != self.manifest.left_out[name]:
             raise CheckpointError(
                 f"{self.folder} was saved with frozen=False on another base: its {name} was not this model's. Build "
                 "the model from the base weights, and in the dtype, that it was trained with."

@@ -27,6 +27,7 @@ from swaprt.checkpoint import format, shards
 from swaprt.checkpoint.export import recipe_for_export
 from swaprt.checkpoint.format import Manifest, Part, Position, SavedOptimizer
 from swaprt.errors import CheckpointError, SwaprtError
+from swaprt.loading.files import on_host
 from swaprt.model import randomness
 from swaprt.weights import train_state
 from swaprt.weights.average import MovingAverage
@@ -95,7 +96,7 @@ class Saving:
         self._part = Part({}, {}, {}, {})
         for state in filter(weights.speaks_for, weights.anatomy.states):
             if state in self._left_out:
-                self._part.left_out[state.name] = format.describe("", shards.on_host(weights.contents(state.tensor)))
+                self._part.left_out[state.name] = format.describe("", on_host(weights.contents(state.tensor)))
                 self._world.state.progress += 1
                 continue
             own = train_state.read(state, list(weights.optimizers))._asdict()
@@ -117,7 +118,7 @@ class Saving:
                 recipe_for_export(weights),
             )
         if copy:
-            self._tensors = [(key, shards.on_host(tensor)) for key, tensor in self._tensors]
+            self._tensors = [(key, on_host(tensor)) for key, tensor in self._tensors]
         self._copied, self._limit = copy, shards.shard_bytes(weights)
 
     def _prepare(self, step: int) -> str:
@@ -145,7 +146,7 @@ class Saving:
 
     def _write(self) -> None:
         rank, part = self._world.rank, self._part
-        tensors = ((key, tensor if self._copied else shards.on_host(tensor)) for key, tensor in self._tensors)
+        tensors = ((key, tensor if self._copied else on_host(tensor)) for key, tensor in self._tensors)
         try:
             with shards.writing(self._folder):
                 self._data.mkdir(parents=True, exist_ok=True)

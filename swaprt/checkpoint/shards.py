@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -21,11 +20,6 @@ SHARD_BYTES = 256 << 20
 def shard_bytes(weights: Weights) -> int:
     swapper = weights.memory.swapper
     return SHARD_BYTES if swapper is None else min(SHARD_BYTES, swapper.store.window)
-
-
-def on_host(tensor: Tensor) -> Tensor:
-    """A contiguous copy: safetensors refuses tensors that share memory."""
-    return tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 @contextlib.contextmanager

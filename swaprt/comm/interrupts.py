@@ -25,7 +25,7 @@ class Interrupts:
         self._overdue = False
 
     @contextlib.contextmanager
-    def deferring(self) -> Iterator[None]:
+    def putting_off(self) -> Iterator[None]:
         """While a pipeline is open. A handler of the script's own stays."""
         on_main = threading.current_thread() is threading.main_thread()
         if on_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
-from swaprt.comm.survival import Changes, survives, surviving
+from swaprt.comm.transactions import Changes, survives, surviving
 from swaprt.comm.world import World
 from swaprt.errors import LostWorkerError
 from swaprt.model import randomness

@@ -56,7 +56,7 @@ class Statement(NamedTuple):
 
 
 class OpenStep(Protocol):
-    """Backward passes that `backward()` has left for later. See `driver.open_step`."""
+    """Backward passes that `backward()` has left for later. See `own_calls.open_step`."""
 
     @property
     def pending(self) -> bool:

@@ -15,7 +15,7 @@ import threading
 
 import torch.distributed as dist
 
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.comm.world import World
 from swaprt.support import patches, private
 from swaprt.support.signatures import Function

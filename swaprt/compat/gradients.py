@@ -15,21 +15,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt.comm import survival
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm import transactions
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.compat.splits import Share, between_calls, call_on, each_alone, shares_of
-from swaprt.driver.open_calls import reach_of
 from swaprt.errors import NoGradientError
+from swaprt.own_calls.open_calls import reach_of
 from swaprt.support import private, tree
 from swaprt.support.signatures import Function
 from swaprt.swap.slots import GradientSlot, Proxy
-from swaprt.weights import clipping, journal
+from swaprt.weights import clipping, edits
 from swaprt.weights.optimizers import parameters_of
 
 
 def backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequence[object]) -> object:
     splits = [split for split in between_calls() if split.weights.world.relay is None]
-    if any(split.calls.stepped for split in splits):
+    if any(split.calls.core.stepped for split in splits):
         if all(isinstance(root, Tensor) and not root.requires_grad for root in roots):
             raise NoGradientError(
                 "pipe.step has already run backward and added the gradients, so its loss has none. Remove the call "
@@ -42,7 +42,7 @@ def backward(run: Callable[[], object], roots: Sequence[object], wanted: Sequenc
         world.settle()
     if not reach.call:
         return run()
-    with survival.uncovered("backward()"), world.leaving_together("backward()", lambda: world.postponed):
+    with transactions.uncovered("backward()"), world.leaving_together("backward()", lambda: world.postponed):
         result = run()
     surviving("backward()", Changes.NOTHING, lambda: None)  # so that any mirrors have the gradients
     return result
@@ -203,12 +203,12 @@ def unscale(
 def clear(original: Function, owner: nn.Module | Optimizer, set_to_none: bool = True) -> object:
     """`zero_grad`, which a buddy may have to repeat."""
     _announce_a_change()
-    if journal.current is None:
+    if edits.listener is None:
         return original(owner, set_to_none)
 
     def repeat(weight: Tensor) -> None:
         weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
 
     weights = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
-    with journal.noting("zero_grad()", weights, repeat):
+    with edits.noting("zero_grad()", weights, repeat):
         return original(owner, set_to_none)

@@ -14,12 +14,12 @@ from swaprt.comm.world import World
 from swaprt.compat import collectives, gradients, methods, splits, state_dicts
 from swaprt.compat.plain_trainers import refuse_plain_trainers
 from swaprt.compat.splits import Split, together
-from swaprt.driver.calls import Calls
 from swaprt.driver.driver import Driver
 from swaprt.errors import UsageError
-from swaprt.formats.libraries import mergers_of, saver_of
 from swaprt.hooks.handle import Handle
 from swaprt.hooks.steps import Depth, Step, around_step
+from swaprt.loading.libraries import mergers_of, saver_of
+from swaprt.own_calls.calls import OwnCalls
 from swaprt.support import patches, private
 from swaprt.support.imports import when_imported
 from swaprt.support.signatures import Args, Function, Kwargs
@@ -93,7 +93,7 @@ class _Uncopyable:
 
 
 class Compatibility(Handle):
-    def __init__(self, driver: Driver, weights: Weights, calls: Calls) -> None:
+    def __init__(self, driver: Driver, weights: Weights, calls: OwnCalls) -> None:
         super().__init__()
         world, model, settings = weights.world, weights.anatomy.model, driver.planner.settings
         self._world, self._split = world, Split(driver.number, weights, calls)

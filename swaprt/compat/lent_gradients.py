@@ -11,7 +11,7 @@ import weakref
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.compat.splits import Share, Split, call_on
 from swaprt.hooks.handle import Handle
 from swaprt.model import absent

@@ -9,16 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.compat.plain_trainers import refuse_plain_trainers
 from swaprt.compat.splits import Split, each_alone, shares_in, spilling_to
 from swaprt.compat.state_dicts import with_weights_on_main
 from swaprt.errors import UsageError
 from swaprt.hooks.handle import Handle
+from swaprt.loading.conventions import Saver
 from swaprt.model import absent
-from swaprt.model.snapshot import ABSENT
+from swaprt.state.snapshot import ABSENT
 from swaprt.support.signatures import Function
-from swaprt.weights.conventions import Saver
 
 
 def convert(

@@ -12,8 +12,8 @@ from typing import NamedTuple, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt.driver.calls import Calls
 from swaprt.model.anatomy import State
+from swaprt.own_calls.calls import OwnCalls
 from swaprt.support import private
 from swaprt.support.signatures import Function
 from swaprt.weights.store import Weights
@@ -22,7 +22,7 @@ from swaprt.weights.store import Weights
 class Split:
     """The model keeps it alive, so that a script need not keep its `Pipeline`."""
 
-    def __init__(self, number: int, weights: Weights, calls: Calls) -> None:
+    def __init__(self, number: int, weights: Weights, calls: OwnCalls) -> None:
         self.number, self.weights, self.calls = number, weights, calls
         self.adopt: Function = lambda *_: None  # an optimizer, whose state must then move with the layers
         self.on_new_gradients: Callable[[], None] = lambda: None

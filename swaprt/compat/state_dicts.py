@@ -10,11 +10,11 @@ from typing import Any, TypeVar, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt.comm.survival import Changes, survives, surviving
+from swaprt.comm.transactions import Changes, survives, surviving
 from swaprt.compat.splits import Share, between_calls, call_on, shares_in, shares_of
 from swaprt.errors import RemoteValueError, UsageError
 from swaprt.model import absent
-from swaprt.model.snapshot import untouched
+from swaprt.state.snapshot import untouched
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.swap.slots import cell_of, on_the_host
 from swaprt.weights import masters

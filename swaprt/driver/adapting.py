@@ -15,15 +15,15 @@ from typing import Protocol, TypeVar
 from swaprt.driver.cache_keys import CacheKeys
 from swaprt.driver.planner import Planner
 from swaprt.errors import LinkError, PlacementError, SplitError, SwaprtError, UnreplicableError
-from swaprt.model.findings import Findings
 from swaprt.model.randomness import stream_seed
-from swaprt.model.snapshot import spell
 from swaprt.runtime.call import Call
 from swaprt.runtime.deployment import Blueprint, Deployment
 from swaprt.runtime.joining import Axes
 from swaprt.runtime.microbatches import Microbatch, doubled
 from swaprt.runtime.program import Program
 from swaprt.runtime.runner import Retry
+from swaprt.state.findings import Findings
+from swaprt.state.snapshot import spell
 from swaprt.support.signatures import BatchFunction
 
 T = TypeVar("T")
@@ -39,10 +39,6 @@ class Owner(Protocol):
     def finish_steps(self) -> None: ...
 
     def give_up_replicas(self, why: str) -> bool: ...
-
-
-class UncheckedPath(Exception):
-    """On all ranks: regrouped rows have taken a path on which that may matter. The call has left no trace."""
 
 
 class Adapter:
@@ -86,7 +82,7 @@ class Adapter:
                 raise
             return self._record(function, training, microbatch, in_use, learnt, seed)
         new = self._cache_keys.file(record, function, training, microbatch)
-        draft, planned = old.with_recording(new, in_use), function is planner.function and training == planner.training
+        draft, planned = old.with_recording(new, in_use), planner.is_planned_for(function, training)
         if not planned or not record.asks_more_than(old.record):
             owner.swap_in(draft)
             if owner.deployment.programs.get(new.number) is not None:
@@ -135,10 +131,8 @@ class Adapter:
                 if first.failure.message not in str(refusal):
                     refusal.args = (f"{first.failure.message} {refusal}",)
                 raise
-            if call.regrouped and start_over():
-                raise UncheckedPath
-            if call.trimmed:  # nothing is proved for the new path yet
-                call = replace(call, microbatches=[part.as_given() for part in call.microbatches], trimmed=False)
+            for rider in call.riders:
+                call = rider.after_setback(call, start_over)
             carrying = call.programs[first.microbatch].record.carrying
             ahead = replicated and max(call.counted, default=0) > first.microbatch
             if (ahead and (carrying.counters or carrying.common or carrying.unreplicable)) or (

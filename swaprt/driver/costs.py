@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from swaprt.autograd import weight_grads
 from swaprt.driver.hardware import Hardware
 from swaprt.driver.settings import Settings
-from swaprt.model import companions, weight_grads
+from swaprt.model import companions
 from swaprt.model.anatomy import Anatomy
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.problem import Host, Load, Problem, Rank, Rates, VisitCost, Weight
@@ -108,7 +109,7 @@ class Costs:
         calls = [self._call(visit, operator) for visit in record.visits]
         for call in calls:
             call.recomputable, call.stateful, call.alone = (call.unit in own for own in (recomputable, stateful, alone))
-            call.deferrable *= not record.overwrites
+            call.postponable *= not record.overwrites
         taken = 0 if settings.memory_budget or self.planning_only else record.outside_bytes  # from what was free
         return Problem(
             calls=calls,
@@ -122,7 +123,7 @@ class Costs:
             training=training,
             replicas=replicas,
             deterministic=settings.deterministic,
-            defers=not record.overwrites,
+            postpones=not record.overwrites,
             mirrored=bool(settings.redundancy) and len(self.ranks) > 1,
             near=self.hardware.near,
             far=self.hardware.far,
@@ -159,16 +160,16 @@ class Costs:
     def _call(self, visit: Visit, operator: float) -> VisitCost:
         work, rates = visit.work, self.hardware.rates
         least = weight_grads.least_elements(rates.overlapped)
-        deferred = [(flops, size) for elements, flops, size in work.products if elements >= least]
-        held = sum(size for _, size in deferred)
+        postponed = [(flops, size) for elements, flops, size in work.products if elements >= least]
+        held = sum(size for _, size in postponed)
         forward, backward = rates.seconds(work.forward), rates.seconds(work.backward)
         skipped = 0.0 if self.settings.compile else rates.seconds(work.tail)  # compiled code saves all at its end
-        share = work.backward.resized(sum(flops for flops, _ in deferred) / (work.backward.flops or 1))
+        share = work.backward.resized(sum(flops for flops, _ in postponed) / (work.backward.flops or 1))
         return VisitCost(
             visit.unit,
             forward=forward,
             backward=backward,
-            deferrable=min(backward, rates.seconds(Load(share.flops, held, len(deferred), share.by_dtype))),
+            postponable=min(backward, rates.seconds(Load(share.flops, held, len(postponed), share.by_dtype))),
             replay=visit.replayed * REPLAY_OPERATORS * operator,
             saved=work.saved,
             held=held,
@@ -198,9 +199,9 @@ def _outside_hint(outside: int, own: int) -> list[str]:
 def choose_microbatches(
     record: Record, sizes: Callable[[int], Sequence[float]], mesh: Mesh, settings: Settings, rates: Rates
 ) -> int:
-    """The count that balances the bubble, and any padding, against what every microbatch costs, however small it is.
+    """The count that balances the bubble, and the sizes, against what every microbatch costs, however small it is.
 
-    `sizes(count)` has the microbatches' sizes, as multiples of the recorded one's. Two stages a rank, or deferred
+    `sizes(count)` has the microbatches' sizes, as multiples of the recorded one's. Two stages a rank, or postponed
     weight gradients, about halve the bubble.
     """
     loads = [load for visit in record.visits for load in (visit.work.forward, visit.work.backward)]
@@ -210,7 +211,7 @@ def choose_microbatches(
 
     def seconds(count: int) -> float:
         own = sizes(count * replicas)
-        usual = max(own) if settings.padding is None else sum(own) / len(own)
+        usual = sum(own) / len(own)
         return (-(-len(own) // replicas) + idle) * (
             sum(rates.seconds(load.resized(usual)) for load in loads) + overhead
         )

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 from swaprt.driver.costs import Costs
 from swaprt.errors import PlacementError
-from swaprt.model.snapshot import state_keys
 from swaprt.plan.groups import inherited
 from swaprt.plan.pricing import holders
 from swaprt.plan.problem import Problem
 from swaprt.runtime.deployment import Blueprint, Deployment
 from swaprt.runtime.program import Binder, Program
+from swaprt.state.snapshot import state_keys
 from swaprt.support import progress
 from swaprt.support.sizes import format_bytes
 from swaprt.swap.memory import SwapPlan

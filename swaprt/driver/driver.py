@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from swaprt.checkpoint.format import Position
 from swaprt.comm.failures import over_budget_as_out_of_memory
 from swaprt.control.messages import Move, Order
-from swaprt.driver import calibration, cuts
+from swaprt.driver import calibration
 from swaprt.driver.adapting import Adapter
 from swaprt.driver.cache_keys import CacheKeys
 from swaprt.driver.deploy import deploy
@@ -25,8 +25,6 @@ from swaprt.driver.replicating import plan_for_survivors
 from swaprt.driver.trial import time_layers
 from swaprt.errors import ControlError, LinkError, OverBudgetError, PlacementError, UsageError
 from swaprt.model import randomness
-from swaprt.model.findings import Findings
-from swaprt.model.side_state import SideState
 from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
@@ -39,6 +37,8 @@ from swaprt.runtime.deployment import Blueprint
 from swaprt.runtime.microbatches import Microbatch, Microbatches
 from swaprt.runtime.runner import Runner
 from swaprt.runtime.trace import Trace
+from swaprt.state.findings import Findings
+from swaprt.state.side_state import SideState
 from swaprt.support import progress, tree
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights import sharding
@@ -60,7 +60,7 @@ class Driver:
         self.trace: Trace | None = None
         self._too_large = math.inf  # elements of a microbatch for which no plan was found
         self._proven: dict[tuple[int, int], int] = {}  # by plan and count: elements of one that fits
-        example = planner.cutter.largest(first.example, first.microbatches)
+        example = planner.divider.largest(first.example, first.microbatches)
         first = first.with_recording(cache_keys.file(first.record, planner.function, planner.training, example))
         self.deployment, _ = deploy(first, None, planner.costs, weights)
         planner.announce(first)
@@ -99,16 +99,6 @@ class Driver:
         stream, side = (self.position.seed, 0, 0), self.side_state(planner.function)
         return Call(planner.function, planner.training, parts, programs, stream, rules=self._settings.reduce, side=side)
 
-    def loss_depends_on_the_cut(self) -> bool:
-        """Uneven labels get a warning of their own."""
-        example, settings, call = self.blueprint.example, self._settings, self.call_on_the_example()
-        if settings.loss_fn is None or isinstance(example, Microbatches) or len(call.microbatches) < 2:
-            return False
-        uneven = settings.averages_rows and microbatches.has_uneven_labels(example, call.microbatches)
-        if any(self._world.exchange("looking at the labels", bool, uneven)):
-            return False
-        return cuts.loss_depends_on_the_cut(self.runner, self._weights, self.deployment, settings, call)
-
     @progress.doing("timing the layers")
     def calibrate(self) -> None:
         """Plan again with measured times, and move if that gains."""
@@ -120,7 +110,7 @@ class Driver:
             planner.costs, samples = replace(costs, swap_bandwidth=min(filter(None, found)), host=host), []
         else:
             call, count = self.call_on_the_example(), calibration.microbatches(self.plan) * self.plan.replicas
-            largest = planner.cutter.largest(self.blueprint.example, self.blueprint.microbatches)
+            largest = planner.divider.largest(self.blueprint.example, self.blueprint.microbatches)
             call = replace(call, microbatches=[largest] * count, programs=call.programs[:1] * count)
             has_loss = self._settings.loss_fn is not None
             rounds = self.adapter.persist(
@@ -260,8 +250,8 @@ class Driver:
         return self._cut_finer(batch, parts)
 
     def _may_cut(self, batch: object, parts: list[Microbatch]) -> bool:
-        cutter = self.planner.cutter
-        return cutter.may_choose(batch) and parts[0].size > 1 and cutter.finest(batch, 2 * len(parts)) > len(parts)
+        divider = self.planner.divider
+        return divider.may_choose(batch) and parts[0].size > 1 and divider.finest(batch, 2 * len(parts)) > len(parts)
 
     def _could_outgrow(self, microbatch: Microbatch) -> bool:
         """Attention grows with the square of a length."""
@@ -272,9 +262,9 @@ class Driver:
         )
 
     def _cut_finer(self, batch: object, coarse: list[Microbatch]) -> list[Microbatch]:
-        parts, cutter = coarse, self.planner.cutter
+        parts, divider = coarse, self.planner.divider
         while True:
-            parts = cutter.split(batch, cutter.finest(batch, 2 * len(parts)))
+            parts = divider.split(batch, divider.finest(batch, 2 * len(parts)))
             try:
                 self._plan_for_finer(batch, parts)
                 break

@@ -11,7 +11,6 @@ from swaprt.driver.costs import choose_microbatches
 from swaprt.driver.planner import Planner
 from swaprt.errors import LinkError, PlacementError, TooFewLayersError, UsageError
 from swaprt.model.anatomy import Anatomy, why_sealed
-from swaprt.model.findings import Findings
 from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
@@ -20,6 +19,7 @@ from swaprt.plan.search import check_fits
 from swaprt.runtime.deployment import Blueprint, Workload
 from swaprt.runtime.microbatches import Microbatches, batch_size
 from swaprt.split.record import Record
+from swaprt.state.findings import Findings
 
 # Opening a layer must gain this much, since it makes replay slower and the plan harder to read.
 OPENING_GAIN, OPENING_SECONDS = 0.025, 0.002
@@ -47,10 +47,9 @@ def plan_afresh(planner: Planner, workload: Workload, pins: Mapping[str, int]) -
 def _first_workload(
     planner: Planner, example: object, mesh: Mesh, pins: Mapping[str, int], known: Findings
 ) -> Workload:
-    settings, named, cutter, stages = planner.settings, planner.anatomy.named, planner.cutter, mesh.stages
-    if cutter.padding is not None:
-        cutter.padding.require_mask(example)
-    if cutter.may_choose(example):
+    settings, named, divider, stages = planner.settings, planner.anatomy.named, planner.divider, mesh.stages
+    divider.check(example)
+    if divider.may_choose(example):
         count = min(batch_size(example), mesh.replicas * (4 * stages if stages > 1 else 1))
     else:
         count = len(cast(Microbatches, example)) if settings.microbatches == "auto" else int(settings.microbatches)
@@ -59,25 +58,26 @@ def _first_workload(
     try:
         workload = planner.workload(example, count, mesh, opened, frozenset(pins), known)
     except Exception as error:
-        if isinstance(error, LinkError) or (coarser := cutter.finest(example, count, failed=True)) == count:
+        if isinstance(error, LinkError) or (coarser := divider.finest(example, count, failed=True)) == count:
             raise
         workload = planner.workload(example, coarser, mesh, opened, frozenset(pins), known)
         return planner.opened_for(workload, pins)
     workload = planner.opened_for(workload, pins)
-    if not cutter.may_choose(example) or (stages == 1 and cutter.padding is None):
+    if not divider.may_choose(example) or (stages == 1 and divider.is_even):
         return workload
 
     def sizes(count: int) -> list[float]:
-        return [part.elements() / workload.elements for part in cutter.split(example, count)]
+        own = [part.elements() / workload.elements for part in divider.split(example, count)]
+        return [max(own)] * len(own) if divider.is_even else own
 
     count = choose_microbatches(workload.record, sizes, mesh, settings, planner.costs.hardware.nominal)
     return planner.divided(workload, count)
 
 
 def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> Blueprint:
-    """While activations lack room, cut finer, and then run long rows in tiles. Then open layers for balance."""
-    draft, cutter = _with_enough_layers(planner, workload, pins), planner.cutter
-    while cutter.may_choose(draft.example) and _short_of_activations(draft.plan):
+    """While activations lack room, divide finer, and then try any other remedy. Then open layers for balance."""
+    draft, divider = _with_enough_layers(planner, workload, pins), planner.divider
+    while divider.may_choose(draft.example) and _short_of_activations(draft.plan):
         count = min(
             draft.microbatches * (2 if draft.plan.fits and not draft.plan.swaps else 4), batch_size(draft.example)
         )
@@ -89,7 +89,7 @@ def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> B
         if draft.plan.fits and finer.plan.seconds > draft.plan.seconds:
             break
         draft = finer
-    if not draft.plan.fits and planner.start_tiling(draft):
+    if not draft.plan.fits and any(remedy(planner, draft) for remedy in planner.remedies):
         draft = _with_enough_layers(planner, planner.recorded_again(draft), pins)
     balances = draft.mesh.stages > 1 and not draft.plan.policy.group  # loops of short stages are even already
     return _opened_for_balance(planner, draft, pins) if balances else draft
@@ -97,7 +97,7 @@ def _fitting(planner: Planner, workload: Workload, pins: Mapping[str, int]) -> B
 
 def _may_gain(planner: Planner, draft: Blueprint, count: int, pins: Mapping[str, int]) -> bool:
     """Whether so many microbatches are worth a recording, by one that is only scaled to their rows."""
-    elements = planner.cutter.largest(draft.example, count).elements()
+    elements = planner.divider.largest(draft.example, count).elements()
     record = draft.record.resized(elements / draft.elements)
     estimate = _planned(planner, replace(draft, microbatches=count, elements=elements, record=record), pins)
     return estimate.plan.seconds < (1 + SCALING_ERROR) * draft.plan.seconds

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from swaprt.control.messages import Order
-from swaprt.driver.open_step import Standing
 from swaprt.errors import OutOfStepError
 
 
@@ -16,13 +15,9 @@ class Opening(NamedTuple):
     scale: float
     recordings: list[int | None]  # the number of the one that serves each kind of microbatch, if there is one
     order: Order | None  # only rank 0 gets any
-    captures: list[int]  # the lengths of the containers that the script's hooks fill
     meters: int  # tables in the function's `SideState`
-    ordered: bool  # its microbatches must run in their own order
-    ungrouped: bool  # its rows must stay in their microbatches
-    undivided: bool  # its one microbatch must not run in parts
     seed: int  # from the script's random state, for a call without gradients
-    standing: Standing | None  # if its backward comes later, and it has a recording
+    notes: list[Any]  # by feature
 
 
 def compare(openings: Sequence[Opening], name: str, step: int) -> None:

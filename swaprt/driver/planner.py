@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from swaprt.control.messages import Adoption, PlanRequest
-from swaprt.driver import cuts, recording
+from swaprt.driver import recording
 from swaprt.driver.costs import Costs, choose_parts
-from swaprt.driver.cutting import Cutter
+from swaprt.driver.dividing import Divider
 from swaprt.driver.settings import aliases, all_names
 from swaprt.errors import LinkError, PlacementError, UnreplicableError
-from swaprt.hooks.handle import Handle
 from swaprt.model.anatomy import why_sealed
-from swaprt.model.findings import Findings
-from swaprt.model.side_state import DeclaresSideState, SideState, side_state_of
 from swaprt.plan import ordering
 from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
@@ -26,12 +23,13 @@ from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
 from swaprt.plan.search import MARGIN, check_fits
 from swaprt.plan.timings import Sample, calibrated, is_convincing
-from swaprt.runtime import padding
 from swaprt.runtime.deployment import Blueprint, Headroom, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size
 from swaprt.runtime.replicas import unreplicable
-from swaprt.split import tiles
+from swaprt.split.dry_run import DryRun
 from swaprt.split.record import Record
+from swaprt.state.findings import Findings
+from swaprt.state.side_state import DeclaresSideState, SideState, side_state_of
 from swaprt.support import progress, tree
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.optimizers import parameters_of
@@ -48,15 +46,21 @@ def _activations(record: Record) -> int:
 class Planner:
     """Every rank calls each method. Plans are made for `function`; other functions run under them as they can."""
 
-    def __init__(self, number: int, weights: Weights, costs: Costs, function: BatchFunction) -> None:
+    def __init__(
+        self, number: int, weights: Weights, costs: Costs, function: BatchFunction, divider: type[Divider]
+    ) -> None:
         self.number, self.costs, self.function = number, costs, function
         self._weights, self._world, self.anatomy = weights, weights.world, weights.anatomy
         self.settings, self.training = costs.settings, costs.settings.training
-        self.tiled: Handle | None = None
+        self.remedies: list[Callable[[Planner, Workload], bool]] = []  # if none fits. True calls for a new recording.
         own = weakref.proxy(self)
-        self.cutter = Cutter(
-            weights.world, self.settings, lambda part: cuts.raises_on(weights, function, own.side_state(function), part)
-        )
+        self.divider = divider(weights.world, self.settings, lambda part: own.dry_run(part).fails())
+
+    def is_planned_for(self, function: BatchFunction, training: bool) -> bool:
+        return function is self.function and training == self.training
+
+    def dry_run(self, part: Microbatch) -> DryRun:
+        return recording.dry_run(self._weights, self.function, self.side_state(self.function), part)
 
     def side_state(self, function: BatchFunction, replicated: bool = False) -> SideState:
         side = side_state_of(function, self.anatomy, averages=not replicated)
@@ -104,32 +108,12 @@ class Planner:
         findings: Findings,
         tentative: bool = False,
     ) -> Workload:
-        largest = max(parts := self.cutter.split(example, microbatches), key=Microbatch.elements)
-        with cuts.blaming_the_cut(self._weights, self.function, self.side_state(self.function), example, parts):
+        largest = max(parts := self.divider.split(example, microbatches), key=Microbatch.elements)
+        with self.divider.explaining_errors(lambda part: self.dry_run(part).fails(), example, parts):
             record = self.record(self.function, largest, self.training, opened, findings, pinned, mesh, 0, tentative)
-        self.cutter.note_working(largest)
+        self.divider.note_working(largest)
         shapes = ", ".join(dict.fromkeys(str(tuple(t.shape)) for t in tree.tensors(largest.leaves) if t.dim()))
         return Workload(example, microbatches, mesh, largest.elements(), shapes, record, record.findings, pinned)
-
-    @progress.doing("looking for modules that can take a long row in tiles")
-    def start_tiling(self, workload: Workload) -> bool:
-        """Run token-wise modules in tiles from now on. False if there are none, or if they are run so already."""
-        if self.tiled is not None:
-            return False
-        part = self.cutter.largest(workload.example, workload.microbatches)
-        trial = cuts.trial_on(self._weights, self.function, self.side_state(self.function), part)
-        widths = self._world.from_main("looking for modules to tile", dict[str, int], trial.token_wise)
-        if widths:
-            self.tiled = tiles.install(self.anatomy.model, widths)
-            hint = (
-                f"{len(widths)} modules that treat each token alone, such as {min(widths)}, run in tiles of a long row."
-            )
-            self.costs = replace(self.costs, hints=(*self.costs.hints, hint))
-        return bool(widths)
-
-    def stop_tiling(self) -> None:
-        if self.tiled is not None:
-            self.tiled.remove()
 
     def recorded_again(self, workload: W, opening: Collection[str] = (), tentative: bool = False) -> W:
         opened = {*workload.record.opened, *opening}
@@ -146,17 +130,17 @@ class Planner:
 
     def divided(self, workload: W, count: int) -> W:
         """Into at most `count` microbatches. A recording also shows whether the function takes so few rows."""
-        example, cutter, tried = workload.example, self.cutter, None
-        largest = cutter.largest(example, count)
-        if cutter.is_untried(largest.size) and not workload.record.real_bytes:
+        example, divider, tried = workload.example, self.divider, None
+        largest = divider.largest(example, count)
+        if divider.is_untried(largest.size) and not workload.record.real_bytes:
             try:
                 tried = self.recorded_again(replace(workload, microbatches=min(count, batch_size(example))), (), True)
             except LinkError:
                 raise
-            except Exception:  # the cutter finds out why
+            except Exception:  # the divider finds out why
                 tried = None
-        count = cutter.finest(example, count)
-        size = cutter.largest(example, count).elements()
+        count = divider.finest(example, count)
+        size = divider.largest(example, count).elements()
         known = next((own for own in (tried, workload) if own is not None and own.elements == size), None)
         return (
             replace(known, microbatches=count) if known else self.recorded_again(replace(workload, microbatches=count))
@@ -172,12 +156,11 @@ class Planner:
         return workload
 
     def problem(self, workload: Workload, pins: Mapping[str, int], times: Times) -> Problem:
-        example, count, settings = workload.example, workload.microbatches, self.settings
+        example, count = workload.example, workload.microbatches
         problem = self.costs.problem(workload.record, count, self.training, workload.written, workload.mesh)
         problem = problem.with_activations(workload.headroom.memory).timed(times)
         limits = [workload.limits.get(place, rank.budget) for place, rank in enumerate(problem.ranks)]
-        parts = self.cutter.split(example, count)
-        suggests = settings.padding is None and settings.loss_fn is not None
+        parts = self.divider.split(example, count)
         return replace(
             problem,
             ranks=[replace(rank, budget=limit) for rank, limit in zip(problem.ranks, limits, strict=True)],
@@ -190,7 +173,7 @@ class Planner:
             parts=(in_parts := self._parts(workload)),
             accumulating=(accumulating := in_parts <= 1 and self._is_called_row_by_row(workload)),
             schedule="auto" if accumulating else problem.schedule,
-            hints=problem.hints + (padding.hint(example, count) if suggests else []),
+            hints=problem.hints + self.divider.hints(example, count),
         )
 
     def _is_called_row_by_row(self, workload: Workload) -> bool:
@@ -209,7 +192,7 @@ class Planner:
         several = isinstance(workload.example, Microbatches) and workload.microbatches > 1
         if not (of_a_trainer or called) or several or settings.deterministic or workload.mesh.replicas > 1:
             return of_a_trainer
-        batch, rates = self.cutter.largest(workload.example, 1), self.costs.hardware.nominal
+        batch, rates = self.divider.largest(workload.example, 1), self.costs.hardware.nominal
         growth = batch.elements() / (workload.elements or 1)
         parts = choose_parts(workload.record, batch.size, growth, workload.mesh.stages, rates)
         return parts if parts > 1 else of_a_trainer

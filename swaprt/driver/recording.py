@@ -10,12 +10,13 @@ from torch import Tensor
 
 from swaprt.errors import UsageError
 from swaprt.model import companions
-from swaprt.model.findings import Findings
-from swaprt.model.side_state import SideState
 from swaprt.profiler.standins import contents
 from swaprt.runtime.microbatches import Microbatch
 from swaprt.split.discovery import Discovery
+from swaprt.split.dry_run import DryRun
 from swaprt.split.record import Record
+from swaprt.state.findings import Findings
+from swaprt.state.side_state import SideState
 from swaprt.support import progress
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.lending import Loans
@@ -60,15 +61,15 @@ def record(
                     device,
                     function,
                     batch,
-                    fetch,
-                    advance,
+                    side,
                     set(opened),
                     findings,
-                    pinned,
-                    replicated,
-                    side,
+                    fetch,
                     seed,
-                    tentative,
+                    advance=advance,
+                    pinned=pinned,
+                    replicated=replicated,
+                    tentative=tentative,
                 ).record()
         finally:
             loans.end()
@@ -83,3 +84,8 @@ def record(
         weights.origins.forget(state.name for state in anatomy.parameters if state.tensor.requires_grad)
     weights.origins.forget(anatomy.states[index].name for index in made.findings.written)
     return made
+
+
+def dry_run(weights: Weights, function: BatchFunction, side: SideState, part: Microbatch) -> DryRun:
+    """On this rank alone, which therefore has no real weights to offer."""
+    return DryRun(weights.anatomy, weights.world.device.torch, function, part.build(), side)

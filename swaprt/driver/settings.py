@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from swaprt.errors import PlacementError, UsageError
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.side_state import DeclaresSideState
 from swaprt.plan.groups import check_rank, expand, without_aliases
 from swaprt.plan.problem import SCHEDULES
 from swaprt.profiler.optimizers import needs_closure
 from swaprt.runtime.losses import Rules, check_rules
+from swaprt.state.side_state import DeclaresSideState
 from swaprt.support import arguments, private
 from swaprt.support.signatures import BatchFunction
 from swaprt.weights.optimizers import inseparable

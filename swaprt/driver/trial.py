@@ -10,8 +10,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from swaprt.driver import calibration
-from swaprt.model import captures
-from swaprt.model.snapshot import Snapshot, untouched
 from swaprt.plan.problem import Seconds
 from swaprt.runtime import stopwatch
 from swaprt.runtime.call import Call
@@ -19,6 +17,8 @@ from swaprt.runtime.deployment import Deployment
 from swaprt.runtime.losses import Losses
 from swaprt.runtime.results import Collector
 from swaprt.runtime.runner import Runner
+from swaprt.state import captures
+from swaprt.state.snapshot import Snapshot, untouched
 from swaprt.weights.store import Weights
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from swaprt.compat.methods import wrap
+from swaprt.driver import probing
+from swaprt.driver.probing import Work
 from swaprt.hooks.calls import intercept
 from swaprt.hooks.handle import Handle
 from swaprt.job import init
-from swaprt.model import probing
-from swaprt.model.probing import Work
 from swaprt.support.signatures import Args, Function, Kwargs
 
 Splitter = Callable[[nn.Module, Work, tuple[Args, Kwargs]], None]

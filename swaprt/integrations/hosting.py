@@ -19,8 +19,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swaprt.batching.padding.masks import Tentative
 from swaprt.checkpoint.format import Position
-from swaprt.comm import survival
+from swaprt.comm import transactions
 from swaprt.compat import splits
 from swaprt.compat.collectives import barrier
 from swaprt.compat.lent_gradients import LentGradients
@@ -29,10 +30,9 @@ from swaprt.hooks.handle import Handle
 from swaprt.integrations import first_use
 from swaprt.integrations.first_use import Probe
 from swaprt.job import init
-from swaprt.model import deferral
+from swaprt.loading import deferral
 from swaprt.pipeline import Pipeline
 from swaprt.runtime.microbatches import Microbatches
-from swaprt.runtime.padding import Tentative
 from swaprt.support import patches, whole_files
 from swaprt.support.signatures import BatchFunction, Function
 from swaprt.weights.masters import keep_masters
@@ -112,8 +112,8 @@ class Host:
             self.pipeline = Pipeline(model, function, example=example, optimizer=optimizers, **options, **more)
             self.pipeline._cleanup.enter_context(LentGradients(splits.living[self.pipeline._driver.number]))
             self._built_for, self._example = [model, function, *optimizers], example
-            if (transactions := survival.active()) is not None:
-                transactions.on_recovery.append(self._renumbered)
+            if transactions.current is not None:
+                transactions.current.on_recovery.append(self._renumbered)
             while self._waiting:
                 self._waiting.pop(0)()
         return self.pipeline
@@ -179,7 +179,7 @@ class Host:
 
 def advise_on_overlap(pipeline: Pipeline, batches: int, setting: str) -> None:
     """After a trainer's first step."""
-    overlaps = batches >= 2 * len(pipeline.plan.ranks) - 1 or pipeline._parts.calls.overlap.used
+    overlaps = batches >= 2 * len(pipeline.plan.ranks) - 1 or pipeline._assembly.parts.used
     if not overlaps and pipeline._world.is_main:
         advice = f"swaprt: these ranks overlap only across accumulated batches. For speed, raise {setting}."
         print(advice, file=sys.stderr, flush=True)

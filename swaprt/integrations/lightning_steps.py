@@ -20,7 +20,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor, nn
 
 from swaprt.checkpoint.format import Position
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.compat import state_dicts
 from swaprt.compat.methods import wrap
 from swaprt.compat.splits import shares_in, spilling_to
@@ -32,9 +32,9 @@ from swaprt.integrations.lightning_stopping import saving_when_stopped
 from swaprt.integrations.stopping import Stopping
 from swaprt.job import init
 from swaprt.model.meters import is_metric
-from swaprt.model.side_state import DeclaresSideState
 from swaprt.pipeline import Pipeline
 from swaprt.runtime.microbatches import Microbatches
+from swaprt.state.side_state import DeclaresSideState
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from swaprt.comm.survival import Changes, survives
+from swaprt.comm.transactions import Changes, survives
 from swaprt.compat.splits import call_on, shares_in
 from swaprt.model.absent import is_away
 

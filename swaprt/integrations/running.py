@@ -10,11 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from swaprt.errors import UsageError
-from swaprt.formats import deferring
 from swaprt.integrations.hosting import check_options
 from swaprt.integrations.lightning_stopping import saving_when_stopped
 from swaprt.integrations.stopping import Stopping
-from swaprt.model import deferral
+from swaprt.loading import deferral, loaders
 from swaprt.remote import crew, leading, models, packing, updates
 from swaprt.remote.choosing import Chooser
 from swaprt.support import patches, versions
@@ -29,8 +28,8 @@ def install(options: Kwargs, find_workers: Callable[[], crew.Crew | None]) -> Ch
     """For the rest of the process. `options` are `Pipeline`'s."""
     check_options(options)
     chooser = leading.install(options, find_workers)
-    deferring.on_load = chooser.loaded.add
-    patches.for_good.enter_context(deferring.deferred())
+    loaders.on_load = chooser.loaded.add
+    patches.for_good.enter_context(loaders.deferred())
     for library in versions.RANGES:
         when_imported(library, lambda module: versions.require(module.__name__))
     when_imported("accelerate.accelerator", _in_accelerate)
@@ -53,7 +52,7 @@ def _load_model(original: Function, model: nn.Module, file: object, strict: bool
     """A model that is still in its files takes the checkpoint's in their place, so that no rank reads all of it."""
     if not any(map(deferral.pending_of, model.parameters())) and not models.having(list(model.parameters())):
         return original(model, file, strict, **options)
-    saved, own = deferring.tensors_in([str(file)]), model.state_dict(keep_vars=True)
+    saved, own = loaders.tensors_in([str(file)]), model.state_dict(keep_vars=True)
     by_tensor = {id(own[name]): tensor for name, tensor in saved.items() if name in own}  # a tied one is there once
     return model.load_state_dict({k: by_tensor[id(t)] for k, t in own.items() if id(t) in by_tensor} | saved, strict)
 

@@ -16,18 +16,18 @@ from torch import Tensor, nn
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from swaprt.checkpoint.format import Position
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.compat import collectives, state_dicts
 from swaprt.compat.methods import wrap
 from swaprt.compat.splits import shares_in, spilling_to
 from swaprt.errors import UsageError
-from swaprt.formats.deferring import deferred
-from swaprt.formats.libraries import saver_of
 from swaprt.integrations import first_use, references, updates
 from swaprt.integrations.first_use import Probe
 from swaprt.integrations.hosting import Host, check_options, mapped_files
 from swaprt.integrations.one_process import OnlyProcess, as_one_process, count_one_process
 from swaprt.job import init, share_random_state
+from swaprt.loading.libraries import saver_of
+from swaprt.loading.loaders import deferred
 from swaprt.pipeline import Pipeline
 from swaprt.support.signatures import Kwargs
 

@@ -17,18 +17,18 @@ import accelerate
 import transformers
 from torch import Tensor, nn
 
+from swaprt.batching.padding import masks
 from swaprt.checkpoint.format import Position
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.errors import LinkError, OverBudgetError
 from swaprt.integrations import updates
 from swaprt.integrations.hosting import advise_on_overlap
 from swaprt.integrations.one_process import refuse_conflicts
-from swaprt.model import captures
 from swaprt.remote import code, packing
 from swaprt.remote.choosing import Chooser, say
 from swaprt.remote.models import SplitModel
-from swaprt.runtime import padding
 from swaprt.runtime.microbatches import Microbatches
+from swaprt.state import captures
 from swaprt.support import private
 from swaprt.support.tracebacks import is_users
 
@@ -135,7 +135,7 @@ class _Unchanged(updates.WholeUpdates):
             model = self._split(batches)
         if model is None:
             return self._run_one_by_one(batches)
-        on_the_host = padding.on_the_host(Microbatches(batches), model.split.weights.world.device)
+        on_the_host = masks.on_the_host(Microbatches(batches), model.split.weights.world.device)
         ending = self.accelerator.gradient_state.end_of_dataloader, self.accelerator.gradient_state.remainder
         model.cargo.send_only(self.state, type(self.state), vars(self.state).keys() - {"log_history"}, {})
         loss = model.everywhere(_step, on_the_host, position, scaler.get_scale() if scaler else 1.0, ending)
@@ -155,7 +155,7 @@ class _Unchanged(updates.WholeUpdates):
         chooser, cls = self._chooser, next(filter(_is_installed, self._own_class.__mro__))
         chooser.trained.add(self.model)
         options = {
-            "padding": padding.Tentative("attention_mask"),
+            "padding": masks.Tentative("attention_mask"),
             "replicas": 1 if chooser.options.get("placement") else "auto",
             "reduce": {"loss": "sum"},
             **updates.compile_option(self.args),

@@ -21,9 +21,9 @@ from swaprt import job
 from swaprt.checkpoint.format import Position
 from swaprt.integrations.longest import longest_batch
 from swaprt.integrations.stopping import Stopping
-from swaprt.model.contents import LONG
 from swaprt.model.meters import is_metric
-from swaprt.model.side_state import DeclaresSideState
+from swaprt.state.contents import LONG
+from swaprt.state.side_state import DeclaresSideState
 from swaprt.support import patches, tree, versions
 from swaprt.support.signatures import Args, Kwargs
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from swaprt.model import absent
 from swaprt.model.anatomy import Anatomy, State
-from swaprt.model.contents import is_opaque
 from swaprt.support import private
+from swaprt.support.opaque import is_opaque
 
 TABLE = 256  # elements. A companion of no more is a table of codes or a number, which weights may share.
 DEPTH = 3

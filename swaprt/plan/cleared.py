@@ -23,12 +23,12 @@ def cleared_peak(problem: Problem, placement: Placement, price: Price, rank: int
         highest = max(highest, peak - absent)
         if kind in (FORWARD, RECOMPUTE) or microbatch:
             continue
-        deferring = split and price.stages[stage].deferrable > 0
+        postponing = split and price.stages[stage].postponable > 0
         for call in reversed(parts[stage][1]):
             for index in problem.uses.get(call.unit, ()):
-                if kind != BACKWARD or not (deferring and problem.weights[index].direct):
+                if kind != BACKWARD or not (postponing and problem.weights[index].direct):
                     absent -= missing.pop(index, 0)
             highest = max(highest, peak - absent)
-            held = call.held if deferring else 0
+            held = call.held if postponing else 0
             peak -= max(0, call.saved - held) if kind == BACKWARD else held
     return min(price.peak[rank], price.resident[rank] + problem.everywhere + highest)

@@ -48,7 +48,7 @@ def make_stages(problem: Problem, placement: Placement, only: int | None = None)
             rank,
             forward=(sum(call.forward for call in calls) + replay + problem.overhead) / speed,
             backward=(sum(call.backward for call in calls) + problem.overhead) / speed,
-            deferrable=sum(call.deferrable for call in calls) / speed,
+            postponable=sum(call.postponable for call in calls) / speed,
             latency=problem.link(stages[-1].rank, rank).seconds(entry.incoming) if index else 0.0,
             held=sum(call.held for call in calls),
             recompute=sum(call.again for call in calls if call.revived) / speed,
@@ -75,7 +75,7 @@ def _take_turns(stages: Sequence[Stage], problem: Problem, parts: Sequence[tuple
             users.setdefault((rank, weight), []).append(index)
     for indices in sorted((indices for indices in users.values() if len(indices) > 1), reverse=True):
         for index in indices:  # the earliest stage to wait for comes last, and stays
-            stages[index].behind, stages[index].deferrable = indices[0], 0.0
+            stages[index].behind, stages[index].postponable = indices[0], 0.0
 
 
 def _add_memory(
@@ -104,7 +104,7 @@ def time_in_parts(problem: Problem, placement: Placement, whole: bool) -> Timeli
     size = problem.microbatches / problem.parts
 
     def resized(call: VisitCost) -> VisitCost:
-        times = {name: getattr(call, name) * size for name in ("forward", "backward", "deferrable")}
+        times = {name: getattr(call, name) * size for name in ("forward", "backward", "postponable")}
         return call.but(**times, incoming=int(call.incoming * size))
 
     stages = make_stages(problem.but(calls=list(map(resized, problem.calls))), placement)

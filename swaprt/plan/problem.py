@@ -136,10 +136,10 @@ class VisitCost:
     unit: str
     forward: float = 0.0
     backward: float = 0.0  # all of it
-    deferrable: float = 0.0  # the part of backward that only makes weight gradients
+    postponable: float = 0.0  # the part of backward that only makes weight gradients
     replay: float = 0.0  # what a later stage spends to skip it
     saved: int = 0
-    held: int = 0  # until the deferrable part has run
+    held: int = 0  # until the postponable part has run
     forward_temp: int = 0
     backward_temp: int = 0
     gradient_temp: int = 0  # what a weight's gradient takes on its way into `.grad`, even if it is `direct`
@@ -200,7 +200,7 @@ class Usage:
         }
 
 
-Seconds = tuple[float, float, float]  # forward, all of backward, and the deferrable part of backward
+Seconds = tuple[float, float, float]  # forward, all of backward, and the postponable part of backward
 
 
 @dataclass
@@ -248,7 +248,7 @@ class Problem:
     divisible: bool = True  # the batch could be cut into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times
     mirrored: bool = False  # each rank's state is kept on another one's host too
-    defers: bool = True  # weight gradients may be computed late
+    postpones: bool = True  # weight gradients may be computed late
     measured: bool = False  # times come from a clock, not from counts
 
     @property
@@ -274,8 +274,8 @@ class Problem:
     def times(self) -> Times:
         units = dict.fromkeys(self.units(), (0.0, 0.0, 0.0))
         for call in self.calls:
-            forward, backward, deferrable = units[call.unit]
-            units[call.unit] = forward + call.forward, backward + call.backward, deferrable + call.deferrable
+            forward, backward, postponable = units[call.unit]
+            units[call.unit] = forward + call.forward, backward + call.backward, postponable + call.postponable
         return Times(units, [rank.speed for rank in self.ranks])
 
     def with_activations(self, factor: float) -> Problem:
@@ -298,10 +298,10 @@ class Problem:
         for call in self.calls:
             if name := owner[call.unit]:
                 parts = zip(
-                    times.units[name], (call.forward, call.backward, call.deferrable), totals[name], strict=True
+                    times.units[name], (call.forward, call.backward, call.postponable), totals[name], strict=True
                 )
                 f, b, w = (whole * (part / total if total else 1 / members[name]) for whole, part, total in parts)
-                call = replace(call, forward=f, backward=b, deferrable=min(w, b) * self.defers)
+                call = replace(call, forward=f, backward=b, postponable=min(w, b) * self.postpones)
             calls.append(call)
         ranks = [replace(rank, speed=speed) for rank, speed in zip(self.ranks, times.speeds, strict=True)]
         return replace(self, calls=calls, ranks=ranks, measured=True)

@@ -114,9 +114,9 @@ class Monitor:
             scaled = [(sample, speed / self._slowdown(rank, sample)) for sample in samples]
             for unit in {unit for sample in samples for unit in sample}:
                 seen = [[part * scale for part in sample[unit]] for sample, scale in scaled if unit in sample]
-                forward, backward, deferrable = map(median, zip(*seen, strict=True))
+                forward, backward, postponable = map(median, zip(*seen, strict=True))
                 if abs(forward + backward - sum(units[unit][:2])) > DRIFT * sum(units[unit][:2]):
-                    units[unit] = forward, backward, deferrable
+                    units[unit] = forward, backward, postponable
             slowdowns[rank] = median(speed * _load(sample, sample) / _load(units, sample) for sample in samples)
         common = fmean(slowdowns.values()) if slowdowns else 1.0
         factors = [slowdowns.get(rank, common) if by_rank else common for rank in range(len(self._expected.speeds))]

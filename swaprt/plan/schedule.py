@@ -32,7 +32,7 @@ class Stage:
     rank: int
     forward: float = 0.0
     backward: float = 0.0  # all of it
-    deferrable: float = 0.0
+    postponable: float = 0.0
     latency: float = 0.0  # of a transfer between the stage before and this one
     saved: int = 0
     held: int = 0
@@ -80,13 +80,13 @@ def duration(stage: Stage, kind: int, split: bool) -> float:
     """A backward pass includes its recomputation."""
     if kind in (FORWARD, RECOMPUTE):
         return max(stage.forward if kind == FORWARD else stage.recompute, INSTANT)
-    deferred = stage.deferrable if split else 0.0
-    return max(stage.backward - deferred if kind == BACKWARD else deferred, INSTANT)
+    postponed = stage.postponable if split else 0.0
+    return max(stage.backward - postponed if kind == BACKWARD else postponed, INSTANT)
 
 
 def memory(stage: Stage, kind: int, split: bool) -> tuple[int, int]:
     """By how much an action raises the bytes of activations at its peak, and for good."""
-    held = stage.held if split and stage.deferrable > 0 else 0
+    held = stage.held if split and stage.postponable > 0 else 0
     if kind == FORWARD:
         return stage.saved + stage.forward_temp, stage.saved
     if kind == WEIGHT:
@@ -166,7 +166,7 @@ def _order_compute(
     for index, stage in enumerate(stages):
         own.setdefault(stage.rank, []).append(index)
         waiting.setdefault(stage.after, []).append(stage.rank)
-    deferring = [split and stage.deferrable > 0 for stage in stages]
+    postponing = [split and stage.postponable > 0 for stage in stages]
     # The microbatches that go through a stage together.
     group = microbatches if policy.feeding else len(own) if policy.name == "interleaved" else 1
     forward_rank = 0 if policy.forward_first or policy.name == "gpipe" else 2
@@ -186,7 +186,7 @@ def _order_compute(
                 f < microbatches
                 and (s == 0 or len(ends[s - 1][FORWARD]) > f)
                 and f - b < limits[s][0]
-                and (not deferring[s] or f - w < limits[s][1])
+                and (not postponing[s] or f - w < limits[s][1])
                 and (stage.after < 0 or len(ends[stage.after][FORWARD]) >= f)
             ):
                 start = max(now, ends[s - 1][FORWARD][f] + stage.latency) if s else now
@@ -194,7 +194,7 @@ def _order_compute(
             if (
                 training
                 and b < f
-                and (not deferring[s] or b - w < policy.backlog)
+                and (not postponing[s] or b - w < policy.backlog)
                 and (s == last or len(ends[s + 1][BACKWARD]) > b)
                 and (stage.behind < 0 or len(ends[stage.behind][BACKWARD]) >= b)
             ):
@@ -204,7 +204,7 @@ def _order_compute(
                     if live[rank] + sizes[s][RECOMPUTE][0] <= policy.rooms[rank]:
                         start, kind = max(now, start - lengths[s][RECOMPUTE] * scales[b]), RECOMPUTE
                 options.append((start, 1, b // group, -s, start, kind, s))
-            if deferring[s] and w < b:
+            if postponing[s] and w < b:
                 options.append((now + policy.patience * lengths[s][WEIGHT] * scales[w], 3, w, -s, now, WEIGHT, s))
         version[rank] += 1
         if options:

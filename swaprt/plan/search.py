@@ -162,7 +162,7 @@ def _actions(problem: Problem, priced: Price) -> int:
 def _presets(problem: Problem) -> list[Policy]:
     names = [problem.schedule]
     if problem.schedule == "auto":
-        splits = problem.training and len(problem.ranks) > 1 and any(call.deferrable for call in problem.calls)
+        splits = problem.training and len(problem.ranks) > 1 and any(call.postponable for call in problem.calls)
         names = ["1f1b", "zero-bubble"] if splits else ["1f1b"]
     return [preset(name, len(problem.ranks)) for name in names]
 

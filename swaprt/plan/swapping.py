@@ -193,7 +193,7 @@ def _best_option(problem: Problem, placement: Placement, base: Price, rank: int)
 
 
 def price_with_swapping(problem: Problem, placement: Placement, policy: Policy) -> tuple[Price, dict[int, Swapping]]:
-    """Price `policy` with each rank swapping what it must. Deferred weight gradients would hold activations."""
+    """Price `policy` with each rank swapping what it must. Postponed weight gradients would hold activations."""
     policy = replace(policy, whole=True)
     base = _price_by_groups(unlimited(problem), placement, policy)
     over = [rank for rank, limits in enumerate(problem.ranks) if base.peak[rank] > limits.budget]
@@ -255,7 +255,7 @@ def without_state(problem: Problem) -> Problem:
 
 
 def with_state_swapped(problem: Problem, placement: Placement, priced: Price) -> tuple[Price, dict[int, Swapping]]:
-    """`priced` is for the problem `without_state`. Its schedule stays, with any deferred weight gradients."""
+    """`priced` is for the problem `without_state`. Its schedule stays, with any postponed weight gradients."""
     whole = price(unlimited(problem), placement, priced.policy)
     priced, ranks = replace(priced, peak=list(priced.peak), resident=whole.resident), range(len(problem.ranks))
 

@@ -61,8 +61,8 @@ def _load(sample: Sample) -> float:
 
 
 def _median(samples: list[Seconds]) -> Seconds:
-    forward, backward, deferrable = (statistics.median(column) for column in zip(*samples, strict=True))
-    return forward, backward, deferrable
+    forward, backward, postponable = (statistics.median(column) for column in zip(*samples, strict=True))
+    return forward, backward, postponable
 
 
 def _scaled(seconds: Seconds, factor: float) -> Seconds:

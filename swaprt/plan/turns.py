@@ -82,7 +82,7 @@ class _Turn:
         self._due, self._known = self._owed + due, self._owed + due + foreseen
         self._lengths = [[duration(stage, kind, limits.split) for kind in range(WEIGHT + 1)] for stage in stages]
         self._sizes = [[memory(stage, kind, limits.split) for kind in range(WEIGHT + 1)] for stage in stages]
-        self._defers = [limits.split and stage.deferrable > 0 for stage in stages]
+        self._postpones = [limits.split and stage.postponable > 0 for stage in stages]
         backward = [self._owed - owed for owed in before.owed]
         self._next = {FORWARD: [self._owed + ahead for ahead in before.ahead], BACKWARD: backward, WEIGHT: backward[:]}
         self._needed = self._needed_backward(before, due)
@@ -193,9 +193,11 @@ class _Turn:
             return
         if recomputes := stage.recompute > 0 and start > now and self._sizes[s][RECOMPUTE][0] <= room:
             start = max(now, start - lengths[RECOMPUTE])
-        just_made = (BACKWARD, s + 1, k) in self._ends and not self._defers[s] and not recomputes
+        just_made = (BACKWARD, s + 1, k) in self._ends and not self._postpones[s] and not recomputes
         late = max(0.0, self._ends[BACKWARD, s + 1, k] + LATE * lengths[BACKWARD] - start) if just_made else 0.0
-        if self._is_in_time(stage.rank, start + late + lengths[BACKWARD], deadline, lengths[WEIGHT] * self._defers[s]):
+        if self._is_in_time(
+            stage.rank, start + late + lengths[BACKWARD], deadline, lengths[WEIGHT] * self._postpones[s]
+        ):
             why = _IN_TIME
         elif k < self._needed[s]:
             why = _NEEDED
@@ -217,7 +219,7 @@ class _Turn:
         self._free[rank] = self._ends[option.action] = end
         self._live[rank] += self._sizes[s][kind][1]
         self._next[kind][s] += 1
-        if kind == BACKWARD and self._defers[s]:
+        if kind == BACKWARD and self._postpones[s]:
             self._work[rank] += lengths[WEIGHT]
         elif kind == BACKWARD:
             self._next[WEIGHT][s] += 1

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from swaprt.model.contents import Contents
+from swaprt.state.contents import Contents
 from swaprt.support.objects import named_by, reachable
 
 

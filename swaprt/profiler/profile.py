@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from swaprt.errors import UsageError
 from swaprt.hooks.calls import intercept
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.snapshot import untouched
 from swaprt.plan.problem import Work
 from swaprt.profiler import isolation
 from swaprt.profiler.meter import Meter
 from swaprt.profiler.standins import StandIns, no_tensor_swaps
+from swaprt.state.snapshot import untouched
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
 from swaprt.support.sizes import format_bytes, format_count

@@ -28,7 +28,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from swaprt.hooks import kernels
-from swaprt.model import companions, deferral
+from swaprt.loading import deferral
+from swaprt.model import companions
 from swaprt.profiler import recipes
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.shortcuts import Shortcuts

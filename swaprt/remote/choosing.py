@@ -20,10 +20,11 @@ from torch.optim import Optimizer
 
 from swaprt import build
 from swaprt.devices import host
+from swaprt.driver.probing import Probe, without_caches
 from swaprt.errors import TooFewLayersError
 from swaprt.job import init
-from swaprt.model import absent, deferral
-from swaprt.model.probing import Probe, without_caches
+from swaprt.loading import deferral
+from swaprt.model import absent
 from swaprt.remote import crew, models, twins
 from swaprt.remote.models import SplitModel
 from swaprt.runtime.microbatches import Microbatches

@@ -14,7 +14,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from swaprt.model.variables import names_in
+from swaprt.state.variables import names_in
 from swaprt.support.imports import is_being_imported
 from swaprt.support.tracebacks import is_users
 

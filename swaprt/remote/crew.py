@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from swaprt.comm.failures import RaisedElsewhere
-from swaprt.comm.survival import Changes, surviving
+from swaprt.comm.transactions import Changes, surviving
 from swaprt.comm.world import World
 from swaprt.errors import UsageError
 from swaprt.model import randomness

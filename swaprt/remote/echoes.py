@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from swaprt.errors import SplitError
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import is_opaque, refill
-from swaprt.model.snapshot import SMALL, Key, locate, spell, value_of
 from swaprt.remote import crew
 from swaprt.remote.cargo import Cargo
 from swaprt.remote.line import Line
 from swaprt.remote.packing import Missing, Packer
+from swaprt.state.contents import refill
+from swaprt.state.snapshot import SMALL, Key, locate, spell, value_of
 from swaprt.support import objects, private
+from swaprt.support.opaque import is_opaque
 from swaprt.weights.store import Weights
 
 to_the_script: Line | None = None  # on a worker

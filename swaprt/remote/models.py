@@ -16,19 +16,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swaprt.comm import survival
+from swaprt.comm import transactions
 from swaprt.compat import splits
 from swaprt.devices import host
-from swaprt.driver.open_calls import OpenCall, Seeds
 from swaprt.errors import SplitError, UsageError
-from swaprt.model import companions, deferral
-from swaprt.model.variables import UsersCode, Variables
+from swaprt.loading import deferral
+from swaprt.model import companions
+from swaprt.own_calls.open_calls import OpenCall, Seeds
 from swaprt.pipeline import Pipeline
 from swaprt.remote import caches, cargo, crew, echoes, handles, patched, surroundings, tensors, twins, weights
 from swaprt.remote.cargo import Cargo
 from swaprt.remote.entries import States
 from swaprt.remote.replays import Replay
 from swaprt.remote.tensors import Memory
+from swaprt.state.variables import UsersCode, Variables
 from swaprt.support import private, progress, tree
 from swaprt.support.signatures import Args, BatchFunction, Function, Kwargs
 from swaprt.weights import attributes, sharding
@@ -247,7 +248,11 @@ class SplitModel:
 
     def _gather(self, device: torch.device) -> None:
         own, name = self.split.weights, "making the model whole"
-        with survival.uncovered(name), own.world.call(name, None, lambda: None), own.spilling_to(own.memory.folder()):
+        with (
+            transactions.uncovered(name),
+            own.world.call(name, None, lambda: None),
+            own.spilling_to(own.memory.folder()),
+        ):
             sharding.make_whole(own, own.shares.optimizers)
             everything = own.everything()
             own.let_go(() if own.world.is_main else own.anatomy.states)
@@ -264,7 +269,7 @@ class SplitModel:
 
     def _run(self, path: str, args: Args, kwargs: Kwargs, handle: int) -> object:
         calls = self.split.calls
-        replay = Replay(self.split, path, args, kwargs) if survival.active() and torch.is_grad_enabled() else None
+        replay = Replay(self.split, path, args, kwargs) if transactions.current and torch.is_grad_enabled() else None
 
         def on_open(call: OpenCall) -> None:
             caches.number(handle, [call])
@@ -286,7 +291,7 @@ class SplitModel:
                 echoes.bring_attributes(own)
 
         if any(own.world.main not in ranks for ranks in own.attributes.holders.values()):
-            survival.surviving(name, survival.Changes.NOTHING, bring)
+            transactions.surviving(name, transactions.Changes.NOTHING, bring)
 
     def _backward(self, own: OpenCall, seeds: Seeds) -> list[Tensor | None]:
         """The workers need the gradients only if one of them has the last stage."""
@@ -306,7 +311,7 @@ class SplitModel:
             return self.split.calls.open_calls.resume(replay.run(own) if replay and replay.is_needed else own, seeds)
 
         with self.echoing():
-            return survival.surviving("backward()", survival.Changes.GRADIENTS, resume)
+            return transactions.surviving("backward()", transactions.Changes.GRADIENTS, resume)
 
     @contextlib.contextmanager
     def echoing(self) -> Iterator[None]:

@@ -26,13 +26,13 @@ from torch.utils.data import DataLoader
 
 from swaprt.errors import SplitError
 from swaprt.hooks import calls
-from swaprt.model import deferral
-from swaprt.model.contents import SCALARS
-from swaprt.model.variables import names_in
+from swaprt.loading import deferral
 from swaprt.remote import code, handles, tensors
 from swaprt.remote.code import Scope
 from swaprt.remote.handles import Reference
 from swaprt.remote.tensors import Memory, Reduction
+from swaprt.state.contents import SCALARS
+from swaprt.state.variables import names_in
 from swaprt.support import private
 from swaprt.support.tracebacks import is_users
 

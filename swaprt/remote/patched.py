@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from swaprt.model.contents import SCALARS
 from swaprt.remote import code
+from swaprt.state.contents import SCALARS
 from swaprt.support import tracebacks
 
 Path = tuple[str, ...]  # a module, perhaps a class or a table in it, and a name

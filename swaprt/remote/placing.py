@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swaprt.formats.deferring import tensors_in
-from swaprt.model import absent, deferral
+from swaprt.loading import deferral
+from swaprt.loading.loaders import tensors_in
+from swaprt.model import absent
 from swaprt.remote import crew, models
 from swaprt.remote.choosing import WORTH_SPLITTING, Chooser
 from swaprt.support import patches, private, tree, whole_files

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from swaprt.compat.splits import Split
-from swaprt.driver.open_calls import OpenCall
 from swaprt.errors import LostWorkerError
-from swaprt.model import captures, randomness
+from swaprt.model import randomness
+from swaprt.own_calls.open_calls import OpenCall
 from swaprt.remote.switches import Switches
+from swaprt.state import captures
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Kwargs
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from swaprt.model.contents import refill
 from swaprt.remote.watching import Change
+from swaprt.state.contents import refill
 from swaprt.support import private
 
 _OWN = "CUDA_VISIBLE_DEVICES", "GLOO_", "NCCL_", "SWAPRT_", "OMP_", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_"

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from swaprt.comm import layouts
 from swaprt.comm.layouts import Layout
-from swaprt.model import absent, deferral
-from swaprt.model.deferral import Pending, Result
+from swaprt.loading import deferral
+from swaprt.loading.deferral import Pending, Result
+from swaprt.loading.files import TensorFiles
+from swaprt.model import absent
 from swaprt.support import private
-from swaprt.weights.files import TensorFiles
 
 Reduction = tuple[Any, ...]
 

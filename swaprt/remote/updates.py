@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swaprt.compat import gradients, splits
-from swaprt.driver.open_calls import reach_of
 from swaprt.errors import SplitError
-from swaprt.model import deferral
+from swaprt.loading import deferral
+from swaprt.own_calls.open_calls import reach_of
 from swaprt.remote import crew, handles, models, places, twins, weights
 from swaprt.remote.choosing import Chooser
 from swaprt.support import patches, private

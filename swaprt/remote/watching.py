@@ -15,21 +15,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swaprt.model.contents import (
+from swaprt.remote import code
+from swaprt.state.contents import (
     GENERATORS,
     SCALARS,
     Contents,
     KeptTensor,
     get_random_state,
-    is_opaque,
     refill,
     same,
     set_random_state,
     slot_names,
 )
-from swaprt.model.snapshot import SMALL
-from swaprt.remote import code
+from swaprt.state.snapshot import SMALL
 from swaprt.support import private, tracebacks
+from swaprt.support.opaque import is_opaque
 from swaprt.support.stamps import KEPT, Stamps
 
 _GONE = object()

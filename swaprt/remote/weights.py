@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from swaprt.compat import splits
 from swaprt.errors import RemoteValueError, UsageError
-from swaprt.model import absent, deferral
+from swaprt.loading import deferral
+from swaprt.model import absent
 from swaprt.profiler.standins import written_by
 from swaprt.remote import crew, places
 from swaprt.remote.places import GRADIENT, Place

@@ -1,7 +1,7 @@
 """Compiles the layers that this rank runs, each when it is first called.
 
 The compiler is shown plain parameters, so it would compute each weight's gradient in backward. A pass over its graph
-puts an operator in that place which queues the product instead, as `model.weight_grads` does for eager code.
+puts an operator in that place which queues the product instead, as `autograd.weight_grads` does for eager code.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from swaprt.autograd import weight_grads
 from swaprt.hooks.handle import Handle
-from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy, why_sealed
 from swaprt.split.interception import current
 from swaprt.support import patches, private

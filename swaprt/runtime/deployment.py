@@ -7,23 +7,21 @@ Deployment   a blueprint that has been carried out
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from swaprt.errors import PlacementError
-from swaprt.model.findings import Findings
 from swaprt.plan import ordering
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.revise import Decision
-from swaprt.plan.schedule import for_parts
 from swaprt.plan.simulate import simulate
 from swaprt.plan.turns import Limits, Progress, make_turn
 from swaprt.runtime.program import Program, Recording
 from swaprt.runtime.timetable import Passes, Sizes, Timetable, common_stages, make_timetable, timetable_of
 from swaprt.split.record import Record
+from swaprt.state.findings import Findings
 
 KEPT = 32  # recordings, and timetables
 
@@ -100,17 +98,6 @@ class Deployment:
     def share(self, count: int) -> range:
         """The microbatches of this rank's replica, out of `count`."""
         return self.mesh.share(count, self.mesh.replica(self.rank))
-
-    def timetable_in_parts(self, program: Program, count: int, passes: Passes) -> Timetable:
-        if (key := ("parts", count, passes.value, program.number)) not in self.timetables:
-            policy = for_parts(len(program.stages), self.plan.policy.whole)
-            halves = [Passes.FORWARD, Passes.BACKWARD] if passes is Passes.BOTH else [passes]
-            made = [make_timetable(program.stages, count, policy, half, 0, self.rank) for half in halves]
-            actions = [action for half in made for action in half.actions]
-            self.timetables[key] = replace(
-                made[-1], actions=actions, expected=sum((h.expected for h in made), Counter())
-            )
-        return self.timetables[key]
 
     def turn(
         self, program: Program, before: Progress, due: int, foreseen: int, limits: Limits

@@ -31,32 +31,32 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from swaprt.autograd import labels, logits, weight_grads
+from swaprt.autograd.logits import Heads
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.comm.transport import Incoming, Message
 from swaprt.comm.world import World
 from swaprt.devices.device import Device, Mark
 from swaprt.errors import LinkError, PeerLeftError, SplitError
-from swaprt.model import labels, logits, randomness, weight_grads
+from swaprt.model import randomness
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import LONG
-from swaprt.model.findings import Findings
-from swaprt.model.logits import Heads
-from swaprt.model.side_state import Kept
-from swaprt.model.snapshot import Snapshot
 from swaprt.plan.schedule import BACKWARD, Action
 from swaprt.runtime.call import Call
 from swaprt.runtime.compiling import Compiler
 from swaprt.runtime.flags import Flags
 from swaprt.runtime.flights import Flight, Graphs, Values
 from swaprt.runtime.glue_state import GlueState
-from swaprt.runtime.meeting import WHOLE, PartRun
+from swaprt.runtime.microbatches import Microbatch
 from swaprt.runtime.program import Program
 from swaprt.runtime.recomputing import Recomputation
 from swaprt.runtime.results import Collector
 from swaprt.runtime.stopwatch import Lap
 from swaprt.runtime.timetable import Timetable
-from swaprt.runtime.watch import GuardFailure, Watch, WatchedRun
+from swaprt.runtime.watch import Watch, WatchedRun
 from swaprt.split.tape import Handover
+from swaprt.state.contents import LONG
+from swaprt.state.side_state import Kept
+from swaprt.state.snapshot import Snapshot
 from swaprt.support import private, tracebacks, tree
 from swaprt.support.objects import named_by
 from swaprt.support.signatures import Args, Function, Kwargs
@@ -75,6 +75,16 @@ class Owner(NamedTuple):
 
     execution: Execution
     microbatch: int  # as that counts them
+
+
+class Task(NamedTuple):
+    """What one stage's forward pass is for."""
+
+    number: int  # of the microbatch, in the whole batch
+    batch: Microbatch
+    place: int  # in the timetable
+    is_last: bool  # it runs the function to its end
+    make_run: Callable[..., WatchedRun]
 
 
 class Executor:
@@ -123,7 +133,7 @@ class Executor:
         self.started = device.mark() if self.spans is not None else None
         if self.swapper is not None:
             execution.attempt(microbatch, self.swapper.begin, action)
-        _HANDLERS[kind](execution, stage, microbatch)
+        getattr(execution, _HANDLERS[kind])(stage, microbatch)
         if self.swapper is not None:
             started = self.started
             execution.attempt(microbatch, self.swapper.end, action)
@@ -197,8 +207,7 @@ class Execution:
         self._incoming: dict[Key, Incoming] = {}  # gradients are under -1 - stage
         self.earlier: Snapshot | None = None  # what calls change, as it was when this backward pass was asked for
         self._side: Kept | None = None
-        self._parts: list[Handover] = []  # that wait to meet the others
-        self._deferred: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
+        self._postponed: dict[Key, list[tuple[Tensor, Callable[[], None]]]] = {}
 
     def attempt(self, microbatch: int, work: Function, *args: object) -> None:
         if microbatch >= self._cutoff:
@@ -238,8 +247,7 @@ class Execution:
                 flight.output_sizes = []
             flight.input_gradients[:] = [None] * len(flight.input_gradients)
         self._outgoing.clear()
-        self._parts.clear()
-        self._deferred.clear()
+        self._postponed.clear()
 
     def _message(self, key: Key) -> Message:
         message = self.world.transport.finish(self._incoming.pop(key))
@@ -264,54 +272,41 @@ class Execution:
     def _try_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
         try:
             self._run_stage(stage, microbatch, flight, handover)
-            if self._parts and len(self._parts) == len(self.call.microbatches):
-                self._meet(stage)
-        except Exception as error:
-            if self.call.meeting is not None and not isinstance(error, LinkError):  # the whole batch may not raise
-                microbatch, error = 0, SplitError(f"In parts, the batch raises {error!r}.")
-            elif not isinstance(error, SplitError):
-                raise
-            self._annotate(error)
-            self.objection, self._cutoff = (self.first + microbatch, error), microbatch
+        except SplitError as error:
+            self._give_up(microbatch, error)
 
-    def _meet(self, stage: int) -> None:
-        call, flight, parts, self._parts = self.call, Flight(), self._parts, []
-        assert call.meeting is not None
-        flights = [self._flights.get((stage, microbatch), Flight()) for microbatch in range(len(parts))]
-        handover = call.meeting.join(parts, [part.size for part in call.microbatches], flights, self._graphs.anchor)
-        reads = [part.reads for part in parts]
-        del parts
-        if call.meeting.drawing and self._random is not None:
-            handover.random = randomness.one_draw_later(self.world.device, self._random)
-        self._run_stage(stage, WHOLE, flight, handover)
-        call.meeting.compare(reads, handover.reads)
-        if call.training:
-            self._flights[stage, WHOLE] = flight
+    def _give_up(self, microbatch: int, error: SplitError) -> None:
+        """With the later ones."""
+        self._annotate(error)
+        self.objection, self._cutoff = (self.first + microbatch, error), microbatch
+
+    def _task(self, stage: int, microbatch: int) -> Task:
+        number = self.numbers[microbatch]
+        return Task(number, self.call.microbatches[number], self.executor.action[2], stage == self._last, WatchedRun)
+
+    def _start_random(self, task: Task, python: bool) -> None:
+        if self._random is None:
+            randomness.start_stream(self.world.device, (*self.call.stream, task.number), python)
+        else:
+            randomness.restore(self.world.device, self._random)
 
     def _run_stage(self, stage: int, microbatch: int, flight: Flight, handover: Handover) -> None:
-        call, device, number = self.call, self.world.device, self.numbers[max(microbatch, 0)]
-        executor, hooks = self.executor, RemovableHandle.next_id
-        program, is_part = call.programs[number], call.meeting is not None and microbatch != WHOLE
-        record, last = program.record, stage == self._last and not is_part
-        if self._random is None:
-            randomness.start_stream(device, (*call.stream, number), record.findings.python_random)
-        else:
-            randomness.restore(device, self._random)
-            if call.meeting is not None and call.meeting.drawing and is_part:
-                randomness.start_stream(device, (randomness.seed_from(*self._random.torch), number), python=False)
+        call, device, executor, hooks = self.call, self.world.device, self.executor, RemovableHandle.next_id
+        number, given, place, last, make = task = self._task(stage, microbatch)
+        program = call.programs[number]
+        record = program.record
+        self._start_random(task, record.findings.python_random)
         compared = call.stream and not (last and call.training)
         fresh = [generator.get_state() for generator in device.generators] if compared else []
-        make = functools.partial(PartRun, call.meeting) if call.meeting and is_part else WatchedRun
         run = make(program, handover, self.anatomy.distinct, number, [] if last else self._named)
         if microbatch in self.timed:
             lap = flight.lap = Lap(device)
             self.laps.setdefault(microbatch, []).append(lap)
             run.on_unit = lambda unit, operands: lap.begin_unit(unit, operands, run)
         copied = record.writes_batch or self._shares_batch
-        batch = (call.whole if call.whole and not is_part else call.microbatches[number]).build(self._placer(copied))
-        place = WHOLE if microbatch == WHOLE else executor.action[2]
+        batch = given.build(self._placer(copied))
         swapping = executor.swapper and executor.swapper.forward((stage, place), run)
-        recompute = program.frugal if call.frugal else program.recompute
+        recompute = program.frugal if self._graphs.frugal else program.recompute
         if recompute or executor.compiler is not None:
             run.call_layer = functools.partial(self._call_layer, program, recompute, flight)
         units = None if executor.timetable.in_order or not program.stateful else program.units[stage]
@@ -330,8 +325,8 @@ class Execution:
                 self.glue.after_stage(number, finished)
             if flight.lap is not None:
                 flight.lap.end_forward()
-            if last and call.trimmed and [entry[0] for entry in run.tape] != record.keys[:-1]:
-                raise GuardFailure("the function has left the path on which its padding does not matter", Findings())
+            for rider in call.riders if last else ():
+                rider.check_path(run.tape, record)
         if executor.flags is not None and call.training:
             executor.flags.check(in_flight=(stage, microbatch - 1) in self._flights)
         if last and fresh:
@@ -340,15 +335,16 @@ class Execution:
         if call.graphs is not None:
             flight.nodes = run.nodes()
             call.graphs.hooked |= RemovableHandle.next_id != hooks
-        if run.handover is not None and stage == self._last:
-            self._parts.append(run.handover)
-        elif run.handover is not None:
-            self._outgoing[stage, microbatch] = flight.leave(run.handover, fresh), run.handover.tensors
+        if run.handover is not None:
+            self._hand_on((stage, microbatch), flight, run.handover, fresh)
         elif (roots := self.collector.finish(number, result)) is not None:
             if number not in call.counted or call.graphs is not None:
                 flight.outputs, flight.seeds = roots
             elif record.findings.in_backward:  # its backward is wanted only for the state that it changes
                 flight.outputs, flight.seeds = roots.tensors, list(map(torch.zeros_like, roots.gradients))
+
+    def _hand_on(self, key: Key, flight: Flight, handover: Handover, fresh: list[Tensor]) -> None:
+        self._outgoing[key] = flight.leave(handover, fresh), handover.tensors
 
     @contextlib.contextmanager
     def _side_untouched(self) -> Iterator[None]:
@@ -414,13 +410,8 @@ class Execution:
     def _backward(self, stage: int, microbatch: int) -> None:
         key = stage, microbatch
         flight = self._flights[key] if stage > 0 else self._flights.pop(key)
-        if self.call.meeting is not None and (whole := self._flights.pop((stage, WHOLE), None)) is not None:
-            self.attempt(microbatch, self._run_backward, key, whole, whole.seeds)
-            del whole
         gradients = flight.seeds if stage == self._last else self._message((-1 - stage, microbatch)).tensors
         self.attempt(microbatch, self._run_backward, key, flight, gradients)
-        if self.call.meeting is not None and isinstance(flight.seeds, list):  # a retained graph fills them in again
-            flight.seeds[:] = [None] * len(flight.seeds)
         flight.outputs, flight.seeds, flight.nodes = [], (), []
 
     def _run_backward(self, key: Key, flight: Flight, gradients: Sequence[Tensor | None]) -> None:
@@ -433,33 +424,33 @@ class Execution:
             self.on_backward(flight.outputs)
         program, lap, graphs = self.call.programs[self.numbers[key[1]]], flight.lap, self._graphs
         executor = self.executor
-        defers = key[0] in executor.timetable.deferring and not program.record.overwrites
-        deferred = self._deferred.setdefault(key, []) if defers else None
+        postpones = key[0] in executor.timetable.postponing and not program.record.overwrites
+        postponed = self._postponed.setdefault(key, []) if postpones else None
 
-        additions, swapper, eager = self.call.additions, executor.swapper, program.eager
+        riders, swapper, eager = self.call.riders, executor.swapper, program.eager
 
         def sink(product: weight_grads.Product) -> None:
             weight = product.weight
-            later = deferred is not None and id(weight) not in eager and not product.urgent
+            later = postponed is not None and id(weight) not in eager and not product.urgent
             product = product.kept() if later else product
             work = functools.partial(weight_grads.apply, product) if lap is None else lap.product(product, later)
-            if additions is not None and id(weight) in additions.watched:
-                work = additions.once(weight, work) or _do_nothing
+            for rider in riders:
+                work = rider.around_product(weight, work)
             if swapper is not None:
                 work = functools.partial(swapper.with_gradient, weight, work)
             if later:
-                deferred.append((weight, work))  # type: ignore[union-attr]
+                postponed.append((weight, work))  # type: ignore[union-attr]
             else:
                 work()
 
-        if additions is not None:
-            additions.place = key[0], self.numbers[key[1]]
+        for rider in riders:
+            rider.begin_backward(key[0], self.numbers[key[1]])
         if lap is not None:
             lap.begin_backward()
         with self.earlier.restored() if self.earlier else _NOTHING, private.no_autocast(), self.watch.backward():
             roots, seeds = zip(*pairs, strict=True)
             only = () if graphs.trains else (graphs.anchor, *graphs.leaves.values())
-            sums = executor.sums if executor.is_at_the_end() and not defers else None
+            sums = executor.sums if executor.is_at_the_end() and not postpones else None
             flags = executor.flags.as_at_first() if executor.flags and self is not executor.lead else _NOTHING
             with weight_grads.collecting(sink), sums.during_last_backward() if sums else _NOTHING, flags:
                 private.run_backward(roots, seeds, graphs.retained, only)
@@ -467,7 +458,7 @@ class Execution:
             lap.left(0)
 
     def _weights(self, stage: int, microbatch: int) -> None:
-        self.attempt(microbatch, self._run_products, self._deferred.pop((stage, microbatch), []))
+        self.attempt(microbatch, self._run_products, self._postponed.pop((stage, microbatch), []))
 
     @staticmethod
     def _run_products(queue: list[tuple[Tensor, Callable[[], None]]]) -> None:
@@ -478,7 +469,7 @@ class Execution:
 
     def finish_weights(self, stage: int, microbatch: int, weights: set[int]) -> None:
         """Run what is still queued for these weights, so that their sum can start while the others' runs."""
-        queue = self._deferred.get((stage, microbatch), [])
+        queue = self._postponed.get((stage, microbatch), [])
         self.attempt(microbatch, self._run_products, [entry for entry in queue if id(entry[0]) in weights])
         queue[:] = [entry for entry in queue if id(entry[0]) not in weights]
 
@@ -496,14 +487,14 @@ class Execution:
 
 
 _HANDLERS = (  # by kind
-    Execution._forward,
-    Execution._backward,
-    Execution._recompute,
-    Execution._weights,
-    Execution._send_values,
-    Execution._receive_values,
-    Execution._send_gradients,
-    Execution._receive_gradients,
+    "_forward",
+    "_backward",
+    "_recompute",
+    "_weights",
+    "_send_values",
+    "_receive_values",
+    "_send_gradients",
+    "_receive_gradients",
 )
 
 
@@ -521,7 +512,3 @@ def _uploaded(device: Device, tensor: Tensor) -> Tensor:
 
 def _same(tensor: Tensor) -> Tensor:
     return tensor
-
-
-def _do_nothing() -> None:
-    pass

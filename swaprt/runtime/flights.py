@@ -91,6 +91,7 @@ class Graphs:
         If the graphs may `outlive_inputs` and outputs, they share no memory with those.
         """
         self.outlive_inputs = outlive_inputs
+        self.frugal = False  # they recompute all that the script has checkpointed
         self.hooked = False  # a stage has registered a hook, which may be waiting for its backward pass
         self.flights: dict[tuple[int, int], Flight] = {}  # by stage and microbatch
         self.stashes: dict[tuple[int, int], Stash] = {}

@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from swaprt.errors import SplitError
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.snapshot import Key, Snapshot, spell
 from swaprt.runtime.program import Program
+from swaprt.state.snapshot import Key, Snapshot, spell
 from swaprt.support import private
 
 

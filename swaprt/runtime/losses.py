@@ -187,3 +187,7 @@ def _concatenate(key: Hashable, values: Sequence[Any]) -> object:
             raise _misfit(key, [value.shape for value in values])
         return torch.cat(values) if isinstance(first, Tensor) else np.concatenate(values)
     return list(itertools.chain.from_iterable(values)) if isinstance(first, list | tuple) else list(values)
+
+
+def loss_of(result: Tensor | Mapping[str, Tensor]) -> float:
+    return float(result if isinstance(result, Tensor) else result["loss"])

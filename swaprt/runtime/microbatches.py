@@ -17,7 +17,7 @@ from torch import Tensor
 
 from swaprt.devices.device import Device
 from swaprt.errors import UsageError
-from swaprt.model.contents import SCALARS
+from swaprt.state.contents import SCALARS
 from swaprt.support import arguments, private, tree
 
 SAMPLED = 4096  # elements of each tensor that go into the digest
@@ -50,14 +50,14 @@ class Microbatch:
         return value if change is None else tree.map_tensors(change, value)
 
     def as_given(self) -> Microbatch:
-        """With any padding that has been dropped."""
+        """Before anything was dropped from it."""
         return self
 
     def with_rows(self, rows: slice | list[int]) -> Microbatch:
         """Only what is as long as the batch is cut."""
 
         def cut(leaf: Any) -> Any:
-            if not (is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != self.size:
+            if not _has_rows(leaf, self.size):
                 return leaf
             return leaf[rows] if is_array(leaf) or isinstance(rows, slice) else type(leaf)(leaf[row] for row in rows)
 
@@ -67,6 +67,10 @@ class Microbatch:
 
     def made_of(self, parts: list[Microbatch]) -> None:
         """The layers are about to run on these in its place."""
+
+    def holds_cache(self) -> bool:
+        """Whether it has tensors that earlier calls have left on the ranks."""
+        return False
 
     def undoable(self) -> bool:
         """Whether it can be run again."""
@@ -93,6 +97,11 @@ def _kind(leaf: object) -> Any:
 
 def is_array(leaf: object) -> bool:
     return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+
+
+def _has_rows(leaf: Any, size: int) -> bool:
+    """Whether it has one for each of a batch's. Anything else goes to all microbatches."""
+    return (is_array(leaf) or type(leaf) in (list, tuple)) and len(leaf) == size
 
 
 def flatten_batch(batch: object) -> tuple[list[Any], tree.Structure]:
@@ -149,7 +158,7 @@ def split(batch: object, count: int) -> list[Microbatch]:
     edges = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
     columns: dict[int, Any] = {}
     for leaf in leaves:
-        if not (is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != size:
+        if not _has_rows(leaf, size):
             if any(isinstance(value, Tensor) for value in getattr(leaf, "__dict__", {}).values()):
                 raise UsageError(f"The batch holds a {type(leaf).__name__}, whose tensors swaprt cannot cut. {_REMEDY}")
             columns[id(leaf)] = [leaf] * count
@@ -177,7 +186,7 @@ def united(one: Microbatch, other: Microbatch) -> Microbatch:
 def _join(one: Microbatch, other: Microbatch, shared: list[bool]) -> Microbatch:
     leaves = []
     for leaf, more, same in zip(one.leaves, other.leaves, shared, strict=True):
-        if same or not (is_array(leaf) or type(leaf) in (list, tuple)) or len(leaf) != one.size:
+        if same or not _has_rows(leaf, one.size):
             leaves.append(leaf)
         else:
             join = torch.cat if isinstance(leaf, Tensor) else np.concatenate

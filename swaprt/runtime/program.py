@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from swaprt.autograd import weight_grads
 from swaprt.devices.device import Device
 from swaprt.errors import PlacementError, SplitError
-from swaprt.model import weight_grads
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.snapshot import Key
 from swaprt.plan.groups import check_placement, inherited
 from swaprt.plan.pricing import Placement, holders, make_stages
 from swaprt.plan.problem import Problem
@@ -23,6 +22,7 @@ from swaprt.plan.recomputing import recomputed
 from swaprt.plan.schedule import Stage
 from swaprt.split.record import Record
 from swaprt.split.route import Route
+from swaprt.state.snapshot import Key
 from swaprt.support import private
 
 
@@ -55,8 +55,8 @@ class Program:
     stages: list[Stage]
     units: list[list[str]]  # by stage
     needs: dict[int, set[int]]  # by state: the ranks that use it
-    direct: list[Tensor]  # weights whose gradients are added in place, and may be deferred
-    eager: set[int]  # ids of those that must not be deferred
+    direct: list[Tensor]  # weights whose gradients are added in place, and may be postponed
+    eager: set[int]  # ids of those that must not be postponed
     heads: list[Tensor]  # weights whose products are lazy
     recompute: frozenset[str]
     spread: list[int]  # parameters that more than one stage uses

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swaprt.autograd import weight_grads
 from swaprt.devices.device import Device
 from swaprt.errors import SplitError
-from swaprt.model import weight_grads
 from swaprt.split.interception import current
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs

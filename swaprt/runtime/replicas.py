@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from swaprt.errors import SplitError
-from swaprt.model.layer_state import Freezer
-from swaprt.model.snapshot import Key, Snapshot, spell, value_of
 from swaprt.profiler.recipes import checksum
+from swaprt.state.layer_state import Freezer
+from swaprt.state.snapshot import Key, Snapshot, spell, value_of
 from swaprt.support import private
 
 

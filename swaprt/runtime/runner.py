@@ -14,17 +14,14 @@ import torch
 from torch import Tensor
 
 from swaprt import errors
+from swaprt.autograd import weight_grads
 from swaprt.comm import layouts
 from swaprt.comm.failures import Failure, exiting_after, report, shared_error
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.errors import RemoteValueError, SplitError, SwaprtError
-from swaprt.model import randomness, weight_grads
+from swaprt.model import randomness
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.findings import Findings
-from swaprt.model.ledger import Ledger
-from swaprt.model.side_state import Copier, Kept, SideState
-from swaprt.model.snapshot import Key, value_of
 from swaprt.runtime import flags, replicas
 from swaprt.runtime.call import Call
 from swaprt.runtime.compiling import Compiler
@@ -39,13 +36,16 @@ from swaprt.runtime.timetable import Passes
 from swaprt.runtime.trace import Trace
 from swaprt.runtime.turn import Turn
 from swaprt.runtime.watch import GuardFailure, Watch
+from swaprt.state.findings import Findings
+from swaprt.state.ledger import Ledger
+from swaprt.state.side_state import Copier, Kept, SideState
+from swaprt.state.snapshot import Key, value_of
 from swaprt.support.objects import all_tensors
 from swaprt.weights.merging import Merging
 from swaprt.weights.store import Weights
 from swaprt.weights.sums import Had, Sums, add_late
 
 DRAIN_SECONDS = 5.0
-_NOTHING = contextlib.nullcontext()
 
 
 class Objection(NamedTuple):
@@ -115,11 +115,7 @@ class Runner:
     ) -> Outcome:
         """Every rank calls this. The layers are timed in the microbatches `timed` of each replica."""
         programs, share = list(dict.fromkeys(call.programs)), deployment.share(len(call.microbatches))
-        if call.meeting is None:
-            sizes = [call.microbatches[call.numbers[place]].elements() for place in share] if call.uneven else ()
-            timetable = deployment.timetable(programs, len(share), call.passes, sizes)
-        else:
-            timetable = deployment.timetable_in_parts(programs[0], len(share), call.passes)
+        timetable = call.timetable(deployment)
         execution = self.prepare(call, timetable.ranks, collector, share.start)
         execution.timed = timed
         if call.passes is not Passes.FORWARD and self.external.due(programs):
@@ -131,7 +127,8 @@ class Runner:
 
     def prepare(self, call: Call, ranks: Sequence[int], collector: Collector, first: int = 0) -> Execution:
         glue = GlueState(self._anatomy, call.programs, self._weights.holds, in_parts=self._world.size > 1)
-        return Execution(self._world, self._anatomy, call, first, ranks, glue, self.watch, collector)
+        kind: type[Execution] = call.executed_by or Execution
+        return kind(self._world, self._anatomy, call, first, ranks, glue, self.watch, collector)
 
     def take(self, deployment: Deployment, turn: Turn, trace: Trace | None) -> Outcome:
         """Every rank calls this."""
@@ -229,7 +226,7 @@ class Runner:
         direct = {id(weight): weight for program in programs for weight in program.direct if call.training}
         heads = {weight: executor.heads.linear for program in programs for weight in program.heads}
         strict = world.size > 1 or plan.swaps or plan.schedule == "gpipe" or call.graphs is not None
-        strict |= bool(call.order) or call.regrouped or call.trimmed
+        strict |= bool(call.order) or any(rider.needs_checks for rider in call.riders)
         strict |= any(own.record.regions or own.recompute or own.heads for own in programs)
         at_leisure = strict and not call.training and len(call.microbatches) == 1
         with contextlib.ExitStack() as stack:
@@ -252,10 +249,9 @@ class Runner:
                     weights.memory.during_call, timetable.actions, programs[0].units, uses, stashes, swaps
                 )
                 execution.attempt(0, lambda: swapping.enter_context(paging()))  # the peers count on its transfers
-                with (
-                    weight_grads.routing(list(direct.values()), heads),
-                    call.additions.attempt() if call.additions else _NOTHING,
-                ):
+                with weight_grads.routing(list(direct.values()), heads), contextlib.ExitStack() as riding:
+                    for rider in call.riders:
+                        riding.enter_context(rider.attempt())
                     executor.run()
                 if at_leisure:
                     execution.object_if(self.watch.check_state)

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from swaprt.autograd import weight_grads
 from swaprt.devices.device import Device
 from swaprt.hooks.spans import Span
-from swaprt.model import weight_grads
 from swaprt.plan.problem import Seconds
 from swaprt.split.replay import Run
 from swaprt.support import private
@@ -57,13 +57,13 @@ class Lap:
         if self._backward and index < self._backward[-1][0]:
             self._backward.append((index, self._mark()))
 
-    def product(self, product: weight_grads.Product, deferred: bool) -> Callable[[], None]:
+    def product(self, product: weight_grads.Product, postponed: bool) -> Callable[[], None]:
         index = max(self._backward[-1][0] - 1, 0)
 
         def timed() -> None:
             start = self._device.mark()
             weight_grads.apply(product)
-            self._products.append((index, deferred, start, self._mark()))
+            self._products.append((index, postponed, start, self._mark()))
 
         return timed
 
@@ -90,8 +90,8 @@ class Lap:
                 )
         for unit, start, end in self._repeats:
             totals[unit][1] = max(0.0, totals[unit][1] - seconds(start, end))
-        for index, deferred, start, end in self._products if self._units else ():
-            totals[self._units[index]][1] += seconds(start, end) * deferred
+        for index, postponed, start, end in self._products if self._units else ():
+            totals[self._units[index]][1] += seconds(start, end) * postponed
             totals[self._units[index]][2] += seconds(start, end)
 
 
@@ -100,4 +100,4 @@ def total(laps: list[Lap]) -> dict[str, Seconds]:
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     for lap in laps:
         lap.add_to(totals)
-    return {unit: (forward, backward, deferrable) for unit, (forward, backward, deferrable) in totals.items()}
+    return {unit: (forward, backward, postponable) for unit, (forward, backward, postponable) in totals.items()}

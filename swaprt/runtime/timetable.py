@@ -38,7 +38,7 @@ class Timetable:
     ranks: list[int]  # by stage: its rank in the job
     actions: list[Action]
     trailing: list[Action]  # weight actions after the last transfer, which gradient sums may overlap
-    deferring: set[int]  # the stages that have weight actions
+    postponing: set[int]  # the stages that have weight actions
     expected: Counter[int]  # messages, by sender
     in_order: bool  # a microbatch's forward ends before the next one's begins
 
@@ -69,7 +69,7 @@ def common_stages(variants: Sequence[list[Stage]], stateful: bool, deterministic
         stages[0].alone = any(stage.alone for own in variants for stage in own)
     if deterministic:
         ranks = [stage.rank for stage in stages]
-        stages = [replace(stage, behind=ranks.index(stage.rank), deferrable=0.0) for stage in stages]
+        stages = [replace(stage, behind=ranks.index(stage.rank), postponable=0.0) for stage in stages]
     return stages
 
 
@@ -107,5 +107,5 @@ def timetable_of(stages: Sequence[Stage], schedule: Mapping[int, list[Action]], 
     ranks, actions = [first + stage.rank for stage in stages], schedule.get(rank - first, [])
     end = max((index + 1 for index, action in enumerate(actions) if action[0] != WEIGHT), default=0)
     expected = Counter(ranks[partner(a)[1]] for a in actions if a[0] in (RECEIVE_VALUES, RECEIVE_GRADIENTS))
-    deferring, in_order = {s for kind, s, _ in actions if kind == WEIGHT}, stages[0].after == len(stages) - 1
-    return Timetable(ranks, actions[:end], actions[end:], deferring, expected, in_order)
+    postponing, in_order = {s for kind, s, _ in actions if kind == WEIGHT}, stages[0].after == len(stages) - 1
+    return Timetable(ranks, actions[:end], actions[end:], postponing, expected, in_order)

@@ -13,16 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from swaprt.autograd import labels
 from swaprt.comm.failures import is_out_of_memory
 from swaprt.errors import SplitError
-from swaprt.model import labels
 from swaprt.model.absent import is_away
-from swaprt.model.accesses import DataWrites, reporting
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import Contents, items_of
-from swaprt.model.findings import Findings, findings_of
 from swaprt.model.randomness import PythonRandom
-from swaprt.model.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
 from swaprt.model.statistics import mergeable
 from swaprt.runtime.program import Program
 from swaprt.runtime.replicas import Growth, unreplicable
@@ -30,6 +26,10 @@ from swaprt.split.effects import changeable
 from swaprt.split.interception import report_access
 from swaprt.split.replay import Run
 from swaprt.split.tape import Handover
+from swaprt.state.accesses import DataWrites, reporting
+from swaprt.state.contents import Contents, items_of
+from swaprt.state.findings import Findings, findings_of
+from swaprt.state.snapshot import SMALL, Key, Snapshot, Tripwire, spell, state_keys, value_of
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
 

@@ -18,11 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swaprt.model import ledger
-from swaprt.model.contents import SCALARS, is_opaque
-from swaprt.model.ledger import Change, Ledger, Nest, Path
 from swaprt.split.shadows import Shadow, make_shadow
+from swaprt.state import ledger
+from swaprt.state.contents import SCALARS
+from swaprt.state.ledger import Change, Ledger, Nest, Path
 from swaprt.support import private, tree
+from swaprt.support.opaque import is_opaque
 from swaprt.support.signatures import Args, Kwargs
 
 Tag = tuple[int, int]  # a layer's site, or one of the two below, and a number

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
-from swaprt.model.accesses import ADD, READ, SET
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.snapshot import Key, Snapshot
 from swaprt.plan.problem import ancestors
+from swaprt.state.accesses import ADD, READ, SET
+from swaprt.state.snapshot import Key, Snapshot
 from swaprt.support import private
 
 

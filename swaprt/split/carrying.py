@@ -15,16 +15,16 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import GENERATORS
-from swaprt.model.findings import Findings
-from swaprt.model.layer_state import Freezer
-from swaprt.model.snapshot import Key, spell, value_of
 from swaprt.model.statistics import mergeable
 from swaprt.plan.problem import ancestors
 from swaprt.profiler.recipes import checksum
 from swaprt.split.probe import first_difference
 from swaprt.split.record import Carrying
 from swaprt.split.recorder import Recorder
+from swaprt.state.contents import GENERATORS
+from swaprt.state.findings import Findings
+from swaprt.state.layer_state import Freezer
+from swaprt.state.snapshot import Key, spell, value_of
 from swaprt.support import private
 
 

@@ -9,65 +9,47 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from swaprt.autograd import logits
 from swaprt.devices import host
 from swaprt.hooks import kernels
-from swaprt.hooks.calls import intercept
-from swaprt.model import captures, logits
-from swaprt.model.absent import is_away
-from swaprt.model.accesses import reporting
-from swaprt.model.anatomy import Anatomy, why_sealed
-from swaprt.model.findings import Findings, findings_of
+from swaprt.model.anatomy import why_sealed
 from swaprt.model.randomness import python_random
-from swaprt.model.side_state import SideState
-from swaprt.model.snapshot import Snapshot, state_keys, untouched
 from swaprt.plan.problem import ancestors
 from swaprt.profiler.guesses import Guess, NeedsValues
 from swaprt.profiler.meter import Meter
-from swaprt.profiler.standins import StandIns, no_tensor_swaps
-from swaprt.split import carrying, interception, replay, rows, sketches, tape, tiles
+from swaprt.profiler.standins import StandIns
+from swaprt.split import carrying, interception, replay, tape
 from swaprt.split.arguments import Arguments
 from swaprt.split.attributes import Changes, home_of
-from swaprt.split.branches import Branches, Step
+from swaprt.split.dry_run import DryRun, wants_values
 from swaprt.split.probe import Rehearsal, first_difference
 from swaprt.split.record import Record
 from swaprt.split.recorder import LATER, Recorder
 from swaprt.split.repeats import Imitator
-from swaprt.split.route import RANDOM, Route
+from swaprt.split.route import Route
 from swaprt.split.rules import conclude
+from swaprt.state.accesses import reporting
+from swaprt.state.findings import Findings, findings_of
+from swaprt.state.snapshot import Snapshot, state_keys
 from swaprt.support import objects, private, tracebacks, tree
-from swaprt.support.signatures import BatchFunction
 
 
 class _Opened(BaseException):
     """Ends a run early. It is no `Exception`, so the user's handlers let it pass."""
 
 
-@dataclass
-class Discovery:
-    anatomy: Anatomy
-    device: torch.device
-    function: BatchFunction
-    batch: object
-    fetch: Callable[[Tensor], Tensor]  # a weight's contents, wherever they are
-    advance: Callable[[], None]  # called often, so that a long recording is not taken for a stall
-    opened: set[str]
-    findings: Findings
-    pinned: Collection[str]
-    replicated: bool
-    side: SideState
-    seed: int = 0
+@dataclass(kw_only=True)
+class Discovery(DryRun):
+    advance: Callable[[], None] = lambda: None  # called often, so that a long recording is not taken for a stall
+    pinned: Collection[str] = ()
+    replicated: bool = False
     tentative: bool = False  # an error on fake tensors is final, unless it is for want of their values
-    random: frozenset[str] = RANDOM
-    real: bool = False
     _heads: set[int] = field(default_factory=set)  # weights whose products the function may not need in full
     _sealed: dict[str, str] = field(default_factory=dict)
     _in_full: frozenset[str] | None = frozenset()  # layers that are not imitated, or None for all
@@ -95,7 +77,7 @@ class Discovery:
                 if self.real:
                     tracebacks.annotate(error, "this was in the dry run of one microbatch, on rank 0.")
                     raise
-                if self.tentative and not _wants_values(error):
+                if self.tentative and not wants_values(error):
                     raise
                 self.real, record = True, None  # if the fault is the user's, the real run shows it plainly
             if record is not None:
@@ -108,116 +90,8 @@ class Discovery:
         self._in_full = self._recorder = None
         return True
 
-    def fails(self) -> bool:
-        """Whether the function raises on fake tensors, other than for want of their values."""
-        with contextlib.suppress(Exception), self._experiment({}) as (_, standins), private.eager():
-            try:
-                with standins.unmetered(), standins:
-                    self.function(self.anatomy.model, self._fresh_batch(standins))
-            except Exception as error:
-                return not _wants_values(error)
-        return False
-
-    def token_wise(self) -> dict[str, int]:
-        """See `tiles.find`. It finds none if the function needs real tensors."""
-        with contextlib.suppress(Exception), self._experiment({}) as (_, standins), private.eager():
-            with standins.unmetered(), standins, torch.no_grad():
-                batch = self._fresh_batch(standins)
-                return tiles.find(self.anatomy.model, lambda: self.function(self.anatomy.model, batch))
-        return {}
-
-    def rows_apart(self, count: int) -> rows.Rows:
-        """For a batch of `count` equal rows. Where the function raises on those, they count as having met."""
-        with self._experiment(self.anatomy.layers(self.opened)) as (route, standins), private.eager():
-            probe, batch = rows.RowProbe(route, count), self._fresh_batch(standins)
-
-            def function() -> Any:
-                with standins:
-                    return self.function(self.anatomy.model, batch)
-
-            with contextlib.suppress(Exception), standins.unmetered(), rows.Watching(probe):
-                probe(function, last=True)
-        return probe.found()
-
-    def sketch(self) -> sketches.Sketch:
-        """It raises whatever keeps the function from running on fake tensors."""
-        with self._experiment({}) as (_, standins), private.eager():
-            sketcher, batch, side = sketches.Sketcher(standins), self._fresh_batch(standins), self.side.ledger()
-            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_backward), standins.unmetered():
-                with kernels.intercepted(sketcher.launch), sketcher, Branches(sketcher.sketch.steps), standins:
-                    result = self.function(self.anatomy.model, batch)
-            with private.no_torch_function():
-                sketcher.see_result(result)
-                del result
-                for change in side.update():
-                    for _, leaf in objects.reachable(change.value):
-                        sketcher.see("a metric or a log", leaf)
-                sketcher.see_what_is_kept()
-        return sketcher.sketch
-
-    def steps(self) -> set[Step]:
-        """Of a batch that is too large for a sketch."""
-        steps = set[Step]()
-        with self._experiment({}) as (_, standins), private.eager():
-            batch = self._fresh_batch(standins)
-            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_backward), standins.unmetered():
-                with Branches(steps), standins:
-                    self.function(self.anatomy.model, batch)
-        return steps
-
-    @functools.cached_property
-    def _pristine(self) -> Snapshot:
-        return Snapshot(self.anatomy.distinct)
-
-    @contextlib.contextmanager
-    def _experiment(self, layers: dict[str, nn.Module]) -> Iterator[tuple[Route, StandIns]]:
-        anatomy = self.anatomy
-        with contextlib.ExitStack() as stack:
-            for module in layers.values():
-                stack.enter_context(intercept(module, interception.call_module, runtime=True))
-            stack.enter_context(interception.intercepting_functions())
-            stack.enter_context(untouched(anatomy, self.device, snapshot=self._pristine))
-            stack.enter_context(self.side.untouched())
-            stack.enter_context(captures.put_back(anatomy.modules, self.function))
-            stack.enter_context(no_tensor_swaps())
-            standins = StandIns(self.device, self.real, self.fetch)
-            standins.may_guess &= not self.findings.exact
-            standins.install(anatomy.modules, is_away)
-            states = {
-                id(s.tensor): s.name for s in anatomy.states if s.is_parameter or s.index in self.findings.written
-            }
-            names = {id(module): name for name, module in layers.items()}
-            local = frozenset([*layers, *states.values()])
-            yield Route(names, states, local, self.device, [], self.random, not self.findings.scripted), standins
-
     def _run(self, probe: Any, standins: StandIns, batch: object) -> Any:
-        def function() -> Any:
-            with standins:
-                return self.function(self.anatomy.model, batch)
-
-        return probe.probe(function)
-
-    def _fresh_batch(self, standins: StandIns) -> Any:
-        """Every run starts alike."""
-        torch.default_generator.manual_seed(self.seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(self.seed)
-        random.seed(self.seed)
-        np.random.seed(self.seed % 2**32)
-
-        def of_input(tensor: Tensor) -> Tensor:
-            made = tensor.detach().to(self.device, copy=True).requires_grad_(tensor.requires_grad)
-            return made if tensor.is_leaf else made.clone()  # which may then be written in place
-
-        def of_cached(tensor: Tensor) -> Tensor:
-            like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            return torch.zeros_like(like, device=self.device) if self.real else standins.fake(like)
-
-        with private.no_dispatch_modes():
-            if isinstance(self.batch, Arguments):
-                return self.batch.copied(of_input, of_cached)
-            batch = tree.map_tensors(of_input, self.batch)
-        return tree.unflatten(*tree.flatten(batch))
+        return probe.probe(functools.partial(self.call, standins, batch))
 
     def _record(
         self, route: Route, standins: StandIns, earlier: Recorder | None, stands: list[carrying.Stand]
@@ -230,7 +104,7 @@ class Discovery:
         owned.update(key for key, layers in (earlier.changes.by_layers.items() if earlier else ()) if layers)
         changes = Changes(anatomy, self.findings.watched, set(route.layers.values()), owned)
         recorder = self._recorder = Imitator(anatomy, route, meter, changes, earlier, in_full=self._unimitated())
-        batch = self._fresh_batch(standins)
+        batch = self.fresh_batch(standins)
         recorder.batch = set(map(meter.block, batch.tensors() if isinstance(batch, Arguments) else tree.tensors(batch)))
         seeded = python_random()
         if earlier is None:
@@ -300,7 +174,7 @@ class Discovery:
 
     def _attempt(self) -> Record | None:
         layers, stands = self.anatomy.layers(self.opened), list[carrying.Stand]()
-        with self._experiment(layers) as (route, standins):
+        with self.experiment(layers) as (route, standins):
             if (first := self._record(route, standins, None, stands)) is None:
                 return None
             second = self._record(route, standins, first, stands) if first.changes.changed else first
@@ -360,12 +234,12 @@ class Discovery:
         rehearsal = Rehearsal(route, tape.Handover(list(recorder.tape), list(recorder.reads), told=recorder.told))
         accesses = reporting(self.anatomy.distinct, recorder.changes.homes, interception.report_access)
         with contextlib.suppress(Exception, replay.Unwind), standins.unmetered(), accesses:
-            self._run(rehearsal, standins, self._fresh_batch(standins))
+            self._run(rehearsal, standins, self.fresh_batch(standins))
         return rehearsal
 
     def _rehearse(self, recorder: Recorder, layers: dict[str, nn.Module]) -> bool:
         """Check that the function runs the same with every site skipped. If not, open more layers."""
-        with self._experiment(layers) as (route, standins), private.eager():
+        with self.experiment(layers) as (route, standins), private.eager():
             route.local = frozenset()
             before, rehearsal = self.side.keep(), self._skip_all(recorder, route, standins)
             if before.changed():  # only the last stage has the side state as the microbatch before has left it
@@ -387,11 +261,3 @@ class Discovery:
             )
             recorder.carries_over(why)
         return not suspects
-
-
-def _wants_values(error: Exception) -> bool:
-    return isinstance(error, NeedsValues) or private.is_data_dependent(error)
-
-
-def _no_backward(_: None) -> Tensor:
-    raise sketches.Unsketchable("it takes a gradient itself")

@@ -18,16 +18,16 @@ import torch
 from torch import Tensor
 
 from swaprt.errors import SplitError
-from swaprt.model import ledger
 from swaprt.model.absent import Ghost
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import SCALARS
-from swaprt.model.freezing import KIND, Codec, Foreign, Frozen
-from swaprt.model.ledger import Change, Ledger, Path
-from swaprt.model.snapshot import ABSENT
 from swaprt.split.arguments import CAPTURES, GIVEN, VALUE, Arguments, Tag, is_small
 from swaprt.split.shadows import Shadow, make_shadow
 from swaprt.split.tape import TapeEntry
+from swaprt.state import ledger
+from swaprt.state.contents import SCALARS
+from swaprt.state.freezing import KIND, Codec, Foreign, Frozen
+from swaprt.state.ledger import Change, Ledger, Path
+from swaprt.state.snapshot import ABSENT
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Kwargs
 

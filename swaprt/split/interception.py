@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from swaprt.hooks.handle import Handle
-from swaprt.model.snapshot import Key
 from swaprt.split.route import Route
+from swaprt.state.snapshot import Key
 from swaprt.support import patches, private
 from swaprt.support.signatures import Args, Function, Kwargs
 

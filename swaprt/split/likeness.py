@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from swaprt.hooks.calls import has_user_hooks
 from swaprt.model import companions
-from swaprt.model.contents import CONTAINERS, DEPTH, LONG, SCALARS, is_opaque, slot_names
-from swaprt.model.snapshot import Key
-from swaprt.model.variables import UsersCode
 from swaprt.profiler.recipes import checksum
+from swaprt.state.contents import CONTAINERS, DEPTH, LONG, SCALARS, slot_names
+from swaprt.state.snapshot import Key
+from swaprt.state.variables import UsersCode
 from swaprt.support import private, tree
+from swaprt.support.opaque import is_opaque
 
 Traits = dict[Key, object]  # by an attribute, with its module's name from the layer on
 _OF_THE_CLASS = "__class__"

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from swaprt.model.findings import Findings
-from swaprt.model.snapshot import Key
 from swaprt.plan.problem import Work
 from swaprt.split.replay import Run
+from swaprt.state.findings import Findings
+from swaprt.state.snapshot import Key
 
 NEVER = 1 << 30  # as `Record.settled`
 
@@ -67,7 +67,7 @@ class Record:
     random: list[str]
     writes_batch: bool
     differentiates: bool  # the function takes gradients itself
-    overwrites: bool  # backward writes to tensors that a deferred weight gradient could need
+    overwrites: bool  # backward writes to tensors that a postponed weight gradient could need
     caches: list[str]  # classes of the objects that layers are handed and that cannot travel
     hooked: list[str]  # modules that glue hooks and then unhooks
     trainable: int  # elements

@@ -15,12 +15,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from swaprt.model import logits, weight_grads
-from swaprt.model.accesses import reporting
+from swaprt.autograd import logits, weight_grads
 from swaprt.model.anatomy import Anatomy
 from swaprt.model.randomness import python_random
-from swaprt.model.side_state import SideState
-from swaprt.model.snapshot import Key
 from swaprt.profiler.meter import Block, Meter
 from swaprt.split import effects, ties
 from swaprt.split.attributes import Changes
@@ -30,6 +27,9 @@ from swaprt.split.record import NEVER, Visit
 from swaprt.split.replay import HOST_READS
 from swaprt.split.route import Route
 from swaprt.split.tape import OPAQUE, Handover, Value
+from swaprt.state.accesses import reporting
+from swaprt.state.side_state import SideState
+from swaprt.state.snapshot import Key
 from swaprt.support import patches, private, tree
 from swaprt.support.metadata import METADATA
 from swaprt.support.objects import reachable

@@ -21,14 +21,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from swaprt.model.accesses import reporting
-from swaprt.model.snapshot import Key
 from swaprt.plan.problem import Work
 from swaprt.profiler.meter import Meter
 from swaprt.split import likeness
 from swaprt.split.likeness import Likeness, Traits
 from swaprt.split.record import Visit
 from swaprt.split.recorder import LayerCall, Recorder
+from swaprt.state.accesses import reporting
+from swaprt.state.snapshot import Key
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
 

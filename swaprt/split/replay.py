@@ -28,11 +28,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from swaprt.autograd import logits
 from swaprt.errors import SplitError
 from swaprt.hooks import kernels
-from swaprt.model import logits
 from swaprt.model.absent import Ghost, make_ghost, missing_value
-from swaprt.model.snapshot import Key
 from swaprt.split import ties
 from swaprt.split.aliases import Aliases
 from swaprt.split.attributes import Accesses
@@ -53,6 +52,7 @@ from swaprt.split.tape import (
     Value,
     value_number,
 )
+from swaprt.state.snapshot import Key
 from swaprt.support import private, tree
 from swaprt.support.metadata import FLAG_SETTERS, METADATA
 from swaprt.support.signatures import Args, Function, Kwargs

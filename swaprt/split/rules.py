@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from swaprt.model.findings import Findings
 from swaprt.plan.problem import Work
 from swaprt.split.record import NEVER, Carrying, Record, Visit, digest
 from swaprt.split.recorder import Life, Recorder
 from swaprt.split.tape import END
+from swaprt.state.findings import Findings
 
 
 def _last(life: Life) -> int:

@@ -12,8 +12,9 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from swaprt.autograd import weight_grads
 from swaprt.hooks.params import ParamOpHook, observe
-from swaprt.model import absent, weight_grads
+from swaprt.model import absent
 from swaprt.support import private, tree
 from swaprt.support.metadata import FLAG_SETTERS, METADATA
 from swaprt.support.signatures import Args, Function, Kwargs

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from swaprt.comm.world import World
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.contents import SCALARS
-from swaprt.model.freezing import Frozen
-from swaprt.model.layer_state import Freezer
-from swaprt.model.snapshot import BUFFER, Key, spell, value_of
+from swaprt.state.contents import SCALARS
+from swaprt.state.freezing import Frozen
+from swaprt.state.layer_state import Freezer
+from swaprt.state.snapshot import BUFFER, Key, spell, value_of
 from swaprt.support import private, tree
 from swaprt.support.objects import all_tensors
 from swaprt.weights.migration import Parcel, carry

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from swaprt.comm.survival import Changes, survives, surviving
+from swaprt.comm.transactions import Changes, survives, surviving
 from swaprt.errors import UsageError
 from swaprt.model.anatomy import State
 from swaprt.weights.store import Weights

@@ -13,7 +13,7 @@ from torch import Tensor
 from swaprt.comm.world import World
 from swaprt.support import private
 from swaprt.swap.slots import in_shares
-from swaprt.weights import journal
+from swaprt.weights import edits
 from swaprt.weights.store import Weights
 
 _scale = inspect.unwrap(torch.nn.utils.clip_grads_with_norm_)  # which swaprt itself intercepts
@@ -54,7 +54,7 @@ def total(each: Tensor, order: float) -> Tensor:
 
 def in_turns(kind: str, parameters: Sequence[Tensor], change: Callable[[Sequence[Tensor]], object]) -> None:
     """Change gradients in a way that a buddy can repeat. Those that may be swapped out are taken one at a time."""
-    with journal.noting(kind, parameters, lambda weight: change([weight])):
+    with edits.noting(kind, parameters, lambda weight: change([weight])):
         for share in filter(None, in_shares([p for p in parameters if p.grad is not None])):
             change(share)
 

@@ -23,10 +23,11 @@ from swaprt.comm import layouts
 from swaprt.comm.layouts import Outline
 from swaprt.comm.world import World
 from swaprt.errors import CheckpointError, PlacementError
+from swaprt.loading.source import Source
 from swaprt.model import absent, companions
 from swaprt.model.anatomy import Anatomy, State
-from swaprt.model.snapshot import Key
 from swaprt.plan.mesh import Mesh
+from swaprt.state.snapshot import Key
 from swaprt.support import private, tree
 from swaprt.swap.memory import Memory, SwapPlan
 from swaprt.swap.slots import cell_of, on_the_host
@@ -36,7 +37,6 @@ from swaprt.weights.migration import Parcel, carry
 from swaprt.weights.optimizers import Optimizers
 from swaprt.weights.origins import Origins, fingerprint
 from swaprt.weights.shares import Shares
-from swaprt.weights.source import Source
 from swaprt.weights.train_state import TrainState
 
 Holders = list[frozenset[int]]  # by state: ranks of the job

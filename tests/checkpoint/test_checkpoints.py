@@ -23,8 +23,8 @@ from zoo import ZOO, hub, own_loss, text
 import swaprt
 from swaprt.checkpoint import format, shards
 from swaprt.errors import CheckpointError
+from swaprt.loading.source import Source
 from swaprt.model.absent import is_away
-from swaprt.weights.source import Source
 
 
 @pytest.mark.slow

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from zoo import hub
 
-from swaprt.formats.libraries import conventions_of
+from swaprt.loading.files import list_tensors
+from swaprt.loading.libraries import conventions_of
+from swaprt.loading.source import Source
 from swaprt.model.anatomy import Anatomy
-from swaprt.weights.files import list_tensors
-from swaprt.weights.source import Source
 
 TASKS = "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "SPEECH_SEQ_2_SEQ"
 pytestmark = pytest.mark.filterwarnings("ignore", "error:.*start at random")

@@ -13,7 +13,7 @@ from nets import Net, mse, pairs
 from ranks import on_ranks
 
 import swaprt
-from swaprt.comm import groups, survival
+from swaprt.comm import groups, transactions
 from swaprt.comm.groups import Groups
 from swaprt.comm.transport import Transport
 from swaprt.comm.wire import Wire
@@ -193,7 +193,7 @@ def test_an_abort_that_hangs_or_raises_holds_nothing_up(monkeypatch, capsys):
 @pytest.mark.parametrize("error", [torch.distributed.DistBackendError, torch.distributed.DistStoreError, KeyError])
 def test_the_thread_that_watches_for_losses_never_ends_in_silence(monkeypatch, capfd, error):
     keeper, ended = mock.Mock(_stop=threading.Event(), _lost=[]), []
-    monkeypatch.setattr(survival.departures, "read", mock.Mock(side_effect=error("it broke")))
+    monkeypatch.setattr(transactions.departures, "read", mock.Mock(side_effect=error("it broke")))
     monkeypatch.setattr(os, "_exit", ended.append)
-    survival.Survival._watch(keeper, None)
+    transactions.Survival._watch(keeper, None)
     assert ended == [1] and "it broke" in capfd.readouterr().err

@@ -50,7 +50,7 @@ def test_a_trainers_step_waits_at_most_twice_however_many_batches_it_has(job, ki
     steps, sft = [], kind == "SFTTrainer"
     model = hub().LlamaForCausalLM(hub().LlamaConfig(**GROUPED | {"vocab_size": 4096}))
     data = {"train_dataset": texts("text", count=48), "processing_class": tokenizer()} if sft else {}
-    with shared_folder(job) as folder, waits.listening() as heard, mock.patch("swaprt.model.logits.WORTH_A_WAIT", 0):
+    with shared_folder(job) as folder, waits.listening() as heard, mock.patch("swaprt.autograd.logits.WORTH_A_WAIT", 0):
         settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6, "max_steps": 4, "bf16": True}
         args = (trl.SFTConfig if sft else hub().TrainingArguments)(folder, **settings, save_strategy="no")
         trainer = pipelined(trl.SFTTrainer if sft else hub().Trainer, replicas=1)(

@@ -13,7 +13,15 @@ SOURCE = ranks.ROOT / "swaprt"
 WAITS = {"synchronize", "wait", "wait_event", "wait_for", "compute_after", "result"}
 WAITS |= {"record_stream", "hand_to_compute", "leave_to_copies"}  # these make the allocator wait
 # These wait for sockets, threads, files and a model's first use, or for an abort that only NCCL could show.
-NO_STREAMS = ("control/", "integrations/", "checkpoint/saving.py", "pipeline.py", "comm/groups.py", "comm/survival.py")
+NO_STREAMS = (
+    "control/",
+    "integrations/",
+    "checkpoint/saving.py",
+    "pipeline.py",
+    "support/progress.py",
+    "comm/groups.py",
+    "resilience/survival.py",
+)
 
 
 def calls_that_wait(tree):

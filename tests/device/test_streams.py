@@ -15,16 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from twins import Twins, adamw
 
 import swaprt
+from swaprt.batching.padding import masks
 from swaprt.comm.wire import Wire
 from swaprt.errors import OutOfStepError, SwapError
 from swaprt.profiler.timing import best_time
-from swaprt.runtime import padding, runner
+from swaprt.resilience.journal import Journal
+from swaprt.resilience.mirrors import Mirrors, assemble
+from swaprt.runtime import runner
 from swaprt.runtime.microbatches import Digests
 from swaprt.swap.store import Store
 from swaprt.weights import sums
-from swaprt.weights.journal import Journal
 from swaprt.weights.migration import Parcel, carry
-from swaprt.weights.mirrors import Mirrors, assemble
 
 
 def shared_folder(job):
@@ -156,7 +157,7 @@ def test_a_digest_is_of_the_bytes_that_the_device_computes(job):
 @on_ranks(1, rig="late gpu")
 def test_a_mask_reaches_the_host_as_the_device_computes_it(job):
     mask = torch.zeros(2, 3, dtype=torch.long, device=job.device) + 7
-    assert padding.on_the_host({"mask": mask}, job._world.device)["mask"].tolist() == [[7] * 3] * 2
+    assert masks.on_the_host({"mask": mask}, job._world.device)["mask"].tolist() == [[7] * 3] * 2
 
 
 @on_ranks(1, rig="late gpu")

@@ -160,7 +160,7 @@ def test_every_rank_can_catch_running_out_of_memory_and_go_on(job, phase):
     with Twins(lambda: Net(block=Hungry, count=2), mse, pairs(), **options) as twins:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runner, "DRAIN_SECONDS", 0.1)
-            patch.setattr("swaprt.driver.repeating.ATTEMPTS", 1)
+            patch.setattr("swaprt.resilience.repeating.ATTEMPTS", 1)
             for name in {"receive": ["post"], "send": ["send"]}.get(phase, []):
                 patch.setattr(transport, name, lambda *args, real=getattr(transport, name): allocate() or real(*args))  # noqa: B008
             armed, seen = [True], []

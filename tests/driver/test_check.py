@@ -12,9 +12,9 @@ from twins import Twins
 from zoo import ZOO
 
 import swaprt
+from swaprt.autograd import weight_grads
 from swaprt.comm import layouts
 from swaprt.errors import MismatchError
-from swaprt.model import weight_grads
 from swaprt.profiler.streaming import Streamed
 
 HALVES = {"": 0, "blocks.[23]": 1, "last": 1}

@@ -199,7 +199,9 @@ def test_layers_that_are_one_checkpoint_are_not_opened_for_balance(job):
 
 def test_a_backlog_of_weight_gradients_is_cut_before_the_pipeline_is_drained():
     problem = even(budget=10**9)
-    problem = replace(problem, calls=[replace(call, deferrable=call.backward / 2, held=1000) for call in problem.calls])
+    problem = replace(
+        problem, calls=[replace(call, postponable=call.backward / 2, held=1000) for call in problem.calls]
+    )
     placement, policy = {call.unit: i // 4 for i, call in enumerate(problem.calls)}, preset("zero-bubble", 2)
     free = price(problem, placement, policy)
     tight = replace(problem, ranks=[replace(rank, budget=max(free.peak) - 1) for rank in problem.ranks])

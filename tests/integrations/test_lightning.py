@@ -195,7 +195,7 @@ def test_a_loop_with_fabric_keeps_its_step_open(job, precision):
             with fabric.no_backward_sync(wrapped, enabled=bool(number % 3)):
                 fabric.backward(next_token(wrapped, batch) / 3)
             if not number % 3:
-                assert model is twins.plain or twins.pipe._parts.calls.open_step.pending
+                assert model is twins.plain or twins.pipe._assembly.own_calls.open_step.pending
                 norms.append(fabric.clip_gradients(wrapped, optimizer, max_norm=0.5))
                 optimizer.step()
                 optimizer.zero_grad()

@@ -311,7 +311,7 @@ def test_a_training_step_of_the_users_starts_on_the_coming_batches(job):
 
     def after(trainer):
         if hasattr(trainer, "pipeline"):
-            assert trainer.pipeline._parts.calls.open_step.foresight.hits >= 4
+            assert trainer.pipeline._assembly.own_calls.open_step.foresight.hits >= 4
 
     train, settings = uneven(24), {"per_device_train_batch_size": 1, "max_steps": 5}
     compare(job, Own, hub().TrainingArguments, ZOO["llama"][0], lambda: {"train_dataset": train}, settings, after=after)
@@ -579,7 +579,7 @@ def test_a_trainer_plans_for_its_longest_batch_and_saves_through_files(job):
 def test_one_batch_an_update_overlaps_the_ranks(job, kind):
     """DPO's rows meet in pairs before its reference pass begins."""
     import trl
-    from test_overlap import always_in_parts
+    from test_parts import always_in_parts
     from triton_kernels import trl_as_on_a_gpu
 
     class Stepping(hub().Trainer):
@@ -588,7 +588,7 @@ def test_one_batch_an_update_overlaps_the_ranks(job, kind):
 
     def after(trainer):
         if (pipe := getattr(trainer, "pipeline", None)) is not None:
-            overlap = pipe._parts.calls.overlap
+            overlap = pipe._assembly.parts
             assert overlap.used == (kind != "DPOTrainer") and not overlap._setbacks
             assert kind not in ("SFTTrainer", "Trainer") or any(own.ragged for own in overlap._checked.values())
 
@@ -616,7 +616,7 @@ def right_padded(count, length=16):
 
 @on_ranks(2, counted=["nowhere", "in the loss", "in a log"])
 def test_padding_is_dropped_only_where_that_changes_nothing(job, counted):
-    from swaprt.runtime.padding import UNTRIMMED
+    from swaprt.batching.padding.masks import UNTRIMMED
 
     class Counting(hub().Trainer):
         def __init__(self, **arguments):
@@ -631,7 +631,7 @@ def test_padding_is_dropped_only_where_that_changes_nothing(job, counted):
 
     def after(trainer):
         if (pipe := getattr(trainer, "pipeline", None)) is not None:
-            assert (pipe._driver.planner.cutter.trim == UNTRIMMED) == (counted != "nowhere")
+            assert (pipe._driver.planner.divider.trim == UNTRIMMED) == (counted != "nowhere")
         return trainer.means
 
     train = right_padded(14)

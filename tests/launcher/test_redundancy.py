@@ -14,7 +14,7 @@ from jobs import TESTS, Running, alive, environment, swaprt
 from test_failures import hosts  # noqa: F401
 
 from swaprt.checkpoint.format import read_manifest
-from swaprt.weights.mirrors import buddies
+from swaprt.resilience.mirrors import buddies
 
 MORTAL = TESTS / "scripts/mortal.py"
 

@@ -66,7 +66,7 @@ def test_any_schedule_finishes_in_order_and_within_its_cap(seed):
     assert finishes_when_every_transfer_blocks_its_rank(stages, actions)
     for index, stage in enumerate(stages):
         own = [(kind, k) for kind, s, k in actions[stage.rank] if s == index]
-        last = WEIGHT if policy.split and stage.deferrable else BACKWARD
+        last = WEIGHT if policy.split and stage.postponable else BACKWARD
         for kind in (FORWARD, BACKWARD, last) if training else (FORWARD,):
             assert [k for done, k in own if done == kind] == list(range(count))
         in_flight = itertools.accumulate((kind == FORWARD) - (kind == last) for kind, _ in own)

@@ -48,7 +48,7 @@ def test_each_pass_runs_once_and_in_order_and_no_turn_deadlocks(seed):
             progress = after
         for s, stage in enumerate(stages):
             assert made[BACKWARD, s] == sum(sizes)
-            assert made[WEIGHT, s] == sum(sizes) * (limits.split and stage.deferrable > 0)
+            assert made[WEIGHT, s] == sum(sizes) * (limits.split and stage.postponable > 0)
 
 
 def even(count, **more):
@@ -61,7 +61,7 @@ def gain(stages, calls, room=math.inf, foresight=False):
 
 
 def test_a_turn_takes_one_forward_pass_or_one_ranks_work():
-    assert gain(even(2, backward=2, deferrable=1), 8) == pytest.approx(48 / 26)
+    assert gain(even(2, backward=2, postponable=1), 8) == pytest.approx(48 / 26)
     assert gain(even(2, backward=2), 8) == pytest.approx(48 / 27)
     assert gain(even(2, backward=2, recompute=1), 8) >= 48 / 27
     assert gain(even(4, backward=2), 16) == pytest.approx(192 / 72)
@@ -75,7 +75,7 @@ def test_foresight_is_as_fast_as_one_forward_and_one_backward():
 @pytest.mark.parametrize("room", [10, 20, 30])
 @pytest.mark.parametrize("foresight", [False, True])
 def test_activations_stay_within_their_room(room, foresight):
-    stages = even(4, backward=2, deferrable=1)
+    stages = even(4, backward=2, postponable=1)
     timeline = time_update(stages, Limits((room,) * 4, True), 8, foresight)
     for spans in timeline.spans.values():
         assert peak_bytes(stages, [action for _, _, action in spans], True) <= room

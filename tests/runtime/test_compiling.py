@@ -7,7 +7,7 @@ from ranks import on_ranks
 from twins import Twins
 
 import swaprt
-from swaprt.model import weight_grads
+from swaprt.autograd import weight_grads
 
 QUICK = {"backend": "aot_eager"}
 

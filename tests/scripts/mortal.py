@@ -22,7 +22,8 @@ from torch import nn
 import swaprt
 from swaprt import hooks
 from swaprt.checkpoint import saving
-from swaprt.weights import migration, restoring
+from swaprt.resilience import restoring
+from swaprt.weights import migration
 
 PLACES = "forward", "backward", "clipping", "update", "between", "move", "save", "recovery", "script", "averaged"
 PLACES += ("accumulated",)

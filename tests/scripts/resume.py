@@ -7,7 +7,7 @@ import torch
 from nets import Lm, next_token, tokens
 
 import swaprt
-from swaprt.model import weight_grads
+from swaprt.autograd import weight_grads
 
 weight_grads.MIN_ELEMENTS = 1 << 15  # so that this small model has weights whose gradients are deferred
 folder, how = sys.argv[1:]

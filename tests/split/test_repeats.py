@@ -9,10 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from swaprt.model.anatomy import Anatomy
-from swaprt.model.findings import Findings
-from swaprt.model.side_state import SideState
-from swaprt.profiler.standins import contents
 from swaprt.split.discovery import Discovery
+from swaprt.state.findings import Findings
+from swaprt.state.side_state import SideState
 
 DEPTH, WIDTH = 7, 8
 
@@ -21,8 +20,8 @@ def imitated(model, function, batch, opened=(), findings=None):
     """How many layers are, in a record that is the same as without."""
 
     def record(in_full):
-        given = Anatomy(model), torch.device("cpu"), function, batch, contents, lambda: None, set(opened)
-        discovery = Discovery(*given, findings or Findings(), (), False, SideState(), _in_full=in_full)
+        given = Anatomy(model), torch.device("cpu"), function, batch, SideState(), set(opened), findings or Findings()
+        discovery = Discovery(*given, _in_full=in_full)
         return dataclasses.asdict(discovery.record()), len(discovery._recorder.imitations)
 
     (quick, count), (full, none) = record(frozenset()), record(None)

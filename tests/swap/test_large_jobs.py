@@ -13,10 +13,10 @@ from torch import nn
 from twins import Twins, adamw
 
 import swaprt
+from swaprt.batching import tiles
 from swaprt.errors import PlacementError
 from swaprt.plan.schedule import BACKWARD, FORWARD, Policy, Stage, make_schedule
 from swaprt.plan.simulate import simulate
-from swaprt.split import tiles
 from swaprt.swap.store import Store
 from swaprt.weights import spilling
 

@@ -1,0 +1,1 @@
+"""Better ways to divide a batch than into equal microbatches."""

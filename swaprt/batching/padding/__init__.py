@@ -1,0 +1,1 @@
+"""Drops a batch's padding, where that is proved to change nothing."""

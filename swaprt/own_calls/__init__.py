@@ -1,0 +1,1 @@
+"""Calls whose backward pass the script starts itself: `model(...)` and `pipe.forward`, and the step that stays open."""
