@@ -6,6 +6,7 @@ Their gradients stay on the ranks that computed them. That is harmless until an 
 from __future__ import annotations
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -37,6 +38,7 @@ class ExternalParameters:
     def __init__(self, anatomy: Anatomy) -> None:
         self._own = {id(state.tensor) for state in anatomy.states}
         self._found = WeakIdKeyDictionary()
+        self._has_new = False
         self._kept: dict[int, tuple[Tensor, Tensor | None]] | None = None
         self._searched: weakref.WeakSet[Program] = weakref.WeakSet()
 
@@ -50,13 +52,17 @@ class ExternalParameters:
 
     @property
     def any_found(self) -> bool:
+        """A leaf that a layer has made, as for a checkpoint's input, is none. It may live on in a cycle, though."""
+        if self._has_new and self._found:
+            gc.collect()
+        self._has_new = False
         return bool(self._found)
 
     def look(self, outputs: Sequence[Tensor]) -> None:
         """Call this before a backward pass from `outputs`."""
         for leaf in _leaves(outputs):
             if id(leaf) not in self._own and leaf.numel():  # a stage's graph hangs on an empty one
-                self._found[leaf] = True
+                self._found[leaf] = self._has_new = True
                 if self._kept is not None and id(leaf) not in self._kept:
                     self._kept[id(leaf)], leaf.grad = (leaf, leaf.grad), None
 

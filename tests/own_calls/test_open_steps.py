@@ -22,6 +22,7 @@ from twins import Twins, adamw
 from zoo import ZOO
 
 import swaprt
+from swaprt.devices import host
 from swaprt.model.absent import is_away
 
 HALVES = {"": 0, "blocks.[23]": 1, "last": 1}
@@ -497,7 +498,8 @@ def test_a_reference_pass_without_the_adapters_keeps_the_step_open(job):
 
     batches, owed = list(torch.randint(3, 90, (4, 1, 8))), []
     with Twins(build, own_loss, batches[0], recompute="script") as twins:
-        loop(twins, preference, batches)
+        with host.no_collections():  # the embeddings' result is a leaf, which must not pass for one of the script's
+            loop(twins, preference, batches)
         assert owed[2:4] == [True, True]
 
 
