@@ -69,6 +69,7 @@ def overhead(name, build, rows, rounds):
         """As in a job that has never asked for redundancy."""
         with (
             mock.patch.object(transactions.current, "guardian", None),
+            mock.patch.object(transactions, "current", None),
             mock.patch.object(swaprt.init()._world.transport.groups, "blocking", lambda call: call()),
         ):
             plain()

@@ -41,7 +41,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "Profile": "profiler.profile",
     "connect": "control.client",
-    "deferred": "formats.deferring",
+    "deferred": "loading.loaders",
     "init": "job",
     "profile": "profiler.profile",
     "start": "starting",

@@ -74,17 +74,7 @@ def in_state_dicts() -> Iterator[None]:
         _in_state_dicts = outer
 
 
-class Lender(Protocol):
-    """See `compat.lent_gradients`."""
-
-    def is_lending(self) -> bool: ...
-
-    def read(self, weight: Tensor) -> Tensor | None: ...
-
-    def keep(self, weight: Tensor, gradient: Tensor | None) -> None: ...
-
-
-lenders = WeakIdKeyDictionary()  # by weight
+lenders = WeakIdKeyDictionary()  # by weight: see `compat.lent_gradients`
 
 
 class Courier(Protocol):

@@ -259,6 +259,7 @@ class Meter(private.TorchDispatchMode):
                 with kernels.watching(), kernels.intercepted(self._launch), self:
                     yield
         finally:
+            self.on_write = lambda _: None  # the graph holds the meter, where Python's collector cannot see it
             for storage, backup in self._backups.values():
                 storage.copy_(backup)
             torch.clear_autocast_cache()

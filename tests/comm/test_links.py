@@ -13,7 +13,7 @@ from nets import Net, mse, pairs
 from ranks import on_ranks
 
 import swaprt
-from swaprt.comm import groups, transactions
+from swaprt.comm import groups
 from swaprt.comm.groups import Groups
 from swaprt.comm.transport import Transport
 from swaprt.comm.wire import Wire
@@ -21,6 +21,7 @@ from swaprt.control.messages import Heartbeat
 from swaprt.devices import gpus
 from swaprt.devices.device import Device
 from swaprt.errors import LinkError, OutOfStepError, PeerLeftError, UsageError
+from swaprt.resilience import survival
 from swaprt_launcher import worker
 
 
@@ -193,7 +194,7 @@ def test_an_abort_that_hangs_or_raises_holds_nothing_up(monkeypatch, capsys):
 @pytest.mark.parametrize("error", [torch.distributed.DistBackendError, torch.distributed.DistStoreError, KeyError])
 def test_the_thread_that_watches_for_losses_never_ends_in_silence(monkeypatch, capfd, error):
     keeper, ended = mock.Mock(_stop=threading.Event(), _lost=[]), []
-    monkeypatch.setattr(transactions.departures, "read", mock.Mock(side_effect=error("it broke")))
+    monkeypatch.setattr(survival.departures, "read", mock.Mock(side_effect=error("it broke")))
     monkeypatch.setattr(os, "_exit", ended.append)
-    transactions.Survival._watch(keeper, None)
+    survival.Survival._watch(keeper, None)
     assert ended == [1] and "it broke" in capfd.readouterr().err
