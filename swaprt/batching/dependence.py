@@ -60,7 +60,7 @@ def warn_if_dividing_matters(driver: Driver, weights: Weights) -> bool:
     if not all(map(math.isfinite, found)) or math.isclose(*found, rel_tol=limit, abs_tol=limit / 10):
         return False
     warnings.warn(
-        f"The loss depends on how the batch is cut: two of the example's microbatches give {found[0]:.4g}, and the "
+        f"The loss depends on how the batch is divided: two of the example's microbatches give {found[0]:.4g}, and the "
         f"same rows as one give {found[1]:.4g}. If rows belong together, as chosen and rejected ones do, keep them in "
         "one microbatch: give each its own key, or pass swaprt.Microbatches([...]). If it is a mean over tokens, pass "
         'loss_weight. If it is a sum, pass reduce={"loss": "sum"}.',

@@ -94,7 +94,7 @@ class Divider:
             if failing is not None and not fails(whole := split(batch, 1)[0]):
                 tracebacks.annotate(
                     error,
-                    f"the whole batch of {whole.size} rows does not raise this, but it was cut into {len(parts)} "
+                    f"the whole batch of {whole.size} rows does not raise this, but it was divided into {len(parts)} "
                     f"microbatches, and one of {failing.size} row{'s' * (failing.size > 1)} does. Pass Pipeline fewer "
-                    "microbatches, drop a short last batch, or cut it yourself and pass swaprt.Microbatches([...]).",
+                    "microbatches, drop a short last batch, or divide it yourself and pass swaprt.Microbatches([...]).",
                 )

@@ -237,7 +237,7 @@ class Driver:
         """The microbatches to run. If these fit under no plan, and their number is not the user's, finer ones may."""
         largest = max(parts, key=Microbatch.elements)
         try:
-            if largest.elements() < self._too_large or not self._may_cut(batch, parts):
+            if largest.elements() < self._too_large or not self._may_divide(batch, parts):
                 if self._could_outgrow(largest):
                     whole = not isinstance(batch, Microbatches) or len(batch) == self.blueprint.microbatches
                     example = batch if whole else Microbatches([largest.build()])
@@ -245,11 +245,11 @@ class Driver:
                         self.swap_in(self.planner.grown(self.blueprint, example))
                 return parts
         except OverBudgetError:
-            if not self._may_cut(batch, parts):
+            if not self._may_divide(batch, parts):
                 raise
-        return self._cut_finer(batch, parts)
+        return self._divide_finer(batch, parts)
 
-    def _may_cut(self, batch: object, parts: list[Microbatch]) -> bool:
+    def _may_divide(self, batch: object, parts: list[Microbatch]) -> bool:
         divider = self.planner.divider
         return divider.may_choose(batch) and parts[0].size > 1 and divider.finest(batch, 2 * len(parts)) > len(parts)
 
@@ -261,7 +261,7 @@ class Driver:
             for rank in self.plan.ranks
         )
 
-    def _cut_finer(self, batch: object, coarse: list[Microbatch]) -> list[Microbatch]:
+    def _divide_finer(self, batch: object, coarse: list[Microbatch]) -> list[Microbatch]:
         parts, divider = coarse, self.planner.divider
         while True:
             parts = divider.split(batch, divider.finest(batch, 2 * len(parts)))
@@ -269,12 +269,12 @@ class Driver:
                 self._plan_for_finer(batch, parts)
                 break
             except OverBudgetError:
-                if not self._may_cut(batch, parts):
+                if not self._may_divide(batch, parts):
                     raise
         if self._too_large == math.inf and self._world.is_main:
             print(
                 f"swaprt: the batch at step {self.position.step} does not fit as {len(coarse)} microbatches, so it is "
-                f"cut into {len(parts)}. Other long batches will be cut finer too.",
+                f"divided into {len(parts)}. Other long batches will be too.",
                 file=sys.stderr,
                 flush=True,
             )

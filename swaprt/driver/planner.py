@@ -177,7 +177,7 @@ class Planner:
         )
 
     def _is_called_row_by_row(self, workload: Workload) -> bool:
-        """Whether the script calls the model itself, on a batch that is not cut. Only an open step can overlap that."""
+        """Whether the script calls the model itself, on an undivided batch. Only an open step can overlap that."""
         settings = self.settings
         called = settings.loss_fn is None or getattr(self.function, "calls_the_model", False)
         may_wait = settings.schedule == "auto" and not settings.deterministic and not settings.redundancy
@@ -186,7 +186,7 @@ class Planner:
         return called and self.training and may_wait and not is_ordered and not several
 
     def _parts(self, workload: Workload) -> int:
-        """Into which the only batch of a call should be cut. Whether its rows stay apart shows at the first step."""
+        """Into which a call's only batch should be divided. Whether its rows stay apart shows at the first step."""
         settings, of_a_trainer = self.settings, int(isinstance(self.function, DeclaresSideState))
         called = settings.loss_fn is None and self.training and settings.schedule == "auto"
         several = isinstance(workload.example, Microbatches) and workload.microbatches > 1

@@ -245,7 +245,7 @@ class Problem:
     tokens: int = 0  # in a step, if the batch has any
     samples: int = 0
     hints: list[str] = field(default_factory=list)  # for any plan to pass on
-    divisible: bool = True  # the batch could be cut into more microbatches
+    divisible: bool = True  # the batch could be divided into more microbatches
     deterministic: bool = False  # the order in which gradients add up must not depend on times
     mirrored: bool = False  # each rank's state is kept on another one's host too
     postpones: bool = True  # weight gradients may be computed late

@@ -1,4 +1,4 @@
-"""Cuts a batch into microbatches, weighs them, and takes the digest by which ranks compare batches."""
+"""Divides a batch into microbatches, weighs them, and takes the digest by which ranks compare batches."""
 
 from __future__ import annotations
 
@@ -54,14 +54,14 @@ class Microbatch:
         return self
 
     def with_rows(self, rows: slice | list[int]) -> Microbatch:
-        """Only what is as long as the batch is cut."""
+        """Only what is as long as the batch is divided."""
 
-        def cut(leaf: Any) -> Any:
+        def take(leaf: Any) -> Any:
             if not _has_rows(leaf, self.size):
                 return leaf
             return leaf[rows] if is_array(leaf) or isinstance(rows, slice) else type(leaf)(leaf[row] for row in rows)
 
-        made = {id(leaf): cut(leaf) for leaf in self.leaves}
+        made = {id(leaf): take(leaf) for leaf in self.leaves}
         size = len(range(self.size)[rows] if isinstance(rows, slice) else rows)
         return Microbatch([made[id(leaf)] for leaf in self.leaves], self.structure, size)
 
@@ -139,7 +139,7 @@ def _size(leaves: list[Any], structure: tree.Structure) -> int:
 
 
 def split(batch: object, count: int) -> list[Microbatch]:
-    """At most `count` microbatches, cut along the first axis as `torch.tensor_split` would.
+    """At most `count` microbatches, divided along the first axis as `torch.tensor_split` would.
 
     A tensor whose first axis is 1, and anything else that is not as long as the batch, goes to all.
     """
@@ -160,7 +160,9 @@ def split(batch: object, count: int) -> list[Microbatch]:
     for leaf in leaves:
         if not _has_rows(leaf, size):
             if any(isinstance(value, Tensor) for value in getattr(leaf, "__dict__", {}).values()):
-                raise UsageError(f"The batch holds a {type(leaf).__name__}, whose tensors swaprt cannot cut. {_REMEDY}")
+                raise UsageError(
+                    f"The batch holds a {type(leaf).__name__}, whose tensors swaprt cannot divide. {_REMEDY}"
+                )
             columns[id(leaf)] = [leaf] * count
         else:
             columns[id(leaf)] = [leaf[start:end] for start, end in edges]

@@ -176,7 +176,7 @@ def test_a_long_batch_is_cut_finer(job, swap_dir):
         count = twins.pipe.plan.microbatches
         twins.train(tokens(32, 8), *(tokens(32, 100 if swap_dir is False else 400) for _ in range(2)), tokens(32, 8))
         assert twins.pipe.plan.microbatches == count
-        assert said.getvalue().count("so it is cut into") == job.is_main
+        assert said.getvalue().count("so it is divided into") == job.is_main
         with refused("budget"):
             twins.pipe.step(tokens(2, 20_000))
 

@@ -1,4 +1,4 @@
-"""Cuts a padded batch so that little padding is left: rows of like length go together, without empty columns."""
+"""Divides a padded batch so that little padding is left: rows of like length go together, without empty columns."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ class Parts(Feature):
         of_a_trainer = request.gives_a_loss and len(parts) == 1 and isinstance(request.function, DeclaresSideState)
         if whole.size < 2 or self._world.size < 2 or not (of_a_trainer or (request.whole and not whole.holds_cache())):
             return False
-        return all(map(_can_be_cut, whole.leaves)) and not self._weights.anatomy.is_hooked()
+        return all(map(_has_plain_rows, whole.leaves)) and not self._weights.anatomy.is_hooked()
 
     def shape(self, call: Call, request: Request, notes: Notes) -> Call:
         call.divisible = all(notes)
@@ -219,7 +219,7 @@ class Parts(Feature):
         return self._world.exchange("comparing parts with the whole", Fingerprint, own)[last]
 
 
-def _can_be_cut(leaf: object) -> bool:
+def _has_plain_rows(leaf: object) -> bool:
     if isinstance(leaf, Tensor):
         return type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.requires_grad
     return all(map(tree.is_plain, tree.flatten(leaf)[0]))
