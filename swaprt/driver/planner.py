@@ -126,7 +126,7 @@ class Planner:
             workload.findings,
             tentative,
         )
-        return replace(workload, **vars(replace(fresh, limits=workload.limits, headroom=workload.headroom)))
+        return replace(workload, **vars(replace(fresh, limits=workload.limits)))
 
     def divided(self, workload: W, count: int) -> W:
         """Into at most `count` microbatches. A recording also shows whether the function takes so few rows."""
@@ -241,7 +241,7 @@ class Planner:
 
     def resized(self, old: Blueprint, example: object, microbatches: int) -> Blueprint:
         """For other sizes, with the layers where they are."""
-        draft = replace(old, example=example, microbatches=microbatches, recordings=(), headroom=Headroom())
+        draft = replace(old, example=example, microbatches=microbatches, recordings=())
         return self._revised(self.recorded_again(draft), Change(), Times())
 
     def grown(self, old: Blueprint, example: object) -> Blueprint:
@@ -257,14 +257,14 @@ class Planner:
         return new
 
     def changed(self, old: Blueprint, change: Change) -> Blueprint:
-        draft = self.opened_for(replace(old, pinned=old.pinned.union(change.pins)), change.pins)
+        draft = self.opened_for(replace(old, pinned=old.pinned.union(change.pins), headroom=Headroom()), change.pins)
         if draft.record is not old.record:  # the recordings were made with fewer layers opened
             draft = replace(draft, recordings=())
         return self._revised(draft, change, old.decision.times)
 
     def following(self, old: Blueprint, record: Record, elements: int) -> Blueprint:
         """For a new recording of the function. The layers stay where they are if they can."""
-        draft = replace(old, record=record, elements=elements)
+        draft = replace(old, record=record, elements=elements, headroom=Headroom())
         try:
             return self._revised(draft, Change(), old.decision.times)
         except PlacementError:

@@ -14,7 +14,7 @@ from swaprt.plan.mesh import Mesh
 from swaprt.plan.pricing import least_seconds
 from swaprt.plan.problem import Times
 from swaprt.plan.search import MARGIN, check_fits
-from swaprt.runtime.deployment import Blueprint
+from swaprt.runtime.deployment import Blueprint, Headroom
 from swaprt.state.findings import Findings
 from swaprt.state.side_state import DeclaresSideState
 
@@ -68,7 +68,7 @@ def plan_for_survivors(planner: Planner, old: Blueprint) -> Blueprint:
     """With the same microbatches, and as many replicas as still pay. Pins named ranks that now have other numbers."""
     drafts, failure = list[Blueprint](), None
     for mesh in old.mesh.successors(len(planner.costs.ranks)):
-        draft = replace(old, mesh=mesh, limits={}, standby={})
+        draft = replace(old, mesh=mesh, limits={}, standby={}, headroom=Headroom())
         problem = planner.problem(
             draft, {}, Times(old.decision.times.units, [r.speed for r in planner.costs.places(mesh)])
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -62,7 +63,7 @@ class OwnCalls(Feature):
         ends, may_swap = Ends(self._resume, self._count_backward), core.driver.planner.settings.swap_dir is not False
         self.open_calls = OpenCalls(core.driver.number, self.open_step, ends, core.weights, may_swap)
         self.on_cached: Callable[[list[Tensor]], object] = id  # gets what a call of the model has put into caches
-        self._noted_under: Deployment | None = None
+        self._noted_under: Callable[[], Deployment | None] = lambda: None
 
     @UsersFramesOnly()
     @survives("the pipeline for its outputs", Changes.LAYERS)
@@ -160,7 +161,7 @@ class OwnCalls(Feature):
     def note(self, request: Request, parts: list[Microbatch], program: Program | None) -> _Note | None:
         if not isinstance(request, _OwnRequest) or not (request.captures or request.graphs):
             return None
-        standing, self._noted_under = None, self._driver.deployment if request.graphs else None
+        standing, self._noted_under = None, weakref.ref(self._driver.deployment)
         if request.graphs is not None and program is not None:
             standing = self._standing(Call(request.function, True, parts, [program], (), graphs=request.graphs))
         return _Note(list(map(len, request.captures)), standing)
@@ -179,7 +180,7 @@ class OwnCalls(Feature):
     def shape(self, call: Call, request: Request, notes: Notes) -> Call:
         if not isinstance(request, _OwnRequest) or request.graphs is None:
             return call
-        still_hold, self._noted_under = self._driver.deployment is self._noted_under, None
+        still_hold = self._driver.deployment is self._noted_under()
         told = [own.standing if own and still_hold else None for own in msgspec.convert(notes, list[_Note | None])]
         return self._with_graphs(call, request.graphs, told)
 

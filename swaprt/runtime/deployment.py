@@ -44,7 +44,7 @@ class Workload:
     findings: Findings
     pinned: frozenset[str]  # modules that stay layers even if they have no weights
     limits: Mapping[int, int] = field(default_factory=dict, kw_only=True)  # lower budgets of ranks that have run short
-    headroom: Headroom = field(default=Headroom(), kw_only=True)
+    headroom: Headroom = field(default=Headroom(), kw_only=True)  # a change of plan gives it up
 
     @property
     def written(self) -> frozenset[int]:

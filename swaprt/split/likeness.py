@@ -1,27 +1,32 @@
-"""All that a layer's call can depend on, as plain values, so that two layers can be shown to do the same."""
+"""All that a layer's call can depend on, as plain values, so that two layers can be shown to do the same.
+
+Whatever cannot be seen into is taken to differ.
+"""
 
 from __future__ import annotations
 
 import functools
 import types
-from collections import OrderedDict
+import zlib
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from swaprt.hooks.calls import has_user_hooks
 from swaprt.model import companions
-from swaprt.profiler.recipes import checksum
-from swaprt.state.contents import CONTAINERS, DEPTH, LONG, SCALARS, slot_names
+from swaprt.state.contents import CONTAINERS, LONG, SCALARS, slot_names
 from swaprt.state.snapshot import Key
-from swaprt.state.variables import UsersCode
+from swaprt.state.variables import UsersCode, names_in
 from swaprt.support import private, tree
 from swaprt.support.opaque import is_opaque
 
 Traits = dict[Key, object]  # by an attribute, with its module's name from the layer on
-_OF_THE_CLASS = "__class__"
-_HOLDERS = frozenset([dict, OrderedDict, set, list, tuple])
+
+DEPTH = 6  # containers and objects within each other
+_INTROSPECTION = frozenset(["vars", "__dict__", "globals", "id", "hash"])
+_DESCRIPTORS = staticmethod, classmethod, property
 
 
 class Likeness:
@@ -30,69 +35,79 @@ class Likeness:
     def __init__(self, modules: Collection[int], states: Collection[int]) -> None:
         """The ids of the model's modules, and of its parameters and buffers."""
         self._modules, self._states = modules, states
-        self._code: dict[type, UsersCode] = {}
         self._paths: dict[int, str] = {}
         self._constants: set[int] = set()
 
     def traits(self, layer: nn.Module) -> Traits:
-        """Its modules' attributes, and the variables outside that the user's own code in it names."""
         modules = dict(layer.named_modules())
         self._paths = {id(module): path for path, module in modules.items()}
         found: Traits = {}
         for path, module in modules.items():
             self._constants = set(map(id, companions.of_module(module)))
-            found[path, _OF_THE_CLASS] = type(module), has_user_hooks(module) and id(module)
+            found[path, "__class__"] = _unlike_any() if has_user_hooks(module) else type(module)
             for name, value in vars(module).items():
                 if type(value) in SCALARS:
                     found[path, name] = value
-                elif (type(value) not in _HOLDERS or value) and not _is_ours(name):
+                elif name in private.MODULE_TABLES:
+                    found[path, name] = [(key, self._state(tensor)) for key, tensor in value.items()]
+                elif (name not in private.MODULE_BOOKKEEPING or value) and not _is_ours(name):
                     found[path, name] = self._describe(value, DEPTH)
-        if type(layer) not in self._code:
-            self._code[type(layer)] = UsersCode(list(modules.values()))
-        code = self._code[type(layer)]
-        named = [value for *_, value in (*code.globals(), *code.cells(), *code.members().items())]
-        found["", _OF_THE_CLASS] = found["", _OF_THE_CLASS], self._describe(named, DEPTH)
         return found
+
+    def _state(self, tensor: Tensor | None) -> Hashable:
+        if tensor is None:
+            return None
+        notes = [own for own in vars(tensor).items() if not private.is_fake_attribute(own[0]) and not _is_ours(own[0])]
+        return tensor.shape, tensor.dtype, tensor.requires_grad, _digest(tensor), self._describe(notes, DEPTH)
 
     def _describe(self, value: Any, depth: int) -> Hashable:
         if type(value) in SCALARS:
             return value
-        if id(value) in self._modules:
-            return self._paths.get(id(value), id(value))
+        if id(value) in self._modules:  # one outside the layer could show it anything
+            return self._paths[id(value)] if id(value) in self._paths else _unlike_any()
         if isinstance(value, Tensor):
-            return self._tensor(value, depth)
-        parts = _parts(value) if depth else None
-        if parts is None:
-            return repr(value) if tree.is_plain(value) else id(value)
-        return type(value), *(self._describe(part, depth - 1) for part in parts)
+            if id(value) in self._constants:
+                return value.shape, value.dtype
+            is_weight = id(value) in self._states or isinstance(value, nn.Parameter)
+            return _unlike_any() if is_weight else (id(value), private.version(value))
+        if (parts := _parts(value)) is not None and depth and len(parts) <= 2 * LONG:
+            return type(value), *(self._describe(part, depth - 1) for part in parts)
+        if parts is None and tree.is_plain(value):
+            return repr(value)
+        return id(value) if parts is None and is_opaque(value) else _unlike_any()
 
-    def _tensor(self, tensor: Tensor, depth: int) -> Hashable:
-        outline = tensor.shape, tensor.dtype, tensor.requires_grad
-        if id(tensor) in self._constants:
-            return outline
-        if id(tensor) not in self._states:
-            return id(tensor), private.version(tensor)
-        notes = [entry for entry in vars(tensor).items() if not private.is_fake_attribute(entry[0])]
-        return outline, checksum(tensor), self._describe([own for own in notes if not _is_ours(own[0])], depth + 1)
+
+def _unlike_any() -> Hashable:
+    return object()
 
 
 def _is_ours(name: str) -> bool:
     return name.startswith("_swaprt") or name == private.CALL_SLOT
 
 
-def _parts(value: Any) -> Collection[object] | None:
-    """None for a value that is known only by its identity."""
-    if isinstance(value, (tuple, *CONTAINERS)):
-        if len(value) > LONG:
-            return id(value), len(value)
-        return [*value, *value.values()] if isinstance(value, dict) else value
+def _digest(tensor: Tensor) -> Hashable:
+    """A small buffer is real in a dry run, and the code may branch on it."""
+    if private.is_fake(tensor):
+        return None
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        return _unlike_any()
+    flat = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+
+
+def _parts(value: Any) -> list[object] | None:
+    """None for a value that cannot be taken apart."""
     if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
+        return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    has_code = is_opaque(value) and not isinstance(value, nn.Module)
-    if hasattr(value, "__dict__") and not (has_code or slot_names(value) or tree.is_plain(value)):
-        return [*vars(value), *vars(value).values()]
+        return [value.func, value.args, value.keywords]
+    if (is_opaque(value) and not isinstance(value, nn.Module)) or hasattr(value, "__next__"):
+        return None
+    attributes = getattr(value, "__dict__", {})
+    if isinstance(value, (tuple, frozenset, *CONTAINERS)):
+        return [*value, *(value.values() if isinstance(value, dict) else ()), *attributes, *attributes.values()]
+    if hasattr(value, "__dict__") and not slot_names(value) and not tree.is_plain(value):
+        return [*attributes, *attributes.values()]
     return None
 
 
@@ -106,3 +121,23 @@ def shows_its_reads(layer: nn.Module, key: Key) -> bool:
     if module is None or key[1] in private.MODULE_BOOKKEEPING or key[1] not in vars(module):
         return False
     return not any(key[1] in vars(base) for base in type(module).__mro__)
+
+
+def keeps_to_itself(code: UsersCode) -> bool:
+    """Whether the user's code in a layer has no place outside the model to leave anything in, even on another path.
+
+    The checks on every run would see a change in the model, but none out there.
+    """
+    codes = [function.__code__ for function in code.functions]
+    if any(names_in(own, "STORE_GLOBAL") or names_in(own, "STORE_DEREF") & set(own.co_freevars) for own in codes):
+        return False
+    if any(names_in(own, "_GLOBAL", "_ATTR", "_METHOD") & _INTROSPECTION for own in codes):
+        return False
+    return all(_is_constant(value) for *_, value in (*code.globals(), *code.cells(), *code.members().items()))
+
+
+def _is_constant(value: object) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_constant, value))  # type: ignore[call-overload]
+    is_bound = isinstance(value, nn.Module | types.MethodType | functools.partial)
+    return tree.is_plain(value) or isinstance(value, _DESCRIPTORS) or (is_opaque(value) and not is_bound)

@@ -5,9 +5,9 @@
                      the model
 
 An imitation makes fake results like those of its model, and gets that one's costs. A layer is a model only if its call
-has left no trace but its results. It is imitated only by one with equal arguments and equal `likeness` traits, apart
-from attributes that the model never read, such as its number. If the run shows anything that an imitation could have
-hidden, `discovery` records again without any.
+has left no trace but its results, and its code has no place outside the model to leave one in. It is imitated only by
+one with equal arguments and equal `likeness` traits, apart from attributes that the model never read, such as its
+number. If the run shows anything that an imitation could have hidden, `discovery` records again without any.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from swaprt.split.record import Visit
 from swaprt.split.recorder import LayerCall, Recorder
 from swaprt.state.accesses import reporting
 from swaprt.state.snapshot import Key
+from swaprt.state.variables import UsersCode, Variables
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
 
@@ -63,6 +64,7 @@ class Model:
     arguments: Hashable
     traits: Traits
     unread: set[Key]
+    variables: Variables  # as they were before it
     results: tuple[list[Any], tree.Structure]
     saves: list[bool]  # by operand
     regions: int  # that the script has checkpointed in it
@@ -109,7 +111,7 @@ class Imitator(Recorder):
             return super().run_layer(call, module, func, args, kwargs)
         for model in self._models[type(module)]:
             if model.arguments == arguments and likeness.differences(model.traits, traits) <= model.unread:
-                if model.call.name not in self.impure and model.call.name not in self.to_open:
+                if model.call.name not in {*self.impure, *self.to_open} and not model.variables.changed():
                     return self._imitate(model, call, module, args, kwargs)
         return self._try_as_a_model(call, module, func, args, kwargs, arguments, traits)
 
@@ -152,18 +154,28 @@ class Imitator(Recorder):
         self._latest[kind] = traits
         if earlier is None or len(self._models[kind]) == MOST_MODELS:
             return super().run_layer(call, module, func, args, kwargs)
+        if not likeness.keeps_to_itself(code := UsersCode(list(module.modules()))):
+            return super().run_layer(call, module, func, args, kwargs)
         self._varying[kind] |= likeness.differences(earlier, traits)
         unread = {key for key in self._varying[kind] if likeness.shows_its_reads(module, key)}
-        traces, regions = self._traces(), len(self.kept)
+        traces, regions, variables = self._traces(), len(self.kept), Variables(code)
         with reporting(dict(module.named_modules()), list(unread), lambda key, _: unread.discard(key)):
             result = super().run_layer(call, module, func, args, kwargs)
         with private.no_torch_function(), private.no_dispatch_modes():
             operands, (leaves, structure) = tree.tensors((args, kwargs)), tree.flatten(result)
             results = self._describe_results(call, leaves, operands)
-            if results is not None and self._traces() == traces and self._likeness.traits(module) == traits:
+            changes = likeness.differences(traits, self._likeness.traits(module)) - unread
+            if results is not None and self._traces() == traces and not changes:
                 saves = [self.meter.block(tensor).saved for tensor in operands]
-                facts = (results, structure), saves, len(self.kept) - regions, _counts(self.visits[-1].work)
-                self._models[kind].append(Model(call, module, self.visits[-1], arguments, traits, unread, *facts))
+                facts = (
+                    unread,
+                    variables,
+                    (results, structure),
+                    saves,
+                    len(self.kept) - regions,
+                    _counts(self.visits[-1].work),
+                )
+                self._models[kind].append(Model(call, module, self.visits[-1], arguments, traits, *facts))
         return result
 
     def _describe_results(self, call: LayerCall, leaves: Sequence[Any], operands: Sequence[Tensor]) -> list[Any] | None:

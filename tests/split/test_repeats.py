@@ -1,5 +1,6 @@
 """A recording that imitates repeated blocks equals one that runs them all."""
 
+import contextvars
 import dataclasses
 
 import pytest
@@ -67,38 +68,74 @@ def test_a_checkpointed_llama(way):
     assert imitated(model, zoo.own_loss, zoo.text(), opened, Findings(scripted=way == "script")) >= 3
 
 
-LEFT, SCALE = {}, [1]
+LEFT, REPEATS, CHOSEN = {}, 1, contextvars.ContextVar("chosen", default=False)
 
 
 class Block(nn.Module):
-    def __init__(self, number, habit):
+    def __init__(self, number):
         super().__init__()
-        self.number, self.habit, self.inner = number, habit, nn.Linear(WIDTH, WIDTH)
-        self.register_buffer("gate", torch.tensor(number == 4 and habit == "reads_a_buffer"))
+        self.number, self.inner = number, nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("gate", torch.tensor([False, True]))
+
+    def extra(self, y):
+        """How many more products it takes."""
+        return 0
 
     def forward(self, x):
         y = self.inner(x).tanh()
-        if self.habit == "leaks" or (self.habit == "leaks_by_number" and self.number == 4):
-            LEFT[self] = y
-        if self.habit == "counts_by_number" and self.number == 4:
-            self.calls = getattr(self, "calls", 0) + 1
-        for _ in range(SCALE[0] + bool(self.gate) + (self.habit == "draws" and bool(torch.rand(()) < 0.5))):
+        for _ in range(REPEATS + bool(self.gate[0]) + self.extra(y)):
             y = self.inner(y)
         return x + y
+
+
+def leak(block, y):
+    LEFT[block] = y
+    return 0
+
+
+def count(block, y):
+    block.calls = getattr(block, "calls", 0) + 1
+    return 0
+
+
+class Settings(dict):
+    pass
+
+
+EXTRAS = {
+    "leaks": leak,
+    "leaks_by_number": lambda block, y: block.number == 4 and leak(block, y),
+    "counts_by_number": lambda block, y: block.number == 4 and count(block, y),
+    "draws": lambda block, y: bool(torch.rand(()) < 0.5),
+    "asks_its_parent": lambda block, y: block.parent[0].chosen,
+    "asks_a_context": lambda block, y: CHOSEN.get(),
+    "asks_its_dict": lambda block, y: vars(block)["number"] == 4,
+    "asks_its_settings": lambda block, y: block.settings.chosen,
+    "has_an_empty_list": lambda block, y: hasattr(block, "sink"),
+    "uses_the_seconds_weight": lambda block, y: (y @ block.borrowed[0]).dim() - 2,
+}
 
 
 class Stack(nn.Module):
     def __init__(self, habit):
         super().__init__()
-        self.habit, self.blocks = habit, nn.ModuleList(Block(number, habit) for number in range(DEPTH))
+        kind = type("Kind", (Block,), {"extra": EXTRAS.get(habit, Block.extra)})
+        self.habit, self.chosen, self.blocks = habit, False, nn.ModuleList(map(kind, range(DEPTH)))
+        for block in self.blocks:
+            block.parent, block.settings, block.borrowed = [self], Settings(), [self.blocks[1].inner.weight]
+            block.settings.chosen = habit == "asks_its_settings" and block.number == 4
         if habit == "is_hooked":
             self.blocks[4].register_forward_hook(lambda module, _, output: LEFT.update({module: output}))
-        if habit == "is_frozen":
-            self.blocks[4].requires_grad_(False)
+        self.blocks[4].requires_grad_(habit != "is_frozen")
+        self.blocks[4].gate ^= habit == "reads_a_buffer"
+        vars(self.blocks[4]).update({"sink": []} if habit == "has_an_empty_list" else {})
 
     def forward(self, x):
+        global REPEATS
         for number, block in enumerate(self.blocks):
-            SCALE[0] = 1 + (self.habit == "reads_a_global" and number == 4)
+            REPEATS = 1 + (self.habit == "reads_a_global" and number == 4)
+            CHOSEN.set(number == 4)
+            self.chosen = self.habit == "asks_its_parent" and number == 4
             x = checkpoint(block, x, use_reentrant=False) if self.habit == "is_checkpointed" else block(x)
             if number == 3 and self.habit in ("has_glue", "detaches"):
                 x = x.detach().requires_grad_() if self.habit == "detaches" else x.sin()
@@ -109,20 +146,13 @@ HABITS = {  # with the fewest and the most imitations
     "none": (4, 4),
     "is_checkpointed": (4, 4),
     "has_glue": (1, 3),
-    "is_frozen": (3, 3),
-    "reads_a_buffer": (3, 3),
-    "reads_a_global": (3, 3),
-    "is_hooked": (0, 3),
-    "detaches": (0, 3),
-    "leaks": (0, 0),
-    "leaks_by_number": (0, 0),
-    "counts_by_number": (0, 0),
-    "draws": (0, 0),
+    **dict.fromkeys(["is_frozen", "reads_a_buffer", "reads_a_global", "asks_its_settings"], (3, 3)),
+    **dict.fromkeys(["is_hooked", "detaches", "has_an_empty_list"], (0, 3)),
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize("habit", EXTRAS | HABITS)
 def test_a_block_that_differs_is_run(habit):
-    fewest, most = HABITS[habit]
+    fewest, most = HABITS.get(habit, (0, 0))
     assert fewest <= imitated(Stack(habit), lambda model, x: model(x), torch.randn(2, WIDTH)) <= most
     LEFT.clear()
