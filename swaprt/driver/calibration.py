@@ -33,12 +33,12 @@ def enough(seconds: Sequence[float]) -> bool:
     return len(timed) >= ROUNDS or sum(timed) > SECONDS or (len(timed) > 1 and max(timed) < (1 + STEADY) * min(timed))
 
 
-def confirms(plan: Plan, first: Round, seconds: float) -> bool:
+def confirms(plan: Plan, first: Round) -> bool:
     """Whether the first round has loaded the ranks as their counts say. Only a move would need better timings."""
     counted = [sum(stage.seconds for stage in plan.stages if stage.rank == rank) for rank in range(len(first))]
     timed = [sum(f + b for sample in own[1:] for f, b, _ in sample.values()) for own in first]
     factors = [own / expected for own, expected in zip(timed, counted, strict=True) if expected]
-    return seconds > BRIEF and max(factors) < EVEN * min(factors)
+    return max(factors) < EVEN * min(factors)
 
 
 def allocation_seconds(record: Record, weights: Sequence[Weight], rounds: Sequence[Round]) -> float:

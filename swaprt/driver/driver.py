@@ -113,8 +113,9 @@ class Driver:
             largest = planner.divider.largest(self.blueprint.example, self.blueprint.microbatches)
             call = replace(call, microbatches=[largest] * count, programs=call.programs[:1] * count)
             has_loss = self._settings.loss_fn is not None
+            followed = has_loss and self._settings.rebalance  # the script's own calls are not timed
             rounds = self.adapter.persist(
-                call, lambda call: time_layers(self.runner, self._weights, self.deployment, call, has_loss)
+                call, lambda call: time_layers(self.runner, self._weights, self.deployment, call, has_loss, followed)
             )
             blueprint = self.blueprint
             problem = planner.problem(blueprint, {}, Times())

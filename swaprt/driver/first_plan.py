@@ -122,7 +122,7 @@ def _opened_for_balance(planner: Planner, best: Blueprint, pins: Mapping[str, in
     anatomy, draft, tried = planner.anatomy, best, set(pins)
     anyway = PARTS_ROUNDS * (planner.problem(best, pins, Times()).parts > 1)
     for done in range(OPENING_ROUNDS):
-        coarse = _coarse(anatomy, draft, done < anyway)
+        coarse = _coarse(planner, draft, done < anyway)
         names = [name for name in coarse if name not in tried and inherited(name, pins) is None]
         if not names:
             break
@@ -150,21 +150,24 @@ def _openable(anatomy: Anatomy, record: Record, names: Iterable[str]) -> list[st
     return [name for name, module in modules.items() if list(module.children()) and not why_sealed(module)]
 
 
-def _coarse(anatomy: Anatomy, draft: Blueprint, anyway: bool) -> list[str]:
+def _coarse(planner: Planner, draft: Blueprint, anyway: bool) -> list[str]:
     """The layers at the edges of the most loaded rank, if evening out the load could gain enough."""
     plan = draft.plan
     busy = [rank.busy for rank in plan.ranks]
     spare = (max(busy) - sum(busy) / len(busy)) * plan.step_seconds
     if anyway:  # half of a layer
         spare = max(spare, max(busy) * plan.step_seconds * len(busy) / len(plan.placement) / 2)
-    if plan.fits and spare < max(OPENING_GAIN * plan.seconds, OPENING_SECONDS):
-        return []
     edges = []
     for stage in plan.stages:
         if stage.rank == _worst(plan):
-            whole = _openable(anatomy, draft.record, stage.layers)
+            whole = _openable(planner.anatomy, draft.record, stage.layers)
             edges += whole[:1] * (stage is not plan.stages[0]) + whole[-1:] * (stage is not plan.stages[-1])
-    return list(dict.fromkeys(edges))
+    if not anyway:  # whole layers miss the even cuts by less than one of them
+        times = planner.problem(draft, {}, Times()).times().units
+        largest = max((sum(times[name][:2]) for name in edges), default=0.0)
+        spare = min(spare, largest * plan.microbatches / plan.replicas * (1 - 1 / len(busy)))
+    is_small = spare < max(OPENING_GAIN * plan.seconds, OPENING_SECONDS)
+    return [] if plan.fits and is_small else list(dict.fromkeys(edges))
 
 
 def _dominates(plan: Plan, name: str) -> bool:

@@ -28,9 +28,9 @@ class Timing(NamedTuple):
 
 
 def time_layers(
-    runner: Runner, weights: Weights, deployment: Deployment, call: Call, has_loss: bool
+    runner: Runner, weights: Weights, deployment: Deployment, call: Call, has_loss: bool, is_followed_up: bool
 ) -> list[calibration.Round]:
-    """Every rank calls this, right after the first plan is deployed."""
+    """Every rank calls this, under the first plan. It `is_followed_up` if the first real steps get a say."""
     world, count = weights.world, len(call.microbatches)
     rounds: list[calibration.Round] = []
     lengths: list[float] = []
@@ -44,8 +44,9 @@ def time_layers(
         timings = world.exchange("timing the layers", Timing, own)
         lengths.append(timings[0].seconds)
         rounds.append([timing.samples for timing in timings[: deployment.mesh.stages]])
-        if len(rounds) == 1 and calibration.confirms(deployment.plan, rounds[0], lengths[0]):
-            break
+        if len(rounds) == 1 and lengths[0] > calibration.BRIEF:
+            if is_followed_up or calibration.confirms(deployment.plan, rounds[0]):
+                break
     return rounds[1:] or rounds
 
 
