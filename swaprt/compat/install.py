@@ -112,11 +112,10 @@ class Compatibility(Handle):
             self.add(around_step(optimizer, Depth.SHARDING, functools.partial(self._step_share, optimizer)).remove)
         if world.relay is None and (settings.may_split(world.size) or weights.shares.optimizers):
             collectives.watch(world)
-        if not settings.may_split(world.size):
-            return
-        driver.cache_keys.outside = self._call
+        self._is_whole = not settings.may_split(world.size)
+        driver.cache_keys.outside = self._call  # through which the model keeps all this alive
         self.add(lambda: setattr(driver.cache_keys, "outside", None))
-        if world.relay is not None:  # the script's own calls reach any weight
+        if self._is_whole or world.relay is not None:  # the script's own calls reach any weight
             return
         self.add(model.register_state_dict_pre_hook(_Uncopyable()).remove)
         for module in weights.anatomy.modules:
@@ -130,11 +129,21 @@ class Compatibility(Handle):
     def _step_share(self, optimizer: Optimizer, step: Step) -> None:
         sharding.step_share(self._split.weights, self._split.number, optimizer, step)
 
+    def _needs_the_plan(self) -> bool:
+        """A rank that has the whole model could run it as it is, but then not within its budget."""
+        if self._world.size > 1 and self._world.relay is None:  # each replica's script may make calls of its own
+            return False
+        plan = self._split.calls.core.driver.plan
+        return plan.swaps or (torch.is_grad_enabled() and bool(self._world.relay or plan.ranks[0].recompute))
+
     def _call(self, module: nn.Module, call: Function, args: Args, kwargs: Kwargs) -> object:
+        if self._is_whole and not self._needs_the_plan():
+            return call(*args, **kwargs)
         if torch.compiler.is_compiling():
             return self._call_eagerly(module, call, args, kwargs)
         anatomy = self._split.weights.anatomy
-        if self._world.in_call or self._split.runs_anywhere(module) or private.is_fake(anatomy.states[0].tensor):
+        is_plain = self._world.in_call or (not self._is_whole and self._split.runs_anywhere(module))
+        if is_plain or private.is_fake(anatomy.states[0].tensor):
             return call(*args, **kwargs)
         if self._split.relay is not None:
             return self._split.relay(anatomy.names[id(module)], args, kwargs)

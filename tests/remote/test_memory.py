@@ -1,6 +1,7 @@
-"""Under `swaprt run`, no card holds a large model whole, and no host one that comes from files."""
+"""Under `swaprt run`, no card holds a large model whole, and no host one that comes from files. Budgets hold."""
 
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -56,3 +57,40 @@ def test_the_host_never_holds_a_model_that_comes_from_files(tmp_path):
 def test_the_scripts_card_never_holds_it_whole(tmp_path, source):
     variables = environment(tmp_path) | {"CUDA_VISIBLE_DEVICES": GPU.get("CUDA_VISIBLE_DEVICES", "0,1")}
     assert peak_of_the_scripts_process(tmp_path, source, variables) < 0.6 * BYTES
+
+
+ACTIVATIONS = """
+import gc, torch
+torch.manual_seed(0)
+blocks = [torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in range(48)]
+model, device = torch.nn.Sequential(*blocks), "cuda" if torch.cuda.is_available() else "cpu"
+optimizer = torch.optim.SGD(model.to(device).parameters(), 0.1)
+def used():
+    gc.collect()
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    return 1024 * int(next(line for line in open("/proc/self/status") if "RssAnon" in line).split()[1])
+for _ in range(2):
+    before, loss = used(), model(torch.randn(16384, 64).to(device)).square().mean()
+    growth = used() - before
+    loss.backward(), optimizer.step(), optimizer.zero_grad()
+print(loss.item(), growth)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--nproc 1", "--nproc 2 --replicas 2"])
+@pytest.mark.parametrize("cards", ["", pytest.param("0,1", marks=pytest.mark.gpu)])
+def test_a_rank_that_has_the_whole_model_keeps_to_its_budget(tmp_path, flags, cards):
+    variables = environment(tmp_path) | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    variables["CUDA_VISIBLE_DEVICES"] = cards and GPU.get("CUDA_VISIBLE_DEVICES", cards)
+    (script := tmp_path / "script.py").write_text(ACTIVATIONS)
+
+    def run(*start):
+        done = subprocess.run([*start, script], env=variables, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr[-5000:]
+        return map(float, done.stdout.split())
+
+    expected, unlimited = run(sys.executable)
+    loss, growth = run(*SWAPRT, "run", *flags.split(), "--share-gpus", "--memory-budget", "80MiB")
+    assert loss == pytest.approx(expected, rel=1e-5) and growth < 80 << 20 < unlimited / 2

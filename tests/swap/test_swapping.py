@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import json
 import os
 import random
@@ -96,6 +97,30 @@ def test_activations(job, how):
         )
     assert ("is swapped out" if how == "swap" else "recomputes") in str(tight[2])
     same(tight, free)
+
+
+@on_ranks(1, rig="cpu strict gpu", how=["swap", "recompute"])
+def test_a_lone_ranks_own_calls_follow_the_plan(job, how):
+    def saved_and_gradients(budget):
+        torch.manual_seed(1)
+        model, ids, sizes = Lm(6).to(job.device), tokens(8, 128)["ids"].to(job.device), []
+        if budget:
+            optimizer = torch.optim.SGD(model.parameters())
+            with swap_speed(1e12 if how == "swap" else 1e3):
+                plan = swaprt.Pipeline(
+                    model, example=ids, optimizer=optimizer, memory_budget=budget, microbatches=1
+                ).plan
+            assert ("is swapped out" if how == "swap" else "recomputes") in str(plan)
+        gc.collect()
+        with torch.autograd.graph.saved_tensors_hooks(lambda own: sizes.append(own.nbytes) or own, lambda own: own):
+            output = model(ids)
+        output.square().mean().backward()
+        return sum(sizes), [weight.grad.clone() for weight in model.parameters()]
+
+    whole, expected = saved_and_gradients(None)
+    saved, found = saved_and_gradients(whole // 2)
+    assert saved < whole // 10
+    assert_close(found, expected)
 
 
 @on_ranks(1, 2, kind=["AdamW", "Adagrad"])
