@@ -2,12 +2,11 @@
 
 python tests/suite.py gpu|fake-gpus|all [PART ...]
 
-The results go to build/test-SUITE.json as each part ends.
+The results go to build/test-SUITE.json as each part ends, and all its tracebacks to build/test-SUITE/PART.xml.
 """
 
 import re
 import sys
-import tempfile
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
@@ -65,12 +64,15 @@ ON_TWO = "(cpu-2 or cpu-1) and not late"
 OLDEST = "integrations/test_defaults.py integrations/test_commands.py loading driver/test_recomputing.py compat"
 # There 8-bit optimizers need a GPU, a converted PiSSA model does not train on, and a static cache is refused.
 NOT_ON_THE_OLDEST = "not bnb_8bit and not pissa and not (every_way_between_steps and llama)"
+# Nor has bitsandbytes `gemm_4bit` there, or DPO `activation_offloading`, and a padded batch may not run in parts.
+NOT_ON_THE_OLDEST += " and not load_state_dict_of_its_own and not uploads_the_scales and not kept_from_spreading"
+NOT_ON_THE_OLDEST += " and not one_batch_an_update"
 ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest's options
     "oldest": ([ROOT / ".venv-oldest/bin/python"], OLDEST.split(), ["-m", "not slow", "-k", NOT_ON_THE_OLDEST]),
     "oldest-trainers": (
         [ROOT / ".venv-oldest/bin/python"],
         ["integrations"],
-        ["-m", "not slow", "-k", "not defaults and not commands"],
+        ["-m", "not slow", "-k", f"not defaults and not commands and {NOT_ON_THE_OLDEST}"],
     ),
     "newest": (["env", "CUDA_VISIBLE_DEVICES=", *ON_FAKE_GPUS], [""], ["-m", "not slow", "-k", "not test_imports_go"]),
     "fake-gpus": (
@@ -129,15 +131,14 @@ def main(suite, *chosen):
     known = {"gpu": gpu_parts, "fake-gpus": short_parts, "all": all_parts}[suite]()
     if unknown := set(chosen) - known.keys():
         sys.exit(f"There is no part {min(unknown)!r}. Choose from: {' '.join(known)}")
-    with tempfile.TemporaryDirectory() as folder:
-        parts = []
-        for name in chosen or known:
-            python, paths, options, limit = known[name]
-            paths = [path if path.startswith("-") else str(ROOT / "tests" / path) for path in paths]
-            command = [*python, "-m", "pytest", "-q", *paths, *options, f"--junitxml={folder}/{name}.xml"]
-            parts.append(Part(name, command, limit))
-        path, seconds = ROOT / "build" / f"test-{suite}.json", GPU_SECONDS if suite == "gpu" else float("inf")
-        rows = run_parts(parts, path, seconds, (), lambda row, _: add_tests(row, Path(folder, f"{row['name']}.xml")))
+    folder, parts = ROOT / "build" / f"test-{suite}", []
+    for name in chosen or known:
+        python, paths, options, limit = known[name]
+        paths = [path if path.startswith("-") else str(ROOT / "tests" / path) for path in paths]
+        (report := folder / f"{name}.xml").unlink(missing_ok=True)
+        parts.append(Part(name, [*python, "-m", "pytest", "-q", *paths, *options, f"--junitxml={report}"], limit))
+    path, seconds = folder.with_suffix(".json"), GPU_SECONDS if suite == "gpu" else float("inf")
+    rows = run_parts(parts, path, seconds, (), lambda row, _: add_tests(row, folder / f"{row['name']}.xml"))
     sys.exit(any(row["status"] != "ok" for row in rows))
 
 

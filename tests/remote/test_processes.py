@@ -87,7 +87,8 @@ def test_a_command_is_followed_into_its_children_which_train_in_turn(tmp_path):
     (tmp_path / "front-end").write_text(FRONT_END)
     (tmp_path / "front-end").chmod(0o755)
     done = run(tmp_path, "", command=["front-end", "7"])
-    assert done.returncode == 7 and done.stderr.count("Plan:") == 2 and done.stderr.count("swaprt:") == 2, done.stderr
+    notices = [line for line in done.stderr.splitlines() if line.startswith("swaprt:") and not line.endswith(" ...")]
+    assert done.returncode == 7 and done.stderr.count("Plan:") == len(notices) == 2, done.stderr
     assert len(found := losses(done.stdout)) == 4 and found[:2] == pytest.approx(found[2:])
     assert not [*(tmp_path / "run").iterdir(), *(tmp_path / "tmp").glob("swaprt-*")]
 
