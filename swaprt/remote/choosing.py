@@ -89,7 +89,7 @@ class Chooser:
             model = None
         if model is None and self._passes_on(inner):
             return original(module, *args, **kwargs)
-        begins_to_train = model is not None and not getattr(model.function, "trains", True) and _trains(inner)
+        begins_to_train = model is not None and not getattr(model.function, "trains", True) and self._trains(inner)
         if begins_to_train or (self._wants(inner) if model is None else model.pipeline is None):
             root, arguments = self._root(inner, args, kwargs)
             if model is None or model.module is root:
@@ -127,14 +127,19 @@ class Chooser:
         ):
             return False
         if size_of(weights) > WORTH_SPLITTING * self.budget:
-            return build.preview is None or _trains(module)
-        if not _trains(module):
+            return build.preview is None or self._trains(module)
+        if not self._trains(module):
             return False
         under_way = [
             size_of(model.weights) for model in models.living if model.pipeline and model.split.calls.open_calls.open
         ]
         is_a_head = size_of(weights) < WORTH_SPLITTING * max(under_way, default=0)
         return module in self.trained or not is_a_head
+
+    def _trains(self, module: nn.Module) -> bool:
+        """A trainer's loss may call its model without gradients first, and with them only from a backward pass."""
+        has_gradients = torch.is_grad_enabled() or (module in self.trained and module.training)
+        return has_gradients and any(weight.requires_grad for weight in module.parameters())
 
     def _root(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[nn.Module, tuple[Args, Kwargs]]:
         """A script may call `model.forward` itself. Then the first call that shows is that of a layer."""
@@ -151,7 +156,7 @@ class Chooser:
     def _split_for_call(self, module: nn.Module, arguments: tuple[Args, Kwargs], options: Kwargs) -> SplitModel | None:
         args, kwargs = tree.map_tensors(Tensor.detach, arguments)
         example = args, without_caches(kwargs)
-        probe = Probe(functools.partial(build.call_model, module), trains=_trains(module))
+        probe = Probe(functools.partial(build.call_model, module), trains=self._trains(module))
         return self.split(module, probe, Microbatches([example]), options)
 
     # Splitting
@@ -248,10 +253,6 @@ class Chooser:
     def make_whole_with(self, weight: Tensor) -> None:
         for model in models.having([weight]):
             self.make_whole(model)
-
-
-def _trains(module: nn.Module) -> bool:
-    return torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
 
 
 def _arguments_in(frame: Any) -> tuple[Args, Kwargs]:
