@@ -78,18 +78,19 @@ class Arguments:
             # A dict that was built from a set has another order on each rank, and ranks' captures may differ.
             things = [index for index, value in enumerate(self._start) if type(value) not in _PLAIN]
             names = dict(zip(things, map(_name, map(paths.__getitem__, things)), strict=True))
+            identities = list(map(id, self._start))
             for number, index in enumerate(sorted(things, key=names.__getitem__)):
                 if paths[index][0][1] == CAPTURES and isinstance(self._start[index], Tensor):
                     self._held.append(self._start[index])
-                self._start[index] = self._enter(self._start[index], number, inputs)
+                self._start[index] = self._enter(self._start[index], identities[index], number, inputs)
             self._tensor_places = [(index, self._start[index]) for index in things if type(self._start[index]) is Given]
 
-    def _enter(self, value: object, number: int, inputs: set[int]) -> object:
-        if (identity := id(value)) in self._tags and (tag := self.tag_of(value)) is not None:
+    def _enter(self, value: object, identity: int, number: int, inputs: set[int]) -> object:
+        if identity in self._tags and (tag := self.tag_of(value)) is not None:
             return self._given.get(tag, value)
         tag = GIVEN, number
         if not isinstance(value, Tensor):
-            self.name(tag, value)
+            self._things[tag], self._tags[identity] = value, (tag, itertools.repeat(value).__next__)
             return value
         self._tags[identity] = tag, (reference := weakref.ref(value))
         outline = value.shape, value.dtype, value.device
