@@ -5,8 +5,8 @@ A child that is a script of the same Python is run in this way too, and leaves i
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import gc
 import importlib.util
 import json as json_module
 import math
@@ -109,6 +109,15 @@ def _following(flags: Mapping[str, object], answer: Path) -> Callable[[Sequence[
 
 
 def run(script: str, module: bool, args: Sequence[str], **flags: Any) -> None:
+    def leave() -> None:
+        """Collecting the model would take seconds, and Triton reports it as a leak if objects are only frozen."""
+        if text is not None:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    text = None
+    atexit.register(leave)  # before the script's, so that it runs after them
     try:
         text = _plan(*_as_python(command_of(script, module, args)), flags, **flags)
     except OverBudgetError:
@@ -120,7 +129,6 @@ def run(script: str, module: bool, args: Sequence[str], **flags: Any) -> None:
             f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."
         )
     print(text)
-    gc.freeze()  # or leaving would take seconds, to collect the model
 
 
 def _run_as_a_child(flags: dict[str, Any], answer: str, script: str, module: bool, args: Sequence[str]) -> None:

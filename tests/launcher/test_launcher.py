@@ -140,6 +140,13 @@ def test_more_processes_than_gpus():
     assert (options.processes(gpus=4), options.processes(gpus=0)) == (4, 1)
 
 
+def test_plan_ends_quietly_after_the_scripts_exit_handlers(tmp_path):
+    (tmp_path / "script.py").write_text(f"import atexit; atexit.register(print, 'the end')\n{MINIMAL.read_text()}")
+    done = swaprt(tmp_path, "plan", "--nproc", 2, tmp_path / "script.py")
+    assert done.returncode == 0 and "Plan:" in done.stdout and done.stdout.endswith("the end\n")
+    assert all(line.startswith("swaprt:") for line in done.stderr.splitlines())
+
+
 @pytest.mark.slow
 def test_plan_for_devices_described_by_flags(tmp_path):
     text = swaprt(tmp_path, "plan", "--nproc", 4, MINIMAL).stdout
