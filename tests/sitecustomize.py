@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(200_000)  # importing torch makes many objects, and no garbage
-atexit.register(gc.freeze)
+if "TEST_WHOLE_EXITS" not in os.environ:  # the newest Triton reports frozen objects as leaks, on stderr
+    atexit.register(gc.freeze)

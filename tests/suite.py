@@ -74,7 +74,11 @@ ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest
         ["integrations"],
         ["-m", "not slow", "-k", f"not defaults and not commands and {NOT_ON_THE_OLDEST}"],
     ),
-    "newest": (["env", "CUDA_VISIBLE_DEVICES=", *ON_FAKE_GPUS], [""], ["-m", "not slow", "-k", "not test_imports_go"]),
+    "newest": (
+        ["env", "CUDA_VISIBLE_DEVICES=", "TEST_WHOLE_EXITS=1", *ON_FAKE_GPUS],
+        [""],
+        ["-m", "not slow", "-k", "not test_imports_go"],
+    ),
     "fake-gpus": (
         ON_FAKE_GPUS,
         [""],

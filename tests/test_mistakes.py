@@ -104,6 +104,11 @@ def test_wrong_ingredients(job):
         swaprt.Pipeline(nn.DataParallel(Net()), mse, example=pairs())
     with refused("without DistributedDataParallel"):
         swaprt.Pipeline(nn.parallel.DistributedDataParallel(Net()), mse, example=pairs())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@on_ranks(2)
+def test_torchscript_runs_only_without_weights(job):
     with refused("1 is TorchScript"):
         swaprt.Pipeline(nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(WIDTH, WIDTH))), mse, example=pairs())
 

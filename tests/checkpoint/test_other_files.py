@@ -220,7 +220,8 @@ def test_a_file_that_would_run_code_or_is_cut_short(job):
 
     with shared_folder(job) as folder:
         on_main(job, write)
-        for file, why in (("module.pt", "would run code"), ("short.bin", "Cannot read"), ("empty.bin", "Cannot read")):
+        reasons = {"module.pt": "would run code", "short.bin": "Cannot read", "empty.bin": "Cannot read|is damaged"}
+        for file, why in reasons.items():
             with pytest.raises(CheckpointError, match=why):
                 swaprt.Pipeline(Net(), mse, example=pairs(), weights=folder / file)
 

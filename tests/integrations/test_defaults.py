@@ -147,12 +147,13 @@ READS = {
     "Tensor": lambda weight: torch.Tensor(weight.data) + 0,
     "subclass": lambda weight: Mine(weight.data) + 0,
     "numpy": lambda weight: torch.from_numpy(weight.detach().numpy()),
-    "traced": lambda weight: torch.jit.trace(lambda x: x + 0, torch.ones(1))(weight.data),
     "weight_norm": normed,
     "the old weight_norm": normed_the_old_way,
     "deepcopy": copied_before_a_load,
     "safetensors": lambda weight: safetensors.torch.load(safetensors.torch.save({"w": weight.data}))["w"],
 }
+if hasattr(torch.jit, "trace"):
+    READS["traced"] = lambda weight: torch.jit.trace(lambda x: x + 0, torch.ones(1))(weight.data)
 
 
 @on_ranks(2, rig="cpu")

@@ -155,11 +155,15 @@ def test_no_fake_tensor_is_left_behind():
     optimizers["a cycle"] = optimizers
     swaprt.profile(train, x), swaprt.profile(append, x, cache)
     assert not (optimizers["adam"].state or notes or hasattr(other, "seen")) and cache.layers[0].keys is keys
-    script = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-    assert swaprt.profile(script, x).forward_flops == 2 * 2 * 4 * 4
-    assert {type(tensor) for tensor in (script(x), *script.state_dict().values())} == {torch.Tensor}
     with pytest.raises(swaprt.SwaprtError, match="lazy modules"):
         swaprt.profile(nn.LazyLinear(4), x)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_no_fake_tensor_is_left_in_torchscript():
+    script, x = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), torch.ones(2, 4)
+    assert swaprt.profile(script, x).forward_flops == 2 * 2 * 4 * 4
+    assert {type(tensor) for tensor in (script(x), *script.state_dict().values())} == {torch.Tensor}
 
 
 class Cache:
