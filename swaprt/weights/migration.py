@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from swaprt.comm import layouts
@@ -44,13 +45,16 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
 
     flat: dict[Parcel, list[Tensor]] = {}  # as they go over the wire
     arrived = {}
+    gates: list[Tensor] = []  # for what lies on the host, of which the device may not have room for more at once
 
     def allocate() -> None:
         try:
             for parcel in arriving:
                 buffers[parcel] = [layouts.empty(layout, device.torch) for layout in outlines[parcel].layouts]
             for parcel in filter(buffers.__contains__, parcels):
-                flat[parcel] = [layouts.as_bytes(t).to(device.torch) for t in buffers[parcel] if t.numel()]
+                flat[parcel] = [layouts.as_bytes(t) for t in buffers[parcel] if t.numel()]
+            away = [t.numel() for own in flat.values() for t in own if t.device != device.torch]
+            gates.append(torch.empty(max(away, default=0), dtype=torch.uint8, device=device.torch))
         except RuntimeError as error:
             raise PlacementError(
                 f"Rank {world.rank} has no room for the layers, so nothing was moved: {error}"
@@ -63,22 +67,28 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
 
     try:
         world.together("making room for layers", allocate)
-        _transfer(world, flat)
+        _transfer(world, flat, gates[0])
         world.together("unpacking layers", unpack)
     finally:  # a traceback would keep them
         buffers.clear()
         flat.clear()
+        gates.clear()
     return arrived, sizes.total()
 
 
-def _transfer(world: World, flat: Mapping[Parcel, list[Tensor]]) -> None:
+def _transfer(world: World, flat: Mapping[Parcel, list[Tensor]], gate: Tensor) -> None:
     transport, pending = world.transport, []
     for parcel, tensors in flat.items():
         sending = parcel.source == world.rank
         peer, post = (parcel.target, transport.wire.send) if sending else (parcel.source, transport.wire.receive)
         if transport.is_linked(peer):
-            with transport.blaming(peer):
-                pending += [(post(tensor, peer), peer) for tensor in tensors]
+            for tensor in tensors:
+                with transport.blaming(peer):
+                    if tensor.device == gate.device:
+                        pending.append((post(tensor, peer), peer))
+                    else:
+                        transport.wait(post(gate[: len(tensor)].copy_(tensor), peer), peer)
+                        world.state.progress += 1
         elif sending:
             transport.send(peer, parcel.name, tensors=tensors)
         else:

@@ -56,7 +56,7 @@ def test_the_host_never_holds_a_model_that_comes_from_files(tmp_path):
 @pytest.mark.parametrize("source", ["files", "host"])
 def test_the_scripts_card_never_holds_it_whole(tmp_path, source):
     variables = environment(tmp_path) | {"CUDA_VISIBLE_DEVICES": GPU.get("CUDA_VISIBLE_DEVICES", "0,1")}
-    assert peak_of_the_scripts_process(tmp_path, source, variables) < 0.6 * BYTES
+    assert peak_of_the_scripts_process(tmp_path, source, variables) < 0.4 * BYTES
 
 
 ACTIVATIONS = """
