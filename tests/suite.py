@@ -67,6 +67,7 @@ NOT_ON_THE_OLDEST = "not bnb_8bit and not pissa and not (every_way_between_steps
 # Nor has bitsandbytes `gemm_4bit` there, or DPO `activation_offloading`, and a padded batch may not run in parts.
 NOT_ON_THE_OLDEST += " and not load_state_dict_of_its_own and not uploads_the_scales and not kept_from_spreading"
 NOT_ON_THE_OLDEST += " and not one_batch_an_update"
+APART = "not test_cards and not main_job and not readme and not examples"
 ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest's options
     "oldest": ([ROOT / ".venv-oldest/bin/python"], OLDEST.split(), ["-m", "not slow", "-k", NOT_ON_THE_OLDEST]),
     "oldest-trainers": (
@@ -79,11 +80,11 @@ ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest
         [""],
         ["-m", "not slow", "-k", "not test_imports_go"],
     ),
-    "fake-gpus": (
-        ON_FAKE_GPUS,
-        [""],
-        ["-m", "gpu", "-k", "not test_cards and not main_job and not readme and not examples"],
-    ),
+    "fake-commands": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", f"{APART} and not (gpu-1 or gpu-2 or gpu-3 or remote)"]),
+    "fake-once": (ON_FAKE_GPUS, ["remote"], ["-m", "gpu"]),
+    "fake-parts": (ON_FAKE_GPUS, ["batching"], ["-m", "gpu"]),
+    "fake-2": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", f"{APART} and (gpu-1 or gpu-2) and not batching"]),
+    "fake-3": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", f"{APART} and gpu-3 and not batching"]),
     "fake-cards": (ON_FAKE_GPUS, ["device/test_cards.py"], ["-m", "gpu", "-k", "not stand_in"]),
     "fake-stand-ins": (ON_FAKE_GPUS, ["device/test_cards.py"], ["-m", "gpu", "-k", "stand_in"]),
     "fake-main-job": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", "main_job or readme"]),
