@@ -59,7 +59,7 @@ def _names_in(function: types.CodeType) -> Iterator[str]:
 @functools.cache
 def _read_by_the_loss(cls: type) -> frozenset[str]:
     """All names in `compute_loss`, and in the methods that it names."""
-    names = ["compute_loss", "compute_loss_context_manager", "accelerator", "model", "state"]
+    names = ["compute_loss", "compute_loss_context_manager", "accelerator", "model", "state", "_noted_logs"]
     for name in names:
         members = [vars(base)[name] for base in cls.__mro__ if name in vars(base) and name != "log"]
         found = (own for member in members for f in code.functions_in(member) for own in _names_in(f.__code__))

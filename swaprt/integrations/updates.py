@@ -89,7 +89,6 @@ class _Noted:
         self.batches: list[dict[str, Any]] = []
         self.open = False  # `compute_loss` only notes its arguments
         self.direct = True  # the trainer calls the model itself
-        self.logs: list[tuple[Args, Kwargs]] = []  # that the real one has made
 
 
 _per_token: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # operations
@@ -122,6 +121,7 @@ class WholeUpdates:
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._noted_batches, self._stopping, self._stage_function = _Noted(), Stopping(), Loss(self)
+        self._noted_logs: list[tuple[Args, Kwargs]] = []  # of the loss. As side state, it leaves out the dry runs'.
         super().__init__(*args, **kwargs)
 
     def _calls_the_model_itself(self) -> bool:
@@ -172,8 +172,8 @@ class WholeUpdates:
         batches, noted.batches = noted.batches, []
         loss = self._run_update(batches, Position(self.state.global_step, 0, self.args.seed))
         self.accelerator.sync_gradients = True
-        while noted.logs:
-            args, kwargs = noted.logs.pop(0)
+        while self._noted_logs:
+            args, kwargs = self._noted_logs.pop(0)
             self.log(*args, **kwargs)
         return loss
 
@@ -184,7 +184,7 @@ class WholeUpdates:
 
     def log(self, *args: object, **kwargs: object) -> None:
         if (joined := job.joined()) is not None and joined._world.in_call:
-            self._noted_batches.logs.append(tree.map_tensors(Tensor.detach, (args, kwargs)))
+            self._noted_logs.append(tree.map_tensors(Tensor.detach, (args, kwargs)))
         else:
             self._next.log(*args, **kwargs)
 

@@ -278,7 +278,7 @@ def test_seq2seq_with_generation(job):
     compare(job, hub().Seq2SeqTrainer, hub().Seq2SeqTrainingArguments, ZOO["t5"][0], make, settings | {"save_steps": 9})
 
 
-@on_ranks(slow=[2], own=["compute_loss", "training_step"])
+@on_ranks(2, own=["compute_loss", "training_step"])
 def test_a_subclass_of_the_users(job, own):
     class Weighted(hub().Trainer):
         seen = 0
