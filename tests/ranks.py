@@ -164,6 +164,14 @@ class Launches:
             return ended, seconds, Path(folder, "log").read_text()[-6000:]
 
 
+def _cards_in_use(rig):
+    import torch
+
+    from swaprt.support import private
+
+    return {index for index in range(torch.cuda.device_count() if rig == "gpu" else 0) if private.has_context(index)}
+
+
 def _work(rig, folder, *flags):
     sys.path += [str(own) for own in (ROOT / "tests").glob("*/") if not (own / "__init__.py").exists()]
     if rig == "late":
@@ -191,10 +199,11 @@ def _work(rig, folder, *flags):
     if rig in ("strict", "late"):  # which layers are opened must not depend on how busy the machine is
         hardware.known[job._world] = Hardware(NOMINAL_CPU, NOMINAL_CPU, [1.0] * job.world_size, *[Link(1e-4, 1e9)] * 2)
     for module, name, choice in json.loads(Path(folder, "cases.json").read_text()):
-        failure, started = "", time.monotonic()
+        failure, started, cards = "", time.monotonic(), _cards_in_use(rig) | {job.device.index}
         torch.manual_seed(0)
         try:
             getattr(importlib.import_module(module), name).case(job, **choice)
+            assert _cards_in_use(rig) <= cards, "it has opened a context on another rank's card"
             assert rig != "strict" or job.world_size == 1 or not job._world.transport.wire.unwaited
         except (Exception, pytest.fail.Exception):
             if "--exitfirst" in flags:
@@ -203,12 +212,11 @@ def _work(rig, folder, *flags):
         gc.collect()
         gc.freeze()  # or each full collection would walk all of transformers again
         gc.set_threshold(10_000)
-        while True:  # a rank that failed alone takes the others out of the case with it
-            try:
-                with job._world.call("the end of the case", None, lambda: None):
-                    break
-            except OutOfStepError:
-                pass
+        for _ in range(1000):  # a rank that failed alone takes the others out of the case with it
+            with contextlib.suppress(OutOfStepError), job._world.call("the end of the case", None, lambda: None):
+                break
+        else:
+            sys.exit(f"The others wait in a collective of {name}. {failure}")
         with Path(folder, f"{job.rank}.out").open("a") as file:
             print(json.dumps([json.dumps([module, name, choice]), failure, time.monotonic() - started]), file=file)
 

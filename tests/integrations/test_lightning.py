@@ -100,7 +100,8 @@ def trainer_for(job, folder, strategy, **settings):
 
     utilities.rank_zero_only.rank = 0 if strategy == "auto" else job.rank
     saving = callbacks.ModelCheckpoint(monitor="held out", filename="best", save_last=True)
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1, "devices": 1}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
+    quiet["devices"] = [job.device.index] if strategy == "auto" and job.device.type == "cuda" else 1
     settings = {"max_epochs": 2, "gradient_clip_val": 0.5, "accumulate_grad_batches": 3, **quiet, **settings}
     trainer = lightning.Trainer(
         strategy=strategy, logger=loggers.CSVLogger(folder), callbacks=[saving, Watcher()], **settings
@@ -135,8 +136,8 @@ def test_fit_validate_test_and_predict(job, way):
         (logs,) = folder.glob("*/*/metrics.csv")
         logged = [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(logs.open())]
         (last,) = folder.rglob("last.ckpt")
-        reopened = type(module).load_from_checkpoint(last).state_dict()
-        moments = torch.load(last, weights_only=True)["optimizer_states"][0]["state"]
+        reopened = type(module).load_from_checkpoint(last, "cpu").state_dict()
+        moments = torch.load(last, "cpu", weights_only=True)["optimizer_states"][0]["state"]
         return weights, scores, predictions, logged, trainer.watched, reopened, moments
 
     train, others, module, strategy = samples(28), samples(7), classifier()(way == "bare"), PipelineStrategy()

@@ -60,7 +60,8 @@ def test_a_quantised_base(job, bits, swaps):
         original = hub().LlamaForCausalLM(config)
         job._world.from_main("saving", None, lambda: original.save_pretrained(folder / "base"))
         options = {"tolerance": 2e-3, "microbatches": 2, "placement": split(4)}
-        options |= {"memory_budget": {4: 620_000, 8: 950_000}[bits]} if swaps else {}
+        budget = {4: 620_000 if job.device.type == "cpu" else 800_000, 8: 950_000}[bits]
+        options |= {"memory_budget": budget} if swaps else {}
         with Twins(build, own_loss, text(2, 4), adamw, **options) as twins:
             whole = quantised_bytes(twins.plain)
             twins.train(text(2, 4), text(2, 4))

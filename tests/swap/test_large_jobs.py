@@ -42,7 +42,7 @@ def test_breadth_first_schedules_finish_and_visit_a_stage_once_a_group():
 
 def slow_copies():
     patch = pytest.MonkeyPatch()
-    patch.setattr(Store, "bandwidth", lambda _: 1e8)
+    patch.setattr(Store, "bandwidth", lambda _: 1e6)
     return patch
 
 
