@@ -234,7 +234,7 @@ class Script:
 
     def load(self):
         if self._saved:
-            with self._any_mode():
+            with self._any_mode(), torch.random.fork_rng([]):  # a checkpoint has the generators' states too
                 self.pipe.load(self._draw.choice(self._saved))
 
     def read_state(self):
