@@ -35,6 +35,11 @@ def swaprt(folder, *args, **options):
     return subprocess.run(command, env=environment(folder), capture_output=True, text=True, timeout=200, **options)
 
 
+def messages(text):
+    """Its lines, but for those that say what takes long, which depend on the machine's speed."""
+    return [line for line in text.splitlines() if not line.endswith(" ...")]
+
+
 def alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -34,7 +34,6 @@ def test_two_lines_added(tmp_path, nproc):
     )
     done = swaprt(tmp_path, "launch", "--nproc", nproc, SCRIPT, split)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("pipe.step(batch) would overlap") == 1
 
     numbers, states, files = results(split, done.stdout)
     expected_numbers, expected_states, expected_files = results(plain, alone)

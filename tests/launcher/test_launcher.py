@@ -8,7 +8,7 @@ import sysconfig
 
 import psutil
 import pytest
-from jobs import TESTS, Running, environment, swaprt
+from jobs import TESTS, Running, environment, messages, swaprt
 from ranks import ROOT
 
 from swaprt.errors import UsageError
@@ -121,7 +121,7 @@ def test_a_rank_that_holds_the_job_up_is_named(tmp_path, how):
 )
 def test_bad_commands_get_one_line(tmp_path, args, reason):
     done = swaprt(tmp_path, *args)
-    assert done.returncode and done.stderr.count("\n") == 1 and reason in done.stderr
+    assert done.returncode and len(messages(done.stderr)) == 1 and reason in done.stderr
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_more_ranks_than_the_model_can_be_cut_into(tmp_path):
     code = "import swaprt, torch; swaprt.Pipeline(torch.nn.Sequential(torch.nn.Linear(2, 2)), example=torch.ones(2, 2))"
     (tmp_path / "small.py").write_text(code)
     done = swaprt(tmp_path, "launch", "--nproc", 2, tmp_path / "small.py")
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "at most 1 stage, too few for 2" in done.stderr
+    assert done.returncode == 1 and len(messages(done.stderr)) == 1 and "at most 1 stage, too few for 2" in done.stderr
 
 
 def test_more_processes_than_gpus():

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 import pytest
-from jobs import TESTS, Running, alive, environment, wait_until
+from jobs import TESTS, Running, alive, environment, messages, wait_until
 from ranks import SWAPRT
 
 from swaprt.errors import LinkError
@@ -87,7 +87,7 @@ def test_a_command_is_followed_into_its_children_which_train_in_turn(tmp_path):
     (tmp_path / "front-end").write_text(FRONT_END)
     (tmp_path / "front-end").chmod(0o755)
     done = run(tmp_path, "", command=["front-end", "7"])
-    notices = [line for line in done.stderr.splitlines() if line.startswith("swaprt:") and not line.endswith(" ...")]
+    notices = [line for line in messages(done.stderr) if line.startswith("swaprt:")]
     assert done.returncode == 7 and done.stderr.count("Plan:") == len(notices) == 2, done.stderr
     assert len(found := losses(done.stdout)) == 4 and found[:2] == pytest.approx(found[2:])
     assert not [*(tmp_path / "run").iterdir(), *(tmp_path / "tmp").glob("swaprt-*")]
