@@ -22,9 +22,10 @@ class Ordering(Feature):
         """Whether this rank would let them change places.
 
         Hooks may log what they see, and a step in another order can start over only if it finds no gradients.
+        A lone rank gains nothing, but must sum the gradients in the same order to get the same bits.
         """
         planner, weights = self._driver.planner, self._weights
-        if not (request.gives_a_loss and request.training) or planner.settings.deterministic or weights.world.size == 1:
+        if not (request.gives_a_loss and request.training) or planner.settings.deterministic:
             return False
         if planner.divider.is_even and not ordering.are_uneven([part.elements() for part in parts]):
             return False

@@ -1,7 +1,8 @@
-"""Prints the losses of steps 3 to 5: after saving at step 3, or after loading that save."""
+"""Prints the losses of steps 3 to 5 and the weights' checksums, after saving at step 3 or after loading that."""
 
 import json
 import sys
+import zlib
 
 import torch
 from nets import Lm, next_token, tokens
@@ -33,4 +34,5 @@ if how == "save":
     pipe.save(folder, scheduler.state_dict())
 else:
     scheduler.load_state_dict(pipe.load(folder))
-job.print([step() for _ in range(3)])
+losses = [step() for _ in range(3)]
+job.print(losses, [zlib.crc32(weight.numpy()) for weight in pipe.state_dict().values()])
