@@ -65,6 +65,11 @@ def test_padded_ones_whose_rows_must_not_be_regrouped(job):
     sweep(job, [15, 365, 609])
 
 
+@on_ranks(slow=[3], rig="cpu")
+def test_padded_ones_whose_first_layer_writes_to_a_plain_tensor(job):
+    sweep(job, [746, 757, 793, 840])
+
+
 @on_ranks(slow=[2], rig="cpu", first=[0, 350])
 def test_many(job, first):
     sweep(job, range(first, first + 350))
