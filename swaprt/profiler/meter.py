@@ -21,6 +21,7 @@ from torch import Tensor
 from swaprt.hooks import kernels
 from swaprt.plan.problem import Load, Work
 from swaprt.profiler import flops
+from swaprt.profiler.backups import Backups
 from swaprt.profiler.standins import StandIns, written_by
 from swaprt.support import private, tree
 from swaprt.support.signatures import Args, Function, Kwargs
@@ -63,7 +64,7 @@ class Meter(private.TorchDispatchMode):
         self._blocks: dict[int, Block] = {}
         self._first_nodes: list[int] = []
         self._matrices: list[set[tuple[int, ...]]] = []  # by part: the shapes of its trainable weights
-        self._backups: dict[int, tuple[Any, Any]] = {}
+        self._backups = Backups()
         self._leaves: dict[int, Tensor] = {}
         self._forward = True
         self._part = self._live = self._peak = self._live_at_start = 0
@@ -134,7 +135,8 @@ class Meter(private.TorchDispatchMode):
             if self._forward and tensor.requires_grad and self._is_weight(tensor):
                 self._matrices[self._part] |= {tuple(tensor.shape), tuple(tensor.shape)[::-1]}
         for tensor in written_by(operator, args, kwargs):
-            self._back_up(tensor)
+            if not self.block(tensor).fresh:
+                self._backups.keep(tensor)
             if self._forward:
                 self.on_write(tensor)
             elif not self._is_weight(tensor):
@@ -223,11 +225,6 @@ class Meter(private.TorchDispatchMode):
                 self._close_part()
                 self._part = part
 
-    def _back_up(self, tensor: Tensor) -> None:
-        key = private.storage_id(tensor)
-        if not (private.is_fake(tensor) or self.block(tensor).fresh or key in self._backups):
-            self._backups[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
-
     def allocate(self, like: Tensor) -> Tensor:
         """A fake that takes memory as an operator's result does, and costs no time."""
         with private.no_torch_function(), private.no_dispatch_modes():
@@ -260,8 +257,7 @@ class Meter(private.TorchDispatchMode):
                     yield
         finally:
             self.on_write = lambda _: None  # the graph holds the meter, where Python's collector cannot see it
-            for storage, backup in self._backups.values():
-                storage.copy_(backup)
+            self._backups.restore()
             torch.clear_autocast_cache()
 
     def backward(self, outputs: list[Tensor]) -> None:

@@ -78,6 +78,7 @@ class StandIns(TorchFunctionMode):
         self.device, self.real, self._fetch = device, real, fetch
         self.may_guess = not real
         self.guessed = self._reading_out = False
+        self.on_write: Callable[[Tensor], None] = lambda _: None  # before each one that no `Meter` sees
         self._spoilt: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._mode = private.fake_mode()
         self._shortcuts = Shortcuts(self._mode)
@@ -329,6 +330,8 @@ class _Unmetered(private.TorchDispatchMode):
         self, operator: private.Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with private.no_torch_function():
+            for tensor in written_by(operator, args, kwargs or {}):
+                self._standins.on_write(tensor)
             return self._standins.run(operator, args, kwargs or {}, forward=True)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from swaprt.hooks.calls import intercept
 from swaprt.model.absent import is_away
 from swaprt.model.anatomy import Anatomy
+from swaprt.profiler.backups import Backups
 from swaprt.profiler.guesses import NeedsValues
 from swaprt.profiler.standins import StandIns, contents, no_tensor_swaps
 from swaprt.split import interception
@@ -79,6 +80,8 @@ class DryRun:
             stack.enter_context(captures.put_back(anatomy.modules, self.function))
             stack.enter_context(no_tensor_swaps())
             standins = StandIns(self.device, self.real, self.fetch)
+            standins.on_write = (backups := Backups()).keep
+            stack.callback(backups.restore)
             standins.may_guess &= not self.findings.exact
             standins.install(anatomy.modules, is_away)
             states = {

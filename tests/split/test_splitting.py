@@ -12,7 +12,11 @@ from torch import nn
 from twins import Twins
 
 import swaprt
+from swaprt.batching.parts import rows
 from swaprt.errors import RemoteValueError
+from swaprt.model.anatomy import Anatomy
+from swaprt.split.dry_run import DryRun
+from swaprt.state.side_state import SideState
 
 
 @on_ranks(2, slow=[3], name=list(RIGHT))
@@ -142,3 +146,17 @@ def test_recording_leaves_no_trace(job):
         assert [name for name, p in net.named_parameters() if p.grad is not None] == ["last.weight"] * job.rank
         assert [block.calls for block in net.blocks] == [0] * 4
         assert job.rank == 0 or torch.equal(net.last.weight.grad, torch.ones(WIDTH, WIDTH))
+
+
+@on_ranks(2, rig="cpu", where=["attribute", "closure"])
+def test_no_dry_run_leaves_its_writes_in_a_plain_tensor(job, where):
+    def counting(net, x):
+        (net.seen if where == "attribute" else seen).add_(len(x))
+        return chain(net, x)
+
+    net, seen = Net(counting), torch.zeros(())
+    net.seen = torch.zeros(())
+    run = DryRun(Anatomy(net), torch.device("cpu"), mse, pairs(), SideState())
+    assert not run.fails()
+    rows.follow(run, len(pairs()[0]))
+    assert net.seen == 0 and seen == 0

@@ -27,7 +27,6 @@ from swaprt.profiler.standins import StandIns
 from swaprt.runtime.call import Call
 from swaprt.runtime.microbatches import Microbatch, Microbatches, split, weigh
 from swaprt.split.dry_run import DryRun
-from swaprt.state.snapshot import Snapshot
 from swaprt.support import objects, private, progress
 from swaprt.weights.store import Weights
 
@@ -90,7 +89,7 @@ class Proofs:
 
     def _covers(self, call: Call, part: Microbatch, steps: set[Step]) -> bool:
         try:
-            with torch.set_grad_enabled(call.training), self._putting_back():
+            with torch.set_grad_enabled(call.training):
                 new = unproved(_steps_of(dry_run(self._weights, call.function, call.side, part)), steps)
             if not new:
                 return True
@@ -109,19 +108,8 @@ class Proofs:
                 stacklevel=2,
             )
 
-    @contextlib.contextmanager
-    def _putting_back(self) -> Iterator[None]:
-        """Operators on known values really run, so a layer may write to a plain tensor of its own."""
-        runner = self._driver.runner
-        expected = runner.watch.expected(self._driver.blueprint.findings | runner.noted)
-        state = Snapshot(self._weights.anatomy.distinct, math.inf, expected)
-        try:
-            yield
-        finally:
-            state.restore()
-
     def _sketch(self, call: Call, part: Microbatch) -> Sketch:
-        with torch.set_grad_enabled(call.training), self._putting_back():
+        with torch.set_grad_enabled(call.training):
             return _sketch_of(dry_run(self._weights, call.function, call.side, part))
 
     def _margin(self, call: Call, traits: Traits, steps: set[Step]) -> tuple[int | None, str]:
