@@ -111,12 +111,12 @@ def _following(flags: Mapping[str, object], answer: Path) -> Callable[[Sequence[
 def run(script: str, module: bool, args: Sequence[str], **flags: Any) -> None:
     def leave() -> None:
         """Collecting the model would take seconds, and Triton reports it as a leak if objects are only frozen."""
-        if text is not None:
+        if shown:
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)
 
-    text = None
+    shown = False
     atexit.register(leave)  # before the script's, so that it runs after them
     try:
         text = _plan(*_as_python(command_of(script, module, args)), flags, **flags)
@@ -128,7 +128,8 @@ def run(script: str, module: bool, args: Sequence[str], **flags: Any) -> None:
         raise UsageError(
             f"{script} ended without building a swaprt.Pipeline or training a model, so there is nothing to plan."
         )
-    print(text)
+    print(text, flush=True)
+    shown = True
 
 
 def _run_as_a_child(flags: dict[str, Any], answer: str, script: str, module: bool, args: Sequence[str]) -> None:
