@@ -25,7 +25,7 @@ from swaprt.errors import TooFewLayersError
 from swaprt.job import init
 from swaprt.loading import deferral
 from swaprt.model import absent
-from swaprt.remote import crew, models, twins
+from swaprt.remote import crew, models, sending, twins
 from swaprt.remote.models import SplitModel
 from swaprt.runtime.microbatches import Microbatches
 from swaprt.support import private, tree
@@ -196,7 +196,7 @@ class Chooser:
             _announce(module)
             with crew.passing_through():
                 with_state = {id(key) for optimizer in every for key, entry in optimizer.state.items() if entry}
-            model = SplitModel.send(module, with_state)
+            model = sending.send(module, with_state)
         if prepare is not None:
             prepare(model)
         try:
