@@ -63,7 +63,7 @@ class OwnCalls(Feature):
         ends, may_swap = Ends(self._resume, self._count_backward), core.driver.planner.settings.swap_dir is not False
         self.open_calls = OpenCalls(core.driver.number, self.open_step, ends, core.weights, may_swap)
         self.on_cached: Callable[[list[Tensor]], object] = id  # gets what a call of the model has put into caches
-        self._noted_under: Callable[[], Deployment | None] = lambda: None
+        self._noted_under: weakref.ref[Deployment] | None = None
 
     @UsersFramesOnly()
     @survives("the pipeline for its outputs", Changes.LAYERS)
@@ -180,7 +180,7 @@ class OwnCalls(Feature):
     def shape(self, call: Call, request: Request, notes: Notes) -> Call:
         if not isinstance(request, _OwnRequest) or request.graphs is None:
             return call
-        still_hold = self._driver.deployment is self._noted_under()
+        still_hold = self._noted_under is not None and self._driver.deployment is self._noted_under()
         told = [own.standing if own and still_hold else None for own in msgspec.convert(notes, list[_Note | None])]
         return self._with_graphs(call, request.graphs, told)
 

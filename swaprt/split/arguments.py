@@ -52,6 +52,7 @@ class Given:
     outline: tuple[torch.Size, torch.dtype, torch.device]
     copy: Tensor | None  # if it is small
     is_input: bool  # it is in no cache or other such object
+    requires_grad: bool
 
     def intact(self) -> Tensor | None:
         tensor = self.reference()
@@ -78,25 +79,24 @@ class Arguments:
             # A dict that was built from a set has another order on each rank, and ranks' captures may differ.
             things = [index for index, value in enumerate(self._start) if type(value) not in _PLAIN]
             names = dict(zip(things, map(_name, map(paths.__getitem__, things)), strict=True))
-            identities = list(map(id, self._start))
             for number, index in enumerate(sorted(things, key=names.__getitem__)):
                 if paths[index][0][1] == CAPTURES and isinstance(self._start[index], Tensor):
                     self._held.append(self._start[index])
-                self._start[index] = self._enter(self._start[index], identities[index], number, inputs)
+                self._start[index] = self._enter(self._start[index], number, inputs)
             self._tensor_places = [(index, self._start[index]) for index in things if type(self._start[index]) is Given]
 
-    def _enter(self, value: object, identity: int, number: int, inputs: set[int]) -> object:
-        if identity in self._tags and (tag := self.tag_of(value)) is not None:
+    def _enter(self, value: object, number: int, inputs: set[int]) -> object:
+        if (identity := id(value)) in self._tags and (tag := self.tag_of(value)) is not None:
             return self._given.get(tag, value)
         tag = GIVEN, number
         if not isinstance(value, Tensor):
-            self._things[tag], self._tags[identity] = value, (tag, itertools.repeat(value).__next__)
+            self.name(tag, value)
             return value
         self._tags[identity] = tag, (reference := weakref.ref(value))
         outline = value.shape, value.dtype, value.device
         version = -1 if value.is_inference() else private.VERSION_GETTER(value)
         kept = value.clone() if value.numel() <= 1 and is_small(value) else None
-        self._given[tag] = Given(tag, reference, version, outline, kept, identity in inputs)
+        self._given[tag] = Given(tag, reference, version, outline, kept, identity in inputs, value.requires_grad)
         return self._given[tag]
 
     # Tags
@@ -146,12 +146,14 @@ class Arguments:
             if self._touched:
                 self._go_back(Given.intact)
             self._touched, self.stand_ins = True, {}
-            intact = {tag: given.intact() for tag, given in self._given.items()}
+            # The others are cached, and serve as they are.
+            places = [
+                (i, own) for i, own in self._tensor_places if own.is_input or own.requires_grad or own.version < 0
+            ]
+            intact = {given.tag: given.intact() for _, given in places}
         made: dict[Tag, Tensor] = {}
-        for index, given in self._tensor_places:
+        for index, given in places:
             if type(tensor := intact[given.tag]) is not Shadow and tensor is not None:
-                if not (given.is_input or tensor.requires_grad or tensor.is_inference()):
-                    continue  # a cached one serves as it is
                 if given.tag not in made:
                     made[given.tag] = self._stand_in(given, tensor, place)
                 if made[given.tag] is not tensor:

@@ -45,16 +45,17 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
 
     flat: dict[Parcel, list[Tensor]] = {}  # as they go over the wire
     arrived = {}
-    gates: list[Tensor] = []  # for what lies on the host, of which the device may not have room for more at once
+    gate = torch.empty(0)  # for what lies on the host, of which the device may not have room for more at once
 
     def allocate() -> None:
+        nonlocal gate
         try:
             for parcel in arriving:
                 buffers[parcel] = [layouts.empty(layout, device.torch) for layout in outlines[parcel].layouts]
             for parcel in filter(buffers.__contains__, parcels):
                 flat[parcel] = [layouts.as_bytes(t) for t in buffers[parcel] if t.numel()]
             away = [t.numel() for own in flat.values() for t in own if t.device != device.torch]
-            gates.append(torch.empty(max(away, default=0), dtype=torch.uint8, device=device.torch))
+            gate = torch.empty(max(away, default=0), dtype=torch.uint8, device=device.torch)
         except RuntimeError as error:
             raise PlacementError(
                 f"Rank {world.rank} has no room for the layers, so nothing was moved: {error}"
@@ -67,12 +68,12 @@ def carry(world: World, parcels: Sequence[Parcel], pack: Callable[[Parcel], obje
 
     try:
         world.together("making room for layers", allocate)
-        _transfer(world, flat, gates[0])
+        _transfer(world, flat, gate)
         world.together("unpacking layers", unpack)
     finally:  # a traceback would keep them
         buffers.clear()
         flat.clear()
-        gates.clear()
+        gate = torch.empty(0)
     return arrived, sizes.total()
 
 
