@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from swaprt.plan import recomputing, turns
 from swaprt.plan.problem import NO_CUT, Problem, VisitCost
-from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, for_parts, make_schedule
+from swaprt.plan.schedule import RECOMPUTE, Policy, Stage, for_parts, make_schedule, narrowest
 from swaprt.plan.simulate import Timeline, peak_bytes, simulate
 
 Placement = Mapping[str, int]
@@ -237,9 +237,9 @@ class _Pricer:
             policy, stages, timeline, seconds, self._update, self._resident, self._temp, peak, lacking, in_parts=parts
         )
 
-    def loosest(self, limit: str, policy: Policy, high: int) -> Price:
-        """With the highest value of this `limit` below `high` that fits, or with 1."""
-        best, low = self.run(replace(policy, **{limit: 1})), 1  # type: ignore[arg-type]
+    def loosest(self, limit: str, policy: Policy, high: int, low: int = 1) -> Price:
+        """With the highest value of this `limit` below `high` that fits, or with `low`."""
+        best = self.run(replace(policy, **{limit: low}))  # type: ignore[arg-type]
         while not best.lacking and high - low > 1:
             middle = (low + high) // 2
             if (tried := self.run(replace(policy, **{limit: middle}))).lacking:  # type: ignore[arg-type]
@@ -248,10 +248,14 @@ class _Pricer:
                 best, low = tried, middle
         return best
 
-    def narrowed(self, wide: Price) -> Price:
-        """With fewer microbatches in flight, if it does not fit."""
-        most = min(self._problem.most_in_flight, wide.policy.window)
-        return self.loosest("window", wide.policy, most) if wide.lacking else wide
+    def narrowed(self, wide: Price, rival: Price | None = None) -> Price:
+        """With fewer microbatches in flight, if it does not fit, but not so few that a `rival` must be faster."""
+        problem, least = self._problem, 1
+        if rival is not None and not rival.lacking and not problem.accumulating and rival.in_parts is None:
+            length = sum(problem.scales) or problem.microbatches
+            least = narrowest(wide.stages, wide.policy, length, rival.timeline.seconds)
+        most = min(problem.most_in_flight, wide.policy.window)
+        return self.loosest("window", wide.policy, most, least) if wide.lacking and least <= most else wide
 
     def recomputing(self, kept: Price, choices: Mapping[int, Sequence[str]]) -> Price:
         """Each rank recomputes the fewest of its `choices` with which it fits. That shifts the schedule a little."""
@@ -306,12 +310,13 @@ def price(problem: Problem, placement: Placement, policy: Policy) -> Price:
     elif best.lacking and problem.training:
         if policy.split:  # a pending weight gradient may hold far more than a forward pass saves
             best = pricer.loosest("backlog", policy, min(len(best.stages), policy.backlog))
-        options = [pricer.narrowed(best)]
+        options = []
         if best.lacking and (own := choices()):
             starts = [best, pricer.run(replace(policy, whole=True))] if policy.split else [best]
-            options += [pricer.recomputing(start, own) for start in starts]
+            options = [pricer.recomputing(start, own) for start in starts]
             options.append(pricer.narrowed(options[-1]))
-        best = min(options, key=lambda option: option.cost)
+        rival = min(options, key=lambda option: option.cost, default=None)
+        best = min([pricer.narrowed(best, rival), *options], key=lambda option: option.cost)
     best.simulations = pricer.simulations
     return best
 

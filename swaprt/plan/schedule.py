@@ -15,7 +15,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -66,6 +66,10 @@ class Policy:
         """Whether weight gradients are actions of their own."""
         return self.name == "zero-bubble" and not self.whole and not self.group
 
+    def unrestrained(self) -> Policy:
+        """Without what was done to make it fit."""
+        return replace(self, window=Policy.window, backlog=Policy.backlog, whole=False, recompute=())
+
 
 def preset(name: str, ranks: int) -> Policy:
     return Policy(name, ranks if name == "interleaved" else 0, forward_first=name in ("interleaved", "zero-bubble"))
@@ -93,6 +97,12 @@ def memory(stage: Stage, kind: int, split: bool) -> tuple[int, int]:
         return 0, -held
     during = stage.backward_temp + max(0, held - stage.saved)
     return (during, held - stage.saved) if kind == BACKWARD else (during + stage.revived, 0)
+
+
+def narrowest(stages: Sequence[Stage], policy: Policy, microbatches: float, seconds: float) -> int:
+    """With a smaller window they take longer than that, since each stays in flight for its whole way there and back."""
+    trip = sum(stage.forward + duration(stage, BACKWARD, policy.split) - stage.recompute for stage in stages)
+    return max(1, int(trip * microbatches / seconds))
 
 
 def _limits(stages: Sequence[Stage], policy: Policy, microbatches: int, training: bool) -> list[tuple[int, int]]:

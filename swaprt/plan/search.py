@@ -35,6 +35,7 @@ STAGE_LAYERS = (1, 2, 4)  # that streaming tries in a stage
 GROUPS = (4, 8, 16, 32)  # of microbatches, for which it tries fetching a stage once
 SMOOTHING_ROUNDS = 3
 MOST_STAGES = 96  # each replays all that come before it
+FAR_BEHIND = 0.1  # as a share of a step
 MARGIN = 0.01  # what a more intricate plan must gain over a simpler one
 
 
@@ -191,7 +192,7 @@ def _layouts(
 
 def _tune(problem: Problem, candidate: Candidate) -> Candidate:
     """Try the schedule's other settings on a placement."""
-    start = replace(candidate.price.policy, window=Policy.window, backlog=Policy.backlog, whole=False, recompute=())
+    start = candidate.price.policy.unrestrained()
     plain = len(candidate.price.stages) <= len(problem.ranks) and problem.schedule in ("gpipe", "1f1b")
     if (
         plain
@@ -277,14 +278,21 @@ def _swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
             if swapping and (not found or window > 1 or found[-1].price.lacking or len(priced.stages) > 1):
                 found.append(Candidate(f"{start.label}, swapping", start.placement, priced, swapping))
     if problem.training and any(weight.state for weight in problem.weights if weight.pageable):
-        start = _best(_candidates(without_state(problem)))
-        priced, swapping = with_state_swapped(problem, start.placement, start.price)
-        found += [Candidate(f"{start.label}, swapping optimizer state", start.placement, priced, swapping)] * bool(
-            swapping
-        )
+        found += _swapping_state(problem, tightest)
     if any(own.paged for candidate in found for own in candidate.swapping.values()):
         found += sorted(_streaming(problem), key=lambda own: own.price.cost)  # none is simpler than another
     return found
+
+
+def _swapping_state(problem: Problem, tightest: Candidate) -> list[Candidate]:
+    """It gets a search of its own, unless it is far behind on a placement that fits without it."""
+    light = without_state(problem)
+    start = replace(tightest, price=price(light, tightest.placement, tightest.price.policy.unrestrained()))
+    priced, swapping = with_state_swapped(problem, start.placement, start.price)
+    if tightest.price.lacking or priced.cost[1] < (1 + FAR_BEHIND) * tightest.price.cost[1]:
+        start = _best(_candidates(light))
+        priced, swapping = with_state_swapped(problem, start.placement, start.price)
+    return [Candidate(f"{start.label}, swapping optimizer state", start.placement, priced, swapping)] * bool(swapping)
 
 
 def _streaming(problem: Problem) -> Iterator[Candidate]:

@@ -15,7 +15,7 @@ from swaprt.plan.partition import Segment, partition
 from swaprt.plan.pricing import make_stages, price
 from swaprt.plan.problem import Link, Problem, Rank, Times, VisitCost, Weight
 from swaprt.plan.rebalance import FIRST, WINDOW, Monitor, judge, second_opinion
-from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, partner, preset
+from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, narrowest, partner, preset
 from swaprt.plan.search import check_fits, make_plan, plan_for
 from swaprt.plan.simulate import DeadlockError, simulate
 from swaprt.plan.timings import calibrated, is_convincing
@@ -145,6 +145,16 @@ def test_the_planner_equals_brute_force(seed):
     assert plan.fits == (lacking == 0)
     assert lacking or (plan.seconds == pytest.approx(seconds) and free.fits)
     assert lacking or schedule == "gpipe" or free.seconds <= plan.seconds * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_windows_that_pricing_skips_are_too_narrow_to_win(seed):
+    rng = random.Random(seed)
+    stages, count = random_stages(rng), rng.randint(2, 12)
+    policy = replace(preset(rng.choice(["gpipe", "1f1b", "zero-bubble", "interleaved"]), 4), window=rng.randint(1, 4))
+    seconds = simulate(stages, make_schedule(stages, count, policy), policy.split).seconds
+    assert narrowest(stages, policy, count, seconds) <= policy.window
+    assert narrowest(stages, policy, count, seconds / 100) > policy.window
 
 
 @pytest.mark.parametrize(("saved", "schedule"), [(1 << 10, "gpipe"), (1 << 20, "1f1b")])
