@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -64,7 +65,9 @@ def with_weights_on_main(
         flags = [(tensor, tensor.requires_grad) for _, tensor in weights.anatomy.weights]
         try:  # a library may change the model to save it, as PEFT does to convert an adapter, and only this rank would
             with untouched(weights.anatomy, weights.world.device.torch), absent.in_state_dicts():
-                results.append(work())
+                # What it adds to another rank's layer belongs on the host, with that layer's borrowed weights.
+                with absent.reporting((tensor for tensor, _ in flags), torch.device("cpu")):
+                    results.append(work())
         finally:
             for tensor, flag in flags:
                 tensor.requires_grad_(flag)

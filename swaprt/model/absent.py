@@ -198,3 +198,14 @@ def visiting(copies: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
             stack.callback(send_away, tensor, name, where, tensor.device)
             bring_back(tensor, values)
         yield
+
+
+@contextlib.contextmanager
+def reporting(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+    """Meanwhile, those that are away report this device."""
+    with contextlib.ExitStack() as stack:
+        for tensor in filter(is_away, tensors):
+            name, where, _ = vars(tensor)[_NOTE]
+            stack.callback(send_away, tensor, name, where, tensor.device)
+            send_away(tensor, name, where, device)
+        yield
