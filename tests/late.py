@@ -7,6 +7,7 @@ that is freed may be handed out again on the stream that allocated it, unless `r
 
 import contextlib
 import functools
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 DEVICE, HOST = torch.device("cpu", 1), torch.device("cpu", 0)
 RAW = torch._C.TensorBase
 aten = torch.ops.aten
-state = SimpleNamespace(suspended=False)
+state, this_thread = SimpleNamespace(suspended=False), threading.local()
 
 
 class Block:
@@ -221,6 +222,11 @@ def suspended():
         state.suspended = False
 
 
+def enter_thread():
+    if not vars(this_thread):
+        this_thread.mode = Late().__enter__()
+
+
 def install():
     """Call this before anything of swaprt's is imported. It cannot be undone."""
     Tensor.device = property(lambda t: DEVICE if block_of(t) else RAW.device.__get__(t))
@@ -313,5 +319,5 @@ def install():
     for owner, name in ((Discovery, "record"), (DryRun, "fails"), (tiles, "_token_wise"), (choosing, "follow")):
         setattr(owner, name, on_fakes(getattr(owner, name)))
     optimizers.study = study
-    GPU.on_thread = lambda: Late().__enter__()
-    GPU.on_thread()
+    GPU.on_thread = enter_thread
+    enter_thread()

@@ -72,6 +72,10 @@ def on_ranks(*counts, rig=None, slow=(), **parameters):
     return decorate
 
 
+def on_cpus(job):
+    return job.device.type == "cpu"
+
+
 def worst_of(job, work):
     """For a sweep: what `work` returned, and all ranks' tracebacks. A rank that fails takes the others with it."""
     from swaprt.errors import OutOfStepError

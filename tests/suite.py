@@ -65,7 +65,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
 
 ON_FAKE_GPUS = [ROOT / "tests/fake_gpus/run", "python"]
 ALL_ON_FAKE_GPUS = ["env", "TEST_ON_GPUS=1", *ON_FAKE_GPUS]
-ON_TWO = "(cpu-2 or cpu-1) and not late"
+ON_TWO = "(cpu-2 or cpu-1) and not late and not never_calls_compute_loss"  # the newest TRL has no online DPO
 OLDEST = "integrations/test_defaults.py integrations/test_commands.py loading driver/test_recomputing.py compat"
 # There 8-bit optimizers need a GPU, a converted PiSSA model does not train on, and a static cache is refused.
 NOT_ON_THE_OLDEST = "not bnb_8bit and not pissa and not (every_way_between_steps and llama)"

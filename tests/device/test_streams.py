@@ -93,7 +93,7 @@ def test_a_value_that_gets_no_gradient_crosses_the_cut(job):
 
 @on_ranks(1, 2, rig="late gpu", what=["weights", "activations"], tier=["pool", "disk"])
 def test_swapping(job, what, tier):
-    length, budget = (2, "1.9MiB") if what == "weights" else (128, f"{14 // job.world_size}MiB")
+    length, budget = (2, "1.9MiB") if what == "weights" else (128, f"{9 - job.world_size}MiB")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Store, "bandwidth", lambda _: 1e12)  # or the plan would recompute instead
         if tier == "disk":
@@ -188,10 +188,9 @@ def test_a_probe_times_its_own_work_and_all_of_it(job):
 @on_ranks(1, rig="late")
 def test_host_memory_stays_pinned_until_the_device_is_done(job):
     device, runtime, done = job._world.device, mock.Mock(), []
+    runtime.cudaHostRegister.return_value = 0
     runtime.cudaHostUnregister = lambda address: done.append((address, device.reached(mark)))
-    with mock.patch.multiple(
-        "swaprt.devices.device.torch.cuda", create=True, cudart=lambda: runtime, check_error=mock.Mock()
-    ):
+    with mock.patch("swaprt.devices.device.torch.cuda.cudart", lambda: runtime, create=True):
         buffer = device.registered_buffer(1 << 12)
     part, address = buffer[8:], buffer.data_ptr()
     torch.zeros(8, device=job.device).add_(1)

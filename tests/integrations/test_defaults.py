@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from nets import Net, mse, pairs
-from ranks import on_ranks
+from ranks import on_cpus, on_ranks
 from test_trainers import compare, uneven
 from torch import nn
 from torch.testing import assert_close
@@ -37,7 +37,7 @@ def own_loss(model, batch):
 def trained(job, model, data, folder, kind=None, options=(), **settings):
     from swaprt.integrations.transformers import pipelined
 
-    settings = {"max_steps": 2, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True} | settings
+    settings = {"max_steps": 2, "save_strategy": "no", "disable_tqdm": True, "use_cpu": on_cpus(job)} | settings
     split = pipelined(kind or hub().Trainer, **{"replicas": 1} | dict(options))
     trainer = split(model, hub().TrainingArguments(str(folder), **settings), train_dataset=data)
     trainer.train()
@@ -353,10 +353,10 @@ def test_an_optimizer_that_was_loaded_and_has_not_stepped_moves_with_its_layers(
             for own in (optimizer, theirs):
                 own.step()
                 own.zero_grad()
-        assert_close(optimizer.state_dict()["state"], theirs.state_dict()["state"])
+        assert_close(optimizer.state_dict()["state"], theirs.state_dict()["state"], check_device=False)
 
 
-@on_ranks(2, rig="cpu")
+@on_ranks(2, rig="cpu gpu")
 def test_pissa_is_converted_to_lora_as_it_is_saved(job):
     import peft
 
@@ -391,7 +391,7 @@ def test_adapters_in_16_bits_resume_and_go_back_to_the_best(job):
             base = hub().AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.bfloat16)
         model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]), autocast_adapter_dtype=False)
         settings = {"max_steps": 2, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "optim": "sgd"}
-        settings |= {"learning_rate": 1.0, "load_best_model_at_end": True, "use_cpu": job.device.type == "cpu"}
+        settings |= {"learning_rate": 1.0, "load_best_model_at_end": True, "use_cpu": on_cpus(job)}
         args = hub().TrainingArguments(folder / name, **settings, disable_tqdm=True)
         (trainer := kind(model, args, train_dataset=data, eval_dataset=data)).train(resume)
         found = [value.float().flatten().cpu() for key, value in model.state_dict().items() if "lora_B" in key]

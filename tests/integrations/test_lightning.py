@@ -188,8 +188,10 @@ def test_resuming_and_refusals(job):
 def test_a_loop_with_fabric_keeps_its_step_open(job, precision):
     import lightning
 
+    device = {"accelerator": job.device.type, "devices": [job.device.index] if job.device.type == "cuda" else 1}
+
     def script(model):
-        fabric, norms = lightning.Fabric(accelerator="cpu", devices=1, precision=precision), []
+        fabric, norms = lightning.Fabric(**device, precision=precision), []
         optimizer = twins.optimizers[0] if model is twins.model else twins.plain_optimizers[0]
         wrapped, optimizer = fabric.setup(model, optimizer)
         for number, batch in enumerate(batches, 1):

@@ -132,7 +132,8 @@ def test_scales_are_lent_with_their_weights(job):
         twins.close(twins.pipe.evaluate(batch), twins.plain_loss(batch), "a loss that is recorded on borrowed weights")
         twins.pipe.export(folder)
         files = [load_file(path) for path in folder.glob("*.safetensors")]
-        assert_close({key: value for file in files for key, value in file.items()}, dict(twins.plain.state_dict()))
+        exported = {key: value for file in files for key, value in file.items()}
+        assert_close(exported, dict(twins.plain.state_dict()), check_device=False)
 
 
 @on_ranks(2, rig="cpu", masters=[True, False])

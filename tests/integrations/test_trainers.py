@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from links import FAST, linked
-from ranks import on_ranks
+from ranks import on_cpus, on_ranks
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from twins import shared_folder
@@ -93,7 +93,7 @@ def compare(job, kind, config, build, make, settings=(), options=(), tolerance=1
     from swaprt.integrations.transformers import pipelined
 
     def run(kind, model, folder):
-        args = config(str(folder / "run"), **COMMON | {"use_cpu": job.device.type == "cpu"} | dict(settings))
+        args = config(str(folder / "run"), **COMMON | {"use_cpu": on_cpus(job)} | dict(settings))
         trainer = kind(model=model, args=args, **make())
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             trainer.train()
@@ -190,7 +190,9 @@ def test_a_full_evaluation_in_16_bits(job, trains):
     from swaprt.integrations.transformers import pipelined
 
     def run(kind, model):
-        args = hub().TrainingArguments(str(folder), **COMMON, use_cpu=True, bf16_full_eval=True, save_strategy="no")
+        args = hub().TrainingArguments(
+            str(folder), **COMMON, use_cpu=on_cpus(job), bf16_full_eval=True, save_strategy="no"
+        )
         trainer = kind(model=model, args=args, train_dataset=data, eval_dataset=data)
         if trains:
             trainer.train()
@@ -229,7 +231,9 @@ def test_master_weights_are_resumed(job, way):
             return super().training_step(*args, **kwargs)
 
     def run(name, resume=None):
-        args = hub().TrainingArguments(str(folder / name), **COMMON | {"max_steps": 3}, use_cpu=True, save_steps=2)
+        args = hub().TrainingArguments(
+            str(folder / name), **COMMON | {"max_steps": 3}, use_cpu=on_cpus(job), save_steps=2
+        )
         kind = Stepping if way == "a step of its own" else hub().Trainer
         kind = pipelined(kind, master_weights=True, replicas=1, placement={"": 0, "model.layers.1": 1})
         trainer = kind(model=ZOO["llama"][0]().bfloat16(), args=args, train_dataset=train, eval_dataset=train[:2])
@@ -385,7 +389,7 @@ def test_resuming_under_another_split_and_in_one_process(job, start):
     from swaprt.integrations.transformers import pipelined
 
     def run(kind, model, name, resume=None):
-        args = hub().TrainingArguments(str(folder / name), **COMMON, use_cpu=True, save_steps=2)
+        args = hub().TrainingArguments(str(folder / name), **COMMON, use_cpu=on_cpus(job), save_steps=2)
         trainer = kind(model=model, args=args, train_dataset=train)
         trainer.train(resume and str(folder / resume / "checkpoint-2"))
         if hasattr(trainer, "pipeline"):
@@ -414,18 +418,20 @@ def test_what_conflicts_is_refused(job):
     build, loss_fn, batches = stock("LlamaForCausalLM", **GROUPED)
     with shared_folder(job) as folder:
         for name in ("fsdp", "deepspeed"):
-            setattr(args := hub().TrainingArguments(str(folder), use_cpu=True), name, True)
+            setattr(args := hub().TrainingArguments(str(folder), use_cpu=on_cpus(job)), name, True)
             with pytest.raises(swaprt.SwaprtError, match=f"{name}= also splits"):
                 pipelined(hub().Trainer)(model=build(), args=args)
         trainers = [
-            kind(model=build(), args=hub().TrainingArguments(str(folder), use_cpu=True), train_dataset=uneven(2))
+            kind(
+                model=build(), args=hub().TrainingArguments(str(folder), use_cpu=on_cpus(job)), train_dataset=uneven(2)
+            )
             for kind in (pipelined(hub().Trainer), hub().Trainer)
         ]
         with pytest.raises(swaprt.SwaprtError, match="plain trainer was built after"):
             trainers[0].train()
         with swaprt.Pipeline(model := build(), loss_fn, example=batches()):
             with pytest.raises(swaprt.SwaprtError, match=r"plain Trainer .* pipelined\(Trainer\)"):
-                hub().Trainer(model=model, args=hub().TrainingArguments(str(folder), use_cpu=True))
+                hub().Trainer(model=model, args=hub().TrainingArguments(str(folder), use_cpu=on_cpus(job)))
     for arguments, options in (((object,), {}), ((hub().Trainer,), {"loss_fn": loss_fn})):
         with pytest.raises(swaprt.SwaprtError, match=r"Trainer class|no option"):
             pipelined(*arguments, **options)
@@ -525,7 +531,7 @@ def test_a_trainer_with_a_scaler(job, way):
     from swaprt.integrations.transformers import pipelined
 
     with shared_folder(job) as folder:  # in one process, a scaler refuses weights in 16 bits
-        args = hub().TrainingArguments(str(folder), **COMMON | settings, use_cpu=job.device.type == "cpu")
+        args = hub().TrainingArguments(str(folder), **COMMON | settings, use_cpu=on_cpus(job))
         trainer = pipelined(Scaling, replicas=1, **SCALED[way])(
             model=ZOO["llama"][0]().half(), args=args, train_dataset=train
         )
@@ -546,7 +552,7 @@ def test_trl_is_kept_from_spreading_a_model_over_all_gpus(job):
     with shared_folder(job) as folder, on_a_gpu, mock.patch.object(hub().PreTrainedModel, "from_pretrained", noting):
         with alone():
             ZOO["llama"][0]().save_pretrained(name := str(folder / str(job.rank)))
-        args = trl.DPOConfig(str(folder), **COMMON, use_cpu=True, activation_offloading=True)
+        args = trl.DPOConfig(str(folder), **COMMON, use_cpu=on_cpus(job), activation_offloading=True)
         data = {"train_dataset": texts("prompt", "chosen", "rejected"), "processing_class": tokenizer()}
         offloading = mock.patch("trl.trainer.dpo_trainer.get_act_offloading_ctx_manager")  # it needs a GPU
         with warnings.catch_warnings(record=True) as said, offloading:
@@ -688,4 +694,4 @@ def test_arguments_that_look_at_the_parallel_mode_keep_the_last_batch(job):
             self.dataloader_drop_last |= self.parallel_mode == ParallelMode.DISTRIBUTED
 
     pipelined(hub().Trainer)
-    assert not Arguments("unused", use_cpu=True).dataloader_drop_last
+    assert not Arguments("unused", use_cpu=on_cpus(job)).dataloader_drop_last
