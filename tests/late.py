@@ -239,6 +239,7 @@ def install():
 
     from swaprt import job
     from swaprt.batching import tiles
+    from swaprt.batching.padding import proofs
     from swaprt.batching.parts import choosing
     from swaprt.comm import transport, wire, world
     from swaprt.devices import device
@@ -316,7 +317,8 @@ def install():
     device.CudaDevice.registered_buffer = device.CudaDevice.large_host_buffer  # only its own test has a runtime
     device.CudaDevice.large_host_buffer = device.CudaDevice.host_buffer
     world.open_device, transport.Wire, job._start_group = device.CudaDevice, LateWire, start_group
-    for owner, name in ((Discovery, "record"), (DryRun, "fails"), (tiles, "_token_wise"), (choosing, "follow")):
+    dry_runs = [(Discovery, "record"), (DryRun, "fails"), (tiles, "_token_wise"), (choosing, "follow")]
+    for owner, name in [*dry_runs, (proofs, "_sketch_of"), (proofs, "_steps_of")]:
         setattr(owner, name, on_fakes(getattr(owner, name)))
     optimizers.study = study
     GPU.on_thread = enter_thread

@@ -42,6 +42,8 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     "other-libraries": "test_front_ends|test_unchanged.*(sentence|diffus|lightning)",
     "unchanged": "test_unchanged",
     "late-parts": r"test_parts.*\[late",
+    "late-trainers": r"tests/integrations.*\[late",
+    "late-habits": r"(tests/checkpoint|tests/compat|tests/driver|tests/loading).*\[late",
     "late": r"\[late",
     "generation": "test_generation.*test_all_architectures",
     "trainers-3": r"tests/integrations.*\[cpu-3",
