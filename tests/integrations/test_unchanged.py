@@ -200,7 +200,7 @@ def test_trls_own_scripts(tmp_path, sources, kind, way):
     beside = kind == "dpo" and way == "full"  # its reference is large enough to be split
     flags, limits = [*CUT, *["--memory-budget", "80MiB"] * beside], ROUNDED if "bits" in way else {}
     said = compare(tmp_path, sources, command, flags, first=sources / ("wide" if beside else "model"), **limits)
-    assert said.count("swaprt: splitting") == 1 + beside
+    assert len(re.findall(r"swaprt: splitting \w+ \(", said)) == 1 + beside
 
 
 @slow
