@@ -17,10 +17,10 @@ blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2
 model = UNet2DModel(8, block_out_channels=(8, 16), norm_num_groups=4, layers_per_block=1, **blocks)
 average = EMAModel(model.parameters(), 0.5, model_cls=UNet2DModel, model_config=model.config)
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-3))
-average.to(accelerator.device)
 accelerator.register_for_checkpointing(average)
 if resumed:
     accelerator.load_state(resumed[0])
+average.to(accelerator.device)
 
 for update in range(2 * len(resumed), 4):
     for _ in range(2):
