@@ -32,6 +32,7 @@ ALL = {  # a test is in the first part whose pattern is found in its id, and oth
     **{f"architectures-{n}": rf"test_architectures.*test_all.*-{n}\]" for n in range(4)},
     "waits-swap": r"test_every_wait.*\[swap",
     "waits-weights": r"test_every_wait.*\[(weights|resilience)",
+    "waits-links": r"test_every_wait.*\[(comm|runtime)",
     "waits": "test_every_wait",
     **{f"kills-{n}": rf"two_hundred_kills.*[{digits}]\]" for n, digits in enumerate(["0-2", "3-5", "6-9"])},
     "redundancy": "test_redundancy",

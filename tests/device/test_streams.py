@@ -108,6 +108,17 @@ def test_swapping(job, what, tier):
 
 
 @on_ranks(2, rig="late gpu")
+def test_tensors_on_the_host_pass_through_the_device_one_after_another(job):
+    world, parcel = job._world, Parcel(0, 1, "weights")
+    tensors = [torch.full([1 << 12], float(number), device="cpu") for number in range(16)]
+    with world.call("the move", None, lambda: None):
+        world.transport.warm([(0, 1)])
+        arrived, _ = carry(world, [parcel], lambda _: tensors)
+    if job.rank == 1:
+        torch.testing.assert_close(arrived[parcel], tensors, check_device=False)
+
+
+@on_ranks(2, rig="late gpu")
 def test_a_background_save_has_the_weights_of_its_step(job):
     folder, batches = shared_folder(job), [tokens() for _ in range(3)]
     with Twins(Lm, next_token, tokens(), adamw) as twins:
