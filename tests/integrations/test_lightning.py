@@ -196,7 +196,7 @@ def test_a_loop_with_fabric_keeps_its_step_open(job, precision):
         wrapped, optimizer = fabric.setup(model, optimizer)
         for number, batch in enumerate(batches, 1):
             with fabric.no_backward_sync(wrapped, enabled=bool(number % 3)):
-                fabric.backward(next_token(wrapped, batch) / 3)
+                fabric.backward(next_token(wrapped, fabric.to_device(batch)) / 3)
             if not number % 3:
                 assert model is twins.plain or twins.pipe._assembly.own_calls.open_step.pending
                 norms.append(fabric.clip_gradients(wrapped, optimizer, max_norm=0.5))

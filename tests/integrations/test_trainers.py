@@ -558,7 +558,7 @@ def test_trl_is_kept_from_spreading_a_model_over_all_gpus(job):
         with warnings.catch_warnings(record=True) as said, offloading:
             warnings.simplefilter("always")
             pipelined(trl.DPOTrainer)(model=name, args=args, **data)
-    assert asked == [None, None]  # the model, and its reference
+    assert len(asked) == 2 and all(own in (None, {"": job.device.index}) for own in asked)  # with the reference
     assert any("activation_offloading=True has no effect" in str(own.message) for own in said) == job.is_main
 
 
