@@ -29,6 +29,11 @@ def test_a_few(job):
     sweep(job, range(4))
 
 
+@on_ranks(2, rig="cpu")
+def test_a_replicas_own_call_adds_to_a_loaded_gradient_that_is_swapped_out(job):
+    sweep(job, [246])
+
+
 @on_ranks(slow=[2], rig="cpu", first=range(0, 450, 50))
 def test_many(job, first):
     sweep(job, range(first, first + 50))

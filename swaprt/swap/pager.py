@@ -71,17 +71,21 @@ class Pager:
             del self.by_storage[slot.storage]
 
     def watch_gradients(self) -> None:
-        """Autograd adds to `.grad` without asking the parameter's class, so fetch it just before."""
         for cell in self.cells.values():
-            if cell.accumulator is None and cell.data.parameter.requires_grad:
-                with private.no_torch_function(), torch.enable_grad():
+            self.watch_gradient(cell)
+
+    def watch_gradient(self, cell: Cell) -> None:
+        """Autograd adds to `.grad` without asking the parameter's class, so fetch it just before."""
+        if cell.accumulator is None and cell.data.parameter.requires_grad:
+            with private.no_torch_function(), private.no_dispatch_modes(), torch.inference_mode(False):
+                with torch.enable_grad():
                     node = torch.autograd.graph.get_gradient_edge(cell.data.parameter).node
 
-                def before(gradients: Any, slot: Slot = cell.gradient) -> None:
-                    if gradients[0] is not None:
-                        self.fetch(slot, changing=True)
+            def before(gradients: Any, slot: Slot = cell.gradient) -> None:
+                if gradients[0] is not None:
+                    self.fetch(slot, changing=True)
 
-                cell.accumulator = node, node.register_prehook(before)
+            cell.accumulator = node, node.register_prehook(before)
 
     def admit(self, slot: Slot) -> None:
         if slot not in self._resident:

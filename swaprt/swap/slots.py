@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from swaprt.autograd import weight_grads
@@ -35,6 +36,8 @@ class Paging(Protocol):
     def fetch(self, slot: Slot, changing: bool) -> Any: ...
 
     def discard(self, slot: Slot, resident: bool) -> None: ...
+
+    def watch_gradient(self, cell: Cell) -> None: ...
 
 
 class Slot:
@@ -197,6 +200,10 @@ def in_shares(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[p for p in parameters if type(p) not in paged], *([p] for p in parameters if type(p) in paged)]
 
 
+def _is_computing(args: Args, kwargs: Kwargs) -> bool:
+    return all(cell.data.pager.computing for cell in map(cell_of, tree.tensors((args, kwargs))) if cell is not None)
+
+
 class _Fetch(ParamOpHook):
     """Has one operation's weights resident while it runs."""
 
@@ -207,6 +214,8 @@ class _Fetch(ParamOpHook):
     def pre_forward(self, params: list[nn.Parameter]) -> None:
         for cell in filter(None, map(cell_of, params)):
             pager = cell.data.pager
+            if not pager.computing:  # the script's own operation may lead to a backward pass too
+                pager.watch_gradient(cell)
             cell.data.origin = None if self._through_data else cell.data.origin
             view = pager.fetch(cell.data, changing=self._through_data or not pager.computing).detach()
             self._held.append((cell.data, view, private.version(view)))
@@ -216,6 +225,12 @@ class _Fetch(ParamOpHook):
             if private.version(view) != version:
                 slot.ticket = None
         self._held.clear()
+
+
+class _FetchAgain(_Fetch):
+    """For the script's own operations, whose backward finds the weights that they have saved in the parameters."""
+
+    pre_backward, post_backward = _Fetch.pre_forward, _Fetch.post_forward
 
 
 class Paged(nn.Parameter):
@@ -235,7 +250,8 @@ class Paged(nn.Parameter):
                 slot.pager.discard(slot, resident=args[1] is not None)
             slot.ticket = None  # whoever holds it may change it
         elif (func not in METADATA or func is Tensor.__repr__) and func not in FLAG_SETTERS and func not in _HOOKS:
-            return observe([_Fetch(func in _DATA)], func, args, kwargs, lambda: routed(func, types, args, kwargs))
+            hook = _FetchAgain if torch.is_grad_enabled() and not _is_computing(args, kwargs) else _Fetch
+            return observe([hook(func in _DATA)], func, args, kwargs, lambda: routed(func, types, args, kwargs))
         return routed(func, types, args, kwargs)
 
     def __deepcopy__(self, memo: object) -> Any:

@@ -360,3 +360,20 @@ def test_the_pool_fills_before_the_disk(tmp_path):
     tickets.clear()
     assert store.collect() == 0
     store.close()
+
+
+@on_ranks(1, 2, rig="cpu gpu")
+def test_own_calls_and_a_penalty_on_a_whole_model_whose_weights_are_swapped(job):
+    def script(model):
+        for batch in batches:
+            next_token(model, {key: value.to(job.device) for key, value in batch.items()}).backward()
+        sum(weight.square().sum() for weight in model.parameters()).backward()
+        return [weight.grad.clone() for weight in model.parameters()]
+
+    batches = [tokens(2, 2) for _ in range(2)]
+    options = {"replicas": job.world_size, "memory_budget": "5MiB"}
+    with Twins(lambda: Lm(6), next_token, tokens(8, 2), adamw, **options) as twins:
+        assert twins.pipe.plan.ranks[0].swapping.paged
+        twins.both(script)
+        twins.train(tokens(8, 2))
+        twins.both(script)
