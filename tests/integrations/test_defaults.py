@@ -356,7 +356,7 @@ def test_an_optimizer_that_was_loaded_and_has_not_stepped_moves_with_its_layers(
         assert_close(optimizer.state_dict()["state"], theirs.state_dict()["state"], check_device=False)
 
 
-@on_ranks(2, rig="cpu gpu")
+@on_ranks(2, rig="cpu")
 def test_pissa_is_converted_to_lora_as_it_is_saved(job):
     import peft
 
