@@ -22,6 +22,7 @@ from zoo import GROUPED, ZOO, hub, text
 
 import swaprt
 from swaprt.errors import SwaprtError
+from swaprt.support import tree
 
 HALVES_OF_LLAMA = {"model.layers.0": 0, "model.layers.1": 1}
 
@@ -353,7 +354,7 @@ def test_an_optimizer_that_was_loaded_and_has_not_stepped_moves_with_its_layers(
             for own in (optimizer, theirs):
                 own.step()
                 own.zero_grad()
-        assert_close(optimizer.state_dict()["state"], theirs.state_dict()["state"], check_device=False)
+        assert_close(*(tree.map_tensors(torch.Tensor.cpu, own.state_dict()["state"]) for own in (optimizer, theirs)))
 
 
 @on_ranks(2, rig="cpu")
@@ -369,8 +370,9 @@ def test_pissa_is_converted_to_lora_as_it_is_saved(job):
 
     with shared_folder(job) as folder, Twins(build, own_loss, text(), adamw) as twins:
         twins.train(text(), text())
-        for name, model in (("split", twins.model), (f"plain {job.rank}", twins.plain)):
-            model.save_pretrained(folder / name, path_initial_model_for_weight_conversion=str(folder / "first 0"))
+        for name, model, rank in (("split", twins.model, 0), (f"plain {job.rank}", twins.plain, job.rank)):
+            first = str(folder / f"first {rank}")  # PEFT writes there too, so the plain models cannot share one
+            model.save_pretrained(folder / name, path_initial_model_for_weight_conversion=first)
         job.any(False)
         saved = (folder / name / "adapter_model.safetensors" for name in ("split", f"plain {job.rank}"))
         assert_close(*map(safetensors.torch.load_file, saved), rtol=1e-3, atol=1e-5)
