@@ -15,7 +15,7 @@ from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.plan import Plan
 from swaprt.plan.problem import Times, ancestors
-from swaprt.plan.search import check_fits
+from swaprt.plan.shortfall import check_fits
 from swaprt.runtime.deployment import Blueprint, Workload
 from swaprt.runtime.microbatches import Microbatches, batch_size
 from swaprt.split.record import Record

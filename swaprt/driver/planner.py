@@ -17,11 +17,12 @@ from swaprt.driver.settings import aliases, all_names
 from swaprt.errors import LinkError, PlacementError, UnreplicableError
 from swaprt.model.anatomy import why_sealed
 from swaprt.plan import ordering
+from swaprt.plan.cuts import MARGIN
 from swaprt.plan.groups import inherited
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.problem import Problem, Times
 from swaprt.plan.revise import Change, Decision, layers_to_open, unit_pins
-from swaprt.plan.search import MARGIN, check_fits
+from swaprt.plan.shortfall import check_fits
 from swaprt.plan.timings import Sample, calibrated, is_convincing
 from swaprt.runtime.deployment import Blueprint, Headroom, Workload
 from swaprt.runtime.microbatches import Microbatch, Microbatches, batch_size

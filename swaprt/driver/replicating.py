@@ -10,10 +10,11 @@ from typing import cast
 from swaprt.driver.first_plan import first_plan
 from swaprt.driver.planner import Planner
 from swaprt.errors import PlacementError, UsageError
+from swaprt.plan.cuts import MARGIN
 from swaprt.plan.mesh import Mesh
 from swaprt.plan.pricing import least_seconds
 from swaprt.plan.problem import Times
-from swaprt.plan.search import MARGIN, check_fits
+from swaprt.plan.shortfall import check_fits
 from swaprt.runtime.deployment import Blueprint, Headroom
 from swaprt.state.findings import Findings
 from swaprt.state.side_state import DeclaresSideState

@@ -11,7 +11,8 @@ from swaprt.plan.plan import Plan
 from swaprt.plan.pricing import Placement, holders, price
 from swaprt.plan.problem import Problem, Times, ancestors
 from swaprt.plan.schedule import Policy
-from swaprt.plan.search import check_fits, make_plan, plan_for
+from swaprt.plan.search import make_plan, plan_for
+from swaprt.plan.shortfall import check_fits
 
 
 @dataclass

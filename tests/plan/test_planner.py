@@ -10,13 +10,15 @@ import pytest
 from problems import even, random_stages
 
 from swaprt.errors import PlacementError, UsageError
+from swaprt.plan import swap_search
 from swaprt.plan.groups import expand
 from swaprt.plan.partition import Segment, partition
 from swaprt.plan.pricing import make_stages, price
 from swaprt.plan.problem import Link, Problem, Rank, Times, VisitCost, Weight
 from swaprt.plan.rebalance import FIRST, WINDOW, Monitor, judge, second_opinion
 from swaprt.plan.schedule import BACKWARD, FORWARD, WEIGHT, Policy, Stage, make_schedule, narrowest, partner, preset
-from swaprt.plan.search import check_fits, make_plan, plan_for
+from swaprt.plan.search import make_plan, plan_for
+from swaprt.plan.shortfall import check_fits
 from swaprt.plan.simulate import DeadlockError, simulate
 from swaprt.plan.timings import calibrated, is_convincing
 from swaprt.runtime.timetable import common_stages
@@ -208,6 +210,17 @@ def test_a_slow_link_between_hosts_moves_the_cut_to_a_narrow_place():
 def test_a_tight_budget_limits_the_microbatches_in_flight():
     plan = make_plan(even(budget=400 + 3 * 40, schedule="gpipe"))
     assert plan.fits and plan.policy.window == 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_plan_is_lost_by_not_searching_where_swapped_state_is_far_behind(seed, monkeypatch):
+    rng = random.Random(seed)
+    problem = even(budget=rng.randint(1900, 2000), swap_bandwidth=10 ** rng.uniform(-1, 1))
+    calls = [replace(call, saved=rng.randint(40, 50)) for call in problem.calls]
+    weights = [replace(weight, gradient=100, state=200, pageable=True) for weight in problem.weights]
+    plan = make_plan(problem := replace(problem, calls=calls, weights=weights))
+    monkeypatch.setattr(swap_search, "FAR_BEHIND", 1e9)
+    assert plan.fits and plan.seconds == pytest.approx(make_plan(problem).seconds, rel=0.01)
 
 
 def test_a_plan_that_cannot_fit_says_who_lacks_what():
