@@ -33,9 +33,8 @@ class ParamOpHook:
         """Its backward has run."""
 
 
-def observe(hooks: Sequence[ParamOpHook], func: Function, args: Args, kwargs: Kwargs, run: Callable[[], object]) -> Any:
+def observe(hooks: Sequence[ParamOpHook], func: Function, operands: list[Tensor], run: Callable[[], object]) -> Any:
     """Fire `hooks` around `run`, which carries out the operation `func`, if that has any parameters."""
-    operands = tree.tensors((args, kwargs))
     params = list({id(t): t for t in operands if isinstance(t, nn.Parameter)}.values())
     if not params:
         return run()
@@ -52,7 +51,7 @@ def observe(hooks: Sequence[ParamOpHook], func: Function, args: Args, kwargs: Kw
         result = run()
         if span is not None:
             with private.no_torch_function():
-                outputs = tree.tensors(args[0] if getattr(func, "__name__", "") == "__setitem__" else result)
+                outputs = operands[:1] if getattr(func, "__name__", "") == "__setitem__" else tree.tensors(result)
                 span.watch(outputs, lambda: fire("pre_backward"), lambda: fire("post_backward"))
     finally:
         fire("post_forward")
@@ -77,7 +76,7 @@ class _Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if getattr(func, "__name__", "") in ("__get__", "__set__") and func not in _VIEWS:
             return func(*args, **kwargs)
-        return observe(self.hooks, func, args, kwargs, lambda: func(*args, **kwargs))
+        return observe(self.hooks, func, tree.tensors((args, kwargs)), lambda: func(*args, **kwargs))
 
 
 def use_param_hooks(*hooks: ParamOpHook) -> Handle:

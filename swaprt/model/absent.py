@@ -187,16 +187,20 @@ def bring_back(tensor: Tensor, data: Tensor) -> None:
     private.set_data(tensor, data)
 
 
+def _leave_again(stack: contextlib.ExitStack, tensor: Tensor) -> None:
+    """When the stack closes, the weight is away just as it is now."""
+    name, where, _ = vars(tensor)[_NOTE]
+    stack.callback(send_away, tensor, name, where, tensor.device)
+
+
 @contextlib.contextmanager
 def visiting(copies: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Meanwhile, each weight that is away has the values that it is paired with."""
     with contextlib.ExitStack() as stack:
         for tensor, values in copies:
-            if not is_away(tensor):  # a library may have given this rank the scales too
-                continue
-            name, where, _ = vars(tensor)[_NOTE]
-            stack.callback(send_away, tensor, name, where, tensor.device)
-            bring_back(tensor, values)
+            if is_away(tensor):  # a library may have given this rank the scales too
+                _leave_again(stack, tensor)
+                bring_back(tensor, values)
         yield
 
 
@@ -205,7 +209,7 @@ def reporting(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]
     """Meanwhile, those that are away report this device."""
     with contextlib.ExitStack() as stack:
         for tensor in filter(is_away, tensors):
+            _leave_again(stack, tensor)
             name, where, _ = vars(tensor)[_NOTE]
-            stack.callback(send_away, tensor, name, where, tensor.device)
             send_away(tensor, name, where, device)
         yield

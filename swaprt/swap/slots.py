@@ -200,8 +200,8 @@ def in_shares(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[p for p in parameters if type(p) not in paged], *([p] for p in parameters if type(p) in paged)]
 
 
-def _is_computing(args: Args, kwargs: Kwargs) -> bool:
-    return all(cell.data.pager.computing for cell in map(cell_of, tree.tensors((args, kwargs))) if cell is not None)
+def _is_computing(operands: list[Tensor]) -> bool:
+    return all(cell.data.pager.computing for cell in map(cell_of, operands) if cell is not None)
 
 
 class _Fetch(ParamOpHook):
@@ -250,8 +250,9 @@ class Paged(nn.Parameter):
                 slot.pager.discard(slot, resident=args[1] is not None)
             slot.ticket = None  # whoever holds it may change it
         elif (func not in METADATA or func is Tensor.__repr__) and func not in FLAG_SETTERS and func not in _HOOKS:
-            hook = _FetchAgain if torch.is_grad_enabled() and not _is_computing(args, kwargs) else _Fetch
-            return observe([hook(func in _DATA)], func, args, kwargs, lambda: routed(func, types, args, kwargs))
+            operands = tree.tensors((args, kwargs))
+            hook = _FetchAgain if torch.is_grad_enabled() and not _is_computing(operands) else _Fetch
+            return observe([hook(func in _DATA)], func, operands, lambda: routed(func, types, args, kwargs))
         return routed(func, types, args, kwargs)
 
     def __deepcopy__(self, memo: object) -> Any:
