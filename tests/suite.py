@@ -75,6 +75,7 @@ NOT_ON_THE_OLDEST = "not bnb_8bit and not pissa and not (every_way_between_steps
 # Nor has bitsandbytes `gemm_4bit` there, or DPO `activation_offloading`, and a padded batch may not run in parts.
 NOT_ON_THE_OLDEST += " and not load_state_dict_of_its_own and not uploads_the_scales and not kept_from_spreading"
 NOT_ON_THE_OLDEST += " and not one_batch_an_update"
+UNCHANGED, OTHER_LIBRARIES = "integrations/test_unchanged.py", "sentence or diffus or lightning"
 APART = "not test_cards and not main_job and not readme and not examples"
 ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest's options
     "oldest": ([ROOT / ".venv-oldest/bin/python"], OLDEST.split(), ["-m", "not slow", "-k", NOT_ON_THE_OLDEST]),
@@ -97,9 +98,15 @@ ELSEWHERE = {  # parts in another environment: its Python, the paths, and pytest
     "fake-stand-ins": (ON_FAKE_GPUS, ["device/test_cards.py"], ["-m", "gpu", "-k", "stand_in"]),
     "fake-main-job": (ON_FAKE_GPUS, [""], ["-m", "gpu", "-k", "main_job or readme"]),
     "fake-examples": (ON_FAKE_GPUS, ["test_examples.py"], ["-m", "gpu"]),
-    "fake-trainers": (ALL_ON_FAKE_GPUS, ["integrations"], ["-m", "not gpu", "-k", ON_TWO]),
-    "fake-unchanged": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "not trls_own"]),
-    "fake-trl": (ALL_ON_FAKE_GPUS, ["integrations/test_unchanged.py"], ["-m", "not gpu", "-k", "trls_own"]),
+    "fake-trainers": (ALL_ON_FAKE_GPUS, ["integrations/test_trainers.py"], ["-m", "not gpu", "-k", ON_TWO]),
+    "fake-integrations": (
+        ALL_ON_FAKE_GPUS,
+        ["integrations"],
+        ["-m", "not gpu", "-k", f"{ON_TWO} and not test_trainers"],
+    ),
+    "fake-other-libraries": (ALL_ON_FAKE_GPUS, [UNCHANGED], ["-m", "not gpu", "-k", OTHER_LIBRARIES]),
+    "fake-unchanged": (ALL_ON_FAKE_GPUS, [UNCHANGED], ["-m", "not gpu", "-k", f"not (trls_own or {OTHER_LIBRARIES})"]),
+    "fake-trl": (ALL_ON_FAKE_GPUS, [UNCHANGED], ["-m", "not gpu", "-k", "trls_own"]),
 }
 SHORT = "names_a_card waits_at_most counting_waits test_sft test_doctor pin_nothing runs_out hubs_kern checkpointed_on"
 SHORT += " rows_with_dropout_and_tied foreseen_calls_start"

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nets import Block, Net, mse, pairs
-from ranks import on_ranks
+from ranks import on_cpus, on_ranks
 from torch import nn
 from twins import Twins, shared_folder
 from zoo import DECODER, hub
@@ -219,7 +219,7 @@ def test_stock_trainers_drop_it(job, way):
         "bf16": False,
     } | settings
     with shared_folder(job) as folder:
-        args = config(folder, **settings, use_cpu=job.device.type == "cpu", save_strategy="no", disable_tqdm=True)
+        args = config(folder, **settings, use_cpu=on_cpus(job), save_strategy="no", disable_tqdm=True)
         trainer = pipelined(getattr(hub() if kind == "Trainer" else trl, kind), replicas=1)(build(), args=args, **given)
         with mock.patch.object(Proofs, "_margin", autospec=True, side_effect=noting(found := [])):
             trainer.train()

@@ -133,7 +133,7 @@ def test_scales_are_lent_with_their_weights(job):
         twins.pipe.export(folder)
         files = [load_file(path) for path in folder.glob("*.safetensors")]
         exported = {key: value for file in files for key, value in file.items()}
-        assert_close(exported, dict(twins.plain.state_dict()), check_device=False)
+        assert_close(exported, {key: value.cpu() for key, value in twins.plain.state_dict().items()})
 
 
 @on_ranks(2, rig="cpu", masters=[True, False])

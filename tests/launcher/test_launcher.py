@@ -148,6 +148,13 @@ def test_plan_ends_quietly_after_the_scripts_exit_handlers(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_plan_that_cannot_be_printed_fails_the_command(tmp_path):
+    (tmp_path / "script.py").write_text(f"import sys; sys.stdout.close()\n{MINIMAL.read_text()}")
+    done = swaprt(tmp_path, "plan", "--nproc", 2, tmp_path / "script.py")
+    assert done.returncode and "closed file" in done.stderr
+
+
+@pytest.mark.slow
 def test_plan_for_devices_described_by_flags(tmp_path):
     text = swaprt(tmp_path, "plan", "--nproc", 4, MINIMAL).stdout
     assert all(part in text for part in ("bubble", "peak", "rank 3   |", "(chosen)")) and " loss " not in text
