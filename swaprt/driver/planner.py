@@ -37,7 +37,7 @@ from swaprt.weights.optimizers import parameters_of
 from swaprt.weights.store import Weights
 
 W = TypeVar("W", bound=Workload)
-HEADROOMS, HEADROOM_COST = (1.5, 1.25, 1.1), 0.03  # as factors of a microbatch's size, and as a share of a step
+HEADROOMS = {1.5: 0.03, 1.25: 0.03, 1.1: 0.1}  # factors of a microbatch's size, with the share of a step they may cost
 
 
 def _activations(record: Record) -> int:
@@ -249,11 +249,11 @@ class Planner:
         """For a batch that has outgrown the plan. The next may be larger still, so it gets what room comes cheap."""
         new = self.resized(old, example, old.microbatches)
         power = math.log(_activations(new.record) / _activations(old.record), max(new.elements / old.elements, 1.01))
-        for factor in HEADROOMS:
+        for factor, cost in HEADROOMS.items():
             with contextlib.suppress(PlacementError):
                 headroom = Headroom(factor, factor ** min(max(power, 1), 2))  # attention may grow with the square
                 roomy = self._revised(replace(new, headroom=headroom), Change(), Times())
-                if roomy.plan.seconds <= (1 + HEADROOM_COST) * new.plan.seconds:
+                if roomy.plan.seconds <= (1 + cost) * new.plan.seconds:
                     return roomy
         return new
 

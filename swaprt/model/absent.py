@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -187,10 +187,10 @@ def bring_back(tensor: Tensor, data: Tensor) -> None:
     private.set_data(tensor, data)
 
 
-def _leave_again(stack: contextlib.ExitStack, tensor: Tensor) -> None:
-    """When the stack closes, the weight is away just as it is now."""
+def _sender(tensor: Tensor) -> Callable[[torch.device], None]:
+    """What sends a weight away again to where it is now. It takes the device to report."""
     name, where, _ = vars(tensor)[_NOTE]
-    stack.callback(send_away, tensor, name, where, tensor.device)
+    return functools.partial(send_away, tensor, name, where)
 
 
 @contextlib.contextmanager
@@ -199,7 +199,7 @@ def visiting(copies: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for tensor, values in copies:
             if is_away(tensor):  # a library may have given this rank the scales too
-                _leave_again(stack, tensor)
+                stack.callback(_sender(tensor), tensor.device)
                 bring_back(tensor, values)
         yield
 
@@ -209,7 +209,7 @@ def reporting(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]
     """Meanwhile, those that are away report this device."""
     with contextlib.ExitStack() as stack:
         for tensor in filter(is_away, tensors):
-            _leave_again(stack, tensor)
-            name, where, _ = vars(tensor)[_NOTE]
-            send_away(tensor, name, where, device)
+            send = _sender(tensor)
+            stack.callback(send, tensor.device)
+            send(device)
         yield

@@ -12,7 +12,7 @@ import numpy as np
 from swaprt.plan.cuts import Candidate, best_of, presets_for, search_cuts
 from swaprt.plan.groups import Group, make_groups
 from swaprt.plan.partition import Segment, even_out, partition
-from swaprt.plan.pricing import price
+from swaprt.plan.pricing import Price, price
 from swaprt.plan.problem import Problem
 from swaprt.plan.schedule import Policy, group_seconds
 from swaprt.plan.swapping import price_with_swapping, unlimited, with_state_swapped, without_state
@@ -45,14 +45,18 @@ def search_swapping(problem: Problem, tightest: Candidate) -> list[Candidate]:
 def _swapping_state(problem: Problem, tightest: Candidate) -> list[Candidate]:
     """It gets a search of its own, unless it is far behind on a placement that fits without it."""
     light = without_state(problem)
-    start = tightest
-    if not start.price.lacking:
-        unswapped = price(light, start.placement, start.price.policy.unrestrained())
+
+    def swapped(start: Candidate, unswapped: Price) -> Candidate:
         priced, swapping = with_state_swapped(problem, start.placement, unswapped)
-    if start.price.lacking or priced.cost[1] < (1 + FAR_BEHIND) * start.price.cost[1]:
-        start = best_of(search_cuts(light))
-        priced, swapping = with_state_swapped(problem, start.placement, start.price)
-    return [Candidate(f"{start.label}, swapping optimizer state", start.placement, priced, swapping)] * bool(swapping)
+        return Candidate(f"{start.label}, swapping optimizer state", start.placement, priced, swapping)
+
+    if not tightest.price.lacking:
+        quick = swapped(tightest, price(light, tightest.placement, tightest.price.policy.unrestrained()))
+        if quick.price.cost[1] >= (1 + FAR_BEHIND) * tightest.price.cost[1]:
+            return [quick] if quick.swapping else []
+    best = best_of(search_cuts(light))
+    searched = swapped(best, best.price)
+    return [searched] if searched.swapping else []
 
 
 def _streaming(problem: Problem) -> Iterator[Candidate]:

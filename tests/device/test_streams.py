@@ -1,6 +1,7 @@
 """Work that runs after the host has moved on: on a double of a GPU whose streams are late, and on a real one."""
 
 import json
+import math
 import shutil
 import tempfile
 import time
@@ -360,13 +361,16 @@ def test_mirrors_wait_for_the_device_once_and_not_for_each_weight(job):
             mirrors, journal = Mirrors(weights, 0), Journal(weights, lambda: False)
             twins.train(pairs())
             twins.pipe.step(pairs())
-            with mock.patch.object(GPU, "run_until", wraps=GPU.run_until) as waiting:
+            with (
+                mock.patch.object(GPU, "run_until", wraps=GPU.run_until) as waiting,
+                mock.patch.object(GPU, "patience", math.inf),  # or the device may catch up unasked
+            ):
                 journal.mark(mirrors.held())
                 journal.step(twins.optimizers[0], twins.optimizers[0].step)
                 mirrors._hosts, mirrors._host_count = job._world.hosts, 1
                 mirrors.keep(mirrors.held())
-            for state in weights.local_parameters():
-                assert torch.equal(assemble(mirrors.own, state.index).value, state.tensor.cpu())
+                kept = [(assemble(mirrors.own, state.index).value, state) for state in weights.local_parameters()]
+            assert all(torch.equal(value, state.tensor.cpu()) for value, state in kept)
             return waiting.call_count
 
     assert waits(2) == waits(8) <= 5

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from links import FAST, linked
 from nets import Block, Lm, Net, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from torch import nn
@@ -54,7 +55,9 @@ def test_what_fits_is_kept_unless_the_script_is_to_decide(job, reentrant, recomp
 @on_ranks(2, rig="cpu late", schedule=["auto", "gpipe", "1f1b", "interleaved", "zero-bubble"])
 def test_a_tight_budget_recomputes_only_some_layers(job, schedule):
     batch, options = tokens(12, 512), {"schedule": schedule, "swap_dir": False, "memory_budget": "24MiB"}
-    with Twins(lambda: Checkpointed(False), next_token, batch, **options) as twins:
+    if schedule == "auto":  # a loop that ends on rank 0 recomputes all of them, and is about as fast
+        options["placement"] = {"embed": 0, "head": 1}
+    with linked(job, FAST), Twins(lambda: Checkpointed(False), next_token, batch, **options) as twins:
         twins.train(batch, batch)
         assert "recomputes" in str(twins.pipe.plan)
         assert job.device.type != "cpu" or 1 < block_runs(twins, batch) <= 2 - (schedule == "auto") / 6

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+from links import FAST, linked
 from nets import Block, Lm, chain, next_token, tokens
 from ranks import on_ranks
 from torch import nn
@@ -197,9 +198,13 @@ def test_growing_shapes_get_a_new_plan(job):
         assert plan.fits and (plan.swaps or recomputes)
 
 
-@on_ranks(2)
-def test_a_plan_that_has_been_outgrown_leaves_room_for_more(job):
-    with Twins(lambda: Lm(6), next_token, tokens(8, 64), adamw, memory_budget="5MiB", microbatches=2) as twins:
+@on_ranks(2, speed=[1e9, 1e8, 1e12])
+def test_a_plan_that_has_been_outgrown_leaves_room_for_more(job, speed):
+    with (
+        linked(job, FAST),
+        swap_speed(speed),
+        Twins(lambda: Lm(6), next_token, tokens(8, 64), adamw, memory_budget="5MiB", microbatches=2) as twins,
+    ):
         plans = set()
         for length in range(68, 96, 4):
             twins.train(tokens(8, length))
