@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from allocations import most_allocated
+from links import FAST, linked
 from nets import WIDTH, Block, Lm, Net, chain, mse, next_token, pairs, tokens
 from ranks import on_ranks
 from torch import nn
@@ -512,7 +513,8 @@ def test_the_plan_is_for_calls_that_accumulate_and_holds_its_peak(job):
 
     model = Lm(6)
     optimizer = torch.optim.SGD(model.parameters())
-    with swaprt.Pipeline(model, example=tokens(1, 256)["ids"], optimizer=optimizer, rebalance=False) as pipe:
+    options = {"example": tokens(1, 256)["ids"], "optimizer": optimizer, "rebalance": False}
+    with linked(job, FAST), swaprt.Pipeline(model, **options) as pipe:
         assert "overlap across calls" in repr(pipe.plan) and pipe.plan.bubble < 0.35
         update()
         own = pipe.plan.ranks[job.rank]
