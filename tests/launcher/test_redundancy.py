@@ -139,9 +139,9 @@ def test_lightning(tmp_path):
 
 @pytest.mark.slow
 def test_survivors_swap_what_no_longer_fits(tmp_path, calm):
-    output = run(
-        tmp_path, 3, deaths=[[1, 2, "update"], [0, 5, "update"]], habit="large", options={"memory_budget": "3.6MiB"}
-    )
+    even = {"": 0, "blocks.[23]": 1, "blocks.[45]": 2, "head": 2}  # at some timings, one that swaps a little is faster
+    options = {"memory_budget": "3.6MiB", "placement": even}
+    output = run(tmp_path, 3, deaths=[[1, 2, "update"], [0, 5, "update"]], habit="large", options=options)
     assert "swapped out" not in output.partition("dying")[0] and "1 ranks, swapping" in output
     assert outcome(output) == calm(habit="large")
 
