@@ -43,6 +43,7 @@ def test_breadth_first_schedules_finish_and_visit_a_stage_once_a_group():
 def slow_copies():
     patch = pytest.MonkeyPatch()
     patch.setattr(Store, "bandwidth", lambda _: 1e6)
+    patch.setattr("swaprt.build.FASTEST_PCIE", 0)  # or a GPU's transfers take a share of that, which rests on timings
     return patch
 
 
