@@ -210,7 +210,8 @@ def test_a_plan_that_has_been_outgrown_leaves_room_for_more(job, speed):
             twins.train(tokens(8, length))
             plans.add(twins.pipe._driver.blueprint.elements)
             assert twins.pipe.plan.swaps and twins.pipe.plan.fits
-        assert len(plans) <= 3 and twins.pipe._driver.blueprint.headroom.elements > 1
+            assert twins.pipe._driver.blueprint.headroom.elements > 1
+        assert len(plans) <= 3
         twins.pipe.reassign({})
         assert twins.pipe._driver.blueprint.headroom.elements == 1
 
