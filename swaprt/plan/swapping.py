@@ -23,6 +23,7 @@ from swaprt.plan.schedule import Policy
 from swaprt.plan.simulate import peak_bytes
 
 RATE_ROUNDS = 3
+WORTH_A_ROUND = 1.05  # a rate that rises by less is left as it was: each round chooses all the swapping again
 
 
 @dataclass
@@ -222,11 +223,19 @@ def _at_true_rates(
     step: float,
     choose: Callable[[Problem], dict[int, Swapping]],
 ) -> tuple[Problem, dict[int, Swapping]]:
-    """`choose` says what is swapped at a problem's rate. That rate in turn falls as more is swapped."""
+    """`choose` says what is swapped at a problem's rate. That rate in turn depends on what is swapped.
+
+    It falls as more goes to the disk. It rises as the step grows longer, since the links then take a smaller share.
+    """
     to_memory = rate = tiers.rate_to_memory(problem, placement, swappers, step)
     for _ in range(RATE_ROUNDS):
         swapping = choose(rated := problem.but(swap_bandwidth=rate))
-        if (rate := tiers.rate_with_the_disk(problem, swapping, to_memory)) >= 0.99 * rated.swap_bandwidth:
+        awaited = rate * max((own.seconds for own in swapping.values()), default=0.0)
+        better = tiers.rate_to_memory(problem, placement, swappers, step, awaited)
+        if rises := better > WORTH_A_ROUND * to_memory:
+            to_memory = better
+        rate = tiers.rate_with_the_disk(problem, swapping, to_memory)
+        if not rises and rate >= 0.99 * rated.swap_bandwidth:
             break
     for rank, own in swapping.items():
         own.bandwidth = rated.swap_bandwidth

@@ -31,8 +31,13 @@ def on_its_host(problem: Problem, swapping: Mapping[int, Swaps], rank: int) -> i
     return sum(swapping[other].swapped_bytes for other in neighbours(problem, rank) if other in swapping)
 
 
-def rate_to_memory(problem: Problem, placement: Placement, swappers: Sequence[int], step: float) -> float:
-    """Bytes a second to pinned memory, for the slowest of the ranks that swap. A `step` takes so many seconds."""
+def rate_to_memory(
+    problem: Problem, placement: Placement, swappers: Sequence[int], step: float, awaited: float = 0.0
+) -> float:
+    """Bytes a second to pinned memory, for the slowest of the ranks that swap.
+
+    A `step` takes so many seconds without swapping, and is longer by the copies of the `awaited` bytes.
+    """
     sharing = max((sum(map(swappers.__contains__, neighbours(problem, rank))) for rank in swappers), default=1)
     rate = min(problem.swap_bandwidth, problem.host.bandwidth / sharing)
     if not problem.host.carries_links:
@@ -41,7 +46,8 @@ def rate_to_memory(problem: Problem, placement: Placement, swappers: Sequence[in
     for (before, _), (after, calls) in itertools.pairwise(stages):
         for rank in (before, after):  # the values go one way, and their gradients the other
             sent[rank] += calls[0].incoming * (1 + problem.training) * problem.microbatches
-    return rate * (1 - min(MOST_FOR_LINKS, max(sent) / rate / step))
+    crossing = max(sent) / rate
+    return rate * (1 - min(MOST_FOR_LINKS, crossing / (max(step, crossing) + awaited / rate)))
 
 
 def rate_with_the_disk(problem: Problem, swapping: Mapping[int, Swaps], rate: float) -> float:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from allocations import most_allocated
+from links import swap_speed
 from nets import Lm, next_token, tokens
 from ranks import on_ranks
 from torch import nn
@@ -40,33 +41,20 @@ def test_breadth_first_schedules_finish_and_visit_a_stage_once_a_group():
             assert len(passes) == 2 * loops * count and len(list(itertools.groupby(passes))) == len(set(passes))
 
 
-def slow_copies():
-    patch = pytest.MonkeyPatch()
-    patch.setattr(Store, "bandwidth", lambda _: 1e6)
-    patch.setattr("swaprt.build.FASTEST_PCIE", 0)  # or a GPU's transfers take a share of that, which rests on timings
-    return patch
-
-
 @pytest.mark.slow
 @on_ranks(2, rig="cpu late gpu")
 def test_weights_are_fetched_once_for_a_group(job):
-    patch, fetched, get = slow_copies(), [], Store.get
-    try:
-        with Twins(
-            lambda: Lm(24), next_token, tokens(), adamw, microbatches=8, schedule="auto", memory_budget="4MiB"
-        ) as twins:
-            twins.train(tokens())
-            assert twins.pipe.plan.policy.group > 1
+    fetched, get, options = [], Store.get, {"microbatches": 8, "schedule": "auto", "memory_budget": "4MiB"}
+    with swap_speed(1e6), Twins(lambda: Lm(24), next_token, tokens(), adamw, **options) as twins:
+        twins.train(tokens())
+        group = twins.pipe.plan.policy.group
+        assert group > 1
+        with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Store, "get", lambda store, ticket: fetched.append(ticket.size) or get(store, ticket))
             twins.pipe.evaluate(tokens())
-            assert (
-                sum(fetched)
-                <= sum(weight.nbytes for _, weight in twins.pipe.named_parameters()) * 8 / twins.pipe.plan.policy.group
-            )
-            twins.backward(tokens(), 0.5)
-            twins.train(tokens())
-    finally:
-        patch.undo()
+        assert sum(fetched) <= sum(weight.nbytes for _, weight in twins.pipe.named_parameters()) * 8 / group
+        twins.backward(tokens(), 0.5)
+        twins.train(tokens())
 
 
 @on_ranks(2, rig="cpu late")

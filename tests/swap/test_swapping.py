@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from links import FAST, linked
+from links import FAST, linked, swap_speed
 from nets import Block, Lm, chain, next_token, tokens
 from ranks import on_ranks
 from torch import nn
@@ -24,7 +24,6 @@ from twins import Twins, adamw, deterministic
 import swaprt
 from swaprt.devices.device import Device
 from swaprt.errors import PlacementError, SwapError
-from swaprt.swap import memory
 from swaprt.swap.slots import Proxy, cell_of
 from swaprt.swap.store import Store
 from swaprt.swap.tiers import PAGE, Extents, choose_folder
@@ -75,16 +74,6 @@ def train(budget, length, between=None, kind=torch.optim.AdamW, steps=3, head=0,
 def same(one, other):
     assert one[0] == other[0]
     assert_close(one[1], other[1], rtol=0, atol=0)
-
-
-@contextlib.contextmanager
-def swap_speed(bandwidth):
-    """As assumed for the first plan, and as measured for the next."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("SWAP_BANDWIDTH", "DISK_BANDWIDTH"):
-            patch.setattr(f"swaprt.build.{name}", bandwidth)
-        patch.setattr(memory.Memory, "bandwidth", lambda _: bandwidth)
-        yield
 
 
 @on_ranks(1, 2, how=["swap", "recompute"])
@@ -198,7 +187,7 @@ def test_growing_shapes_get_a_new_plan(job):
         assert plan.fits and (plan.swaps or recomputes)
 
 
-@on_ranks(2, speed=[1e9, 1e8, 1e12])
+@on_ranks(2, rig="cpu gpu", speed=[1e9, 1e8, 1e12])
 def test_a_plan_that_has_been_outgrown_leaves_room_for_more(job, speed):
     with (
         linked(job, FAST),
